@@ -21,10 +21,7 @@ def measure(name: str) -> dict[str, float]:
         return {
             name: 2 * 8192**3 / timing.median_seconds({name: lambda: left @ right})[name] / 1e12
         }
-    large = (
-        jnp.tile(normal((2**28,), 0), 2)
-        if name == COPY
-        else jnp.tile(normal((2**28,), 0).astype(jnp.float32), 2)
-    )
+    # In 16 bits XLA's accesses are too narrow to reach the limit.
+    large = jnp.tile(normal((2**28,), 0).astype(jnp.float32), 2)
     call, moved = (large.__neg__, 2 * large.nbytes) if name == COPY else (large.sum, large.nbytes)
     return {name: moved / timing.median_seconds({name: call}, cold_cache=True)[name] / 1e9}

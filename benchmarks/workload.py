@@ -46,7 +46,8 @@ class Workload(Protocol):
 
 @functools.cache
 def _noise() -> jax.Array:
-    return jax.random.normal(jax.random.key(0), (2**28,), jnp.bfloat16)
+    # Drawn in bfloat16 it would have only 128 different values, whose roundings do not average out.
+    return jax.random.normal(jax.random.key(0), (2**28,), jnp.float32).astype(jnp.bfloat16)
 
 
 def normal(shape: tuple[int, ...], seed: int) -> jax.Array:
