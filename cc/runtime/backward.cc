@@ -58,7 +58,7 @@ Status launch_between_bands(const prepare::BandParameters& bands, int tile_keys,
   FMHA_RETURN_IF_FAILED(launch(prepare::statistics_image(forward), bands.blocks(), &bands, stream));
   FMHA_RETURN_IF_FAILED(attend());
   return launch(prepare::query_gradient_image(forward),
-                dim3(bands.blocks(), problem.scratch.band_chunks), &bands, stream);
+                bands.blocks() * problem.scratch.band_chunks, &bands, stream);
 }
 
 Status launch_on_hopper(const BackwardProblem& problem, const Device& device, cudaStream_t stream) {

@@ -15,9 +15,12 @@ struct Band {
   int64_t index;
 };
 
-// Neighbouring blocks take neighbouring heads, whose rows lie side by side in memory.
-FMHA_DEVICE Band band_of_block(const BandParameters& parameters) {
-  const auto [batch_and_band, head] = parameters.query_heads.divide(blockIdx.x);
+// The last come first, since what the kernel before wrote last is still in L2.
+FMHA_DEVICE int reversed_block() { return gridDim.x - 1 - blockIdx.x; }
+
+// Neighbouring numbers are for neighbouring heads, whose rows lie side by side in memory.
+FMHA_DEVICE Band band_at(const BandParameters& parameters, int number) {
+  const auto [batch_and_band, head] = parameters.query_heads.divide(number);
   const auto [batch, band] = parameters.head_bands.divide(batch_and_band);
   return {batch, head, band * kChunkSide, parameters.problem.band_index(batch, head, band)};
 }
@@ -34,10 +37,10 @@ FMHA_DEVICE float partial_dot(const Element* gradient, const Output* out, int si
     for (int index = 0; index < kInFlight; ++index) {
       const int column = first + index * 32;
       if (column >= size) continue;
-      gradients[index] = Vector<Element, 8>::load(gradient + column);
+      gradients[index] = Vector<Element, 8>::load_once(gradient + column);
 #pragma unroll
       for (int part = 0; part < 8 / kOutCount; ++part) {
-        outs[index][part] = Vector<Output, kOutCount>::load(out + column + part * kOutCount);
+        outs[index][part] = Vector<Output, kOutCount>::load_once(out + column + part * kOutCount);
       }
     }
 #pragma unroll
@@ -55,7 +58,7 @@ __global__ void __launch_bounds__(kStatisticsThreads)
     backward_statistics(const __grid_constant__ BandParameters parameters) {
   const BackwardProblem& problem = parameters.problem;
   const ForwardProblem& forward = problem.forward;
-  const Band band = band_of_block(parameters);
+  const Band band = band_at(parameters, reversed_block());
   const int row = threadIdx.x / 4, token = band.first_token + row;
 
   float lse = -INFINITY, delta = 0.f;
@@ -89,8 +92,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 8)
     backward_query_gradient(const __grid_constant__ BandParameters parameters) {
   const BackwardProblem& problem = parameters.problem;
   const ForwardProblem& forward = problem.forward;
-  const Band band = band_of_block(parameters);
-  const int panel = blockIdx.y;
+  const auto [number, panel] = parameters.band_chunks.divide(reversed_block());
+  const Band band = band_at(parameters, number);
   const int first_token = band.first_token + threadIdx.x / kWarpThreads * kWarpRows;
   const auto is_empty = [&](int row) {
     const int token = first_token + row_in_warp(row);

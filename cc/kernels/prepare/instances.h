@@ -41,7 +41,7 @@ KernelImage block_sights_image();
 
 struct BandParameters {
   BackwardProblem problem;
-  Divisor query_heads, head_bands;
+  Divisor query_heads, head_bands, band_chunks;
   int block_bands;
   float shift_unit;  // What turns lse into a shift.
   // Then all sums were cleared, and a thread's lie a block's width apart, not four side by side.
@@ -51,6 +51,7 @@ struct BandParameters {
       : problem(problem),
         query_heads(problem.forward.query_heads),
         head_bands(problem.scratch.head_bands),
+        band_chunks(problem.scratch.band_chunks),
         block_bands(block_queries / kChunkSide),
         shift_unit(scores == Scores::kGeneral ? 1.f : static_cast<float>(M_LOG2E)),
         is_portable(is_portable) {}
