@@ -24,10 +24,11 @@ def kept_pairs(rng, rate, shape, is_broadcast, first_element=0):
     seed = philox([head, 0, *np.asarray(jax.random.bits(rng, (2,), np.uint32))])
     groups, row = np.arange(-(-keys // 16)), np.arange(queries)[:, None]
     rest = row, seed[0] ^ element.astype(np.uint64), seed[1]
-    words = [*philox([2 * groups, *rest]), *philox([2 * groups + 1, *rest])]
-    numbers = 0
-    for bit in range(16):
+    words = philox([groups, *rest])
+    mixed = (words[0] ^ words[1] ^ words[2] ^ words[3]) * np.uint64(0x9E3779B9) % 2**32
+    numbers = (mixed >> 24).astype(np.uint16)[..., None]
+    for bit in range(8):
         plane = (words[bit // 2] >> 16 * (bit % 2)).astype(np.uint16)
-        numbers = numbers + ((plane[..., None] >> np.arange(16, dtype=np.uint16) & 1) << bit)
+        numbers = numbers + ((plane[..., None] >> np.arange(16, dtype=np.uint16) & 1) << 8 + bit)
     numbers = numbers.reshape(*numbers.shape[:-2], 16 * len(groups))[..., :keys]
     return numbers < min(round((1 - rate) * 65536), 65535)

@@ -5,6 +5,12 @@
 
 namespace fmha {
 
+// One instruction. From 64-bit arithmetic, the compiler makes up to five.
+FMHA_DEVICE const char* row_address(const char* first, int row, int row_bytes) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
+  return first;
+}
+
 // 16 bytes, or zeros if the source is not to be read.
 FMHA_DEVICE void start_copy(void* target, const void* source, bool is_read) {
   asm volatile(
@@ -22,11 +28,15 @@ FMHA_DEVICE void wait_for_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kRunning) : "memory");
 }
 
-// Zeros follow its `bytes`.
-struct SourceRow {
-  const void* array;
-  int64_t offset;
-  int bytes;
+// Rows that lie `step` bytes apart. Zeros follow the `bytes` of each.
+struct alignas(16) RowSource {
+  const char* first;
+  int step, bytes;
+
+  // Rows of an array, from `first_row` on and `row_step` apart.
+  static FMHA_DEVICE RowSource of(const void* array, int bytes, int64_t first_row, int row_step) {
+    return {static_cast<const char*>(array) + first_row * bytes, row_step * bytes, bytes};
+  }
 };
 
 // With the 128 threads of a block, eight to a row. A thread's rows are `copied_row(0)`, and so on.
@@ -34,20 +44,21 @@ inline constexpr int kRowsCopiedAtOnce = kWarpgroupThreads / 8;
 
 FMHA_DEVICE int copied_row(int index) { return index * kRowsCopiedAtOnce + threadIdx.x / 8; }
 
-// `source_of(index)` gives the `SourceRow` for `copied_row(index)`.
-template <class Target, class SourceOf>
-FMHA_DEVICE void start_copying_rows(Target& target, SourceOf source_of) {
+// `row_of(index)` gives the source's row for `copied_row(index)`, or -1 for zeros.
+template <class Target, class RowOf>
+FMHA_DEVICE void start_copying_rows(Target& target, RowSource source, RowOf row_of) {
   const uint32_t thread = anew(threadIdx.x);
   const int column = thread % 8 * 8;
   uint4* const first = &target.chunk_at(thread / 8, column);
 #pragma unroll
   for (int index = 0; index < Target::kRows / kRowsCopiedAtOnce; ++index) {
-    const SourceRow row = source_of(index);
-    const char* const source = static_cast<const char*>(row.array) + row.offset + 2 * column;
+    const int row = row_of(index);
+    const char* const start = row_address(source.first + 2 * column, row, source.step);
 #pragma unroll
     for (int panel = 0; panel < Target::kCount; ++panel) {
       start_copy(first + (panel * Target::kRows + index * kRowsCopiedAtOnce) * Target::kRowChunks,
-                 source + panel * kPanelRowBytes, 2 * column + panel * kPanelRowBytes < row.bytes);
+                 start + panel * kPanelRowBytes,
+                 row >= 0 && 2 * column + panel * kPanelRowBytes < source.bytes);
     }
   }
 }

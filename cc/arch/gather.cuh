@@ -4,6 +4,7 @@
 
 #include <climits>
 
+#include "arch/async_copy.cuh"
 #include "arch/panels.cuh"
 #include "arch/pipeline.cuh"
 
@@ -48,7 +49,7 @@ FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) {
       const int row = batch + step * kRowsAtOnce;
-      const char* const start = first + int64_t{rows[step]} * row_bytes;
+      const char* const start = row_address(first, rows[step], row_bytes);
       // Four rows on, the swizzle differs in one bit.
       const uint32_t address = (place ^ row % 8 * 16) + row * kPanelRowBytes;
 #pragma unroll

@@ -48,14 +48,13 @@ FMHA_DEVICE void add_if(bool condition, float* sum, float term) {
       "l"(sum), "f"(term));
 }
 
-FMHA_DEVICE void add_if(bool condition, float* sums, float first, float second) {
+FMHA_DEVICE void add_four(float* sums, float4 terms) {
 #if __CUDA_ARCH__ < 900
-  add_if(condition, sums, first), add_if(condition, sums + 1, second);
+  add_if(true, sums, terms.x), add_if(true, sums + 1, terms.y);
+  add_if(true, sums + 2, terms.z), add_if(true, sums + 3, terms.w);
 #else
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3};}" ::"r"(
-          int{condition}),
-      "l"(sums), "f"(first), "f"(second));
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(terms.x),
+               "f"(terms.y), "f"(terms.z), "f"(terms.w));
 #endif
 }
 

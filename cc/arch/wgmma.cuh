@@ -54,7 +54,6 @@ FMHA_WGMMA_WIDTH(256)
   };
 FMHA_WGMMA_WIDTH(64)
 FMHA_WGMMA_WIDTH(128)
-FMHA_WGMMA_WIDTH(256)
 #undef FMHA_WGMMA_WIDTH
 #undef FMHA_WGMMA_TYPE
 
@@ -70,12 +69,12 @@ class SharedOperand {
       : low_word_((first->address() >> 4) + (kPanelStride << 16) + index * (sizeof(Matrix) >> 4) +
                   panel * (Matrix::kPanelBytes >> 4) + row * (kPanelRowBytes >> 4)) {}
 
-  FMHA_DEVICE uint64_t step(int index) const {
+  FMHA_DEVICE uint64_t step(int index, int row = 0) const {
     const int column = index * kDepth;
     const int bytes = kMajor == kAlongDepth ? column / kPanelColumns * Matrix::kPanelBytes +
                                                   column % kPanelColumns * 2
                                             : index * kDepth * kPanelRowBytes;
-    return uint64_t{kHighWord} << 32 | (low_word_ + (bytes >> 4));
+    return uint64_t{kHighWord} << 32 | (low_word_ + ((bytes + row * kPanelRowBytes) >> 4));
   }
 
  private:
@@ -89,8 +88,8 @@ class SharedOperand {
 
 namespace detail {
 
-template <class Mma, class Sum, int kCount, size_t... kIndex, class... Operands>
-FMHA_DEVICE void issue(Sum (&sums)[kCount], bool accumulate, std::index_sequence<kIndex...>,
+template <class Mma, class Sum, size_t... kIndex, class... Operands>
+FMHA_DEVICE void issue(Sum* sums, bool accumulate, std::index_sequence<kIndex...>,
                        const Operands&... operands) {
   Mma::fma(operands..., sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
 }
@@ -134,15 +133,21 @@ FMHA_DEVICE void multiply(Sum (&sums)[kCount], const Left& left, const Right& ri
 template <class Element, int kCount, int kWords, class Right>
 FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], const Right& right,
                               bool keep_sums = true) {
-  using Mma = typename Instruction<Element, 2 * kCount, kAlongDepth, Right::kOrder>::FromRegisters;
+  // An instruction must fit the registers that a thread starts with: 128 in the 8-bit kernels.
+  constexpr int kWidth = std::is_same_v<Element, E4m3> && kCount > 64 ? 128 : 2 * kCount;
+  using Mma = typename Instruction<Element, kWidth, kAlongDepth, Right::kOrder>::FromRegisters;
   static_assert(kWords == 4 * Right::kSteps);
   pin(sums), pin(left);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < Right::kSteps; ++step) {
     const uint32_t* words = left + 4 * step;
-    detail::issue<Mma>(sums, step > 0 || keep_sums, std::make_index_sequence<kCount>{}, words[0],
-                       words[1], words[2], words[3], right.step(step));
+#pragma unroll
+    for (int column = 0; column < 2 * kCount; column += kWidth) {
+      detail::issue<Mma>(sums + column / 2, step > 0 || keep_sums,
+                         std::make_index_sequence<kWidth / 2>{}, words[0], words[1], words[2],
+                         words[3], right.step(step, column));
+    }
   }
   cute::warpgroup_commit_batch();
 }

@@ -13,8 +13,11 @@ inline constexpr int kChunkElements = kChunkSide * kChunkSide;
 // What the weights and their gradients need of a band: 64 query rows of one head. Rows are in the
 // order of `statistic_index`.
 struct BandStatistics {
-  float shifts[kChunkSide];  // lse, in base 2 unless the kernel is general. +inf if it is -inf.
+  float shifts[kChunkSide];  // lse, in base 2 unless there may be a bias. +inf if it is -inf.
   float deltas[kChunkSide];  // The row's out . out_gradient - lse_gradient.
+  // The head's, since reading them from global memory would hold up every step.
+  HeadSeed seed;
+  float slope, unused;
 };
 
 // Lets a lane of a tensor-core fragment read four of its columns at once.
@@ -44,7 +47,7 @@ struct BackwardScratch {
   }
 
   // In words of four bytes, with a share of `tiles_taken`.
-  int band_words() const { return band_chunks * kChunkElements + 2 * kChunkSide + 2; }
+  int band_words() const { return band_chunks * kChunkElements + sizeof(BandStatistics) / 4 + 2; }
 
   FMHA_HOST_DEVICE float* chunk(int64_t band, int index) const {
     return sums + (band * band_chunks + index) * kChunkElements;
@@ -54,8 +57,11 @@ struct BackwardScratch {
 // Which gradients of its keys a kernel, or a part of one, keeps.
 enum class Role { kBoth, kValues, kKeys };
 
-// Its rows are keys. It has one column if the bias is the same for all queries.
+// Its rows are keys. It has one column if the bias is the same for all queries, or else whole
+// groups in the order of `statistic_index`, so that a lane adds to four sums at once.
 struct BiasGradient {
+  static constexpr int kGroupColumns = 16;
+
   float* values = nullptr;
   int64_t count;
   PairShape shape;

@@ -46,10 +46,12 @@ struct BlockScales {
 
   FMHA_HOST_DEVICE bool has_blocks() const { return blocks > 1; }
 
+  FMHA_HOST_DEVICE int block_of(int token) const {
+    return smaller(block_tokens.divide(larger(token, 0)).quotient, blocks - 1);
+  }
+
   FMHA_HOST_DEVICE float at(int element, int token, int head) const {
-    if (!values) return 1.f;
-    const int block = smaller(block_tokens.divide(larger(token, 0)).quotient, blocks - 1);
-    return values[(int64_t{element} * blocks + block) * heads + head];
+    return values ? values[(int64_t{element} * blocks + block_of(token)) * heads + head] : 1.f;
   }
 };
 

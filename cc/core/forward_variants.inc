@@ -5,6 +5,7 @@
 // both units busy. Beyond it the output leaves registers for only two. Blocks are as wide as
 // registers and shared memory allow, except at 256, where 64 keys waste less than 80 and run as fast.
 // One slab is for decoding, which is bound by memory: more would only compute rows that are not there.
+// Kernels for a single option are for what models use most. A general one takes a fifth longer or more.
 
 // clang-format off
 //                   name             head value slabs keys stages query stages early speed planned scores
@@ -30,18 +31,25 @@ FMHA_FORWARD_VARIANT(d256_decode,      256, 256,  1,    64,  3,     1,          
 FMHA_FORWARD_VARIANT(latent,           576, 512,  1,    64,  2,     1,          false, 650, true)
 
 FMHA_FORWARD_VARIANT(d64_masked,        64,  64,  3,   128,  4,     2,          false, 670, true, Scores::kMasked)
+FMHA_FORWARD_VARIANT(d32_bias,          32,  32,  3,   128,  3,     1,          false, 340, true, Scores::kBias)
+FMHA_FORWARD_VARIANT(d64_bias,          64,  64,  2,   128,  3,     2,          false, 520, true, Scores::kBias)
+FMHA_FORWARD_VARIANT(d64_dropout,       64,  64,  2,   128,  4,     2,          false, 500, true, Scores::kDropout)
 FMHA_FORWARD_VARIANT(d64_general,       64,  64,  2,   128,  4,     2,          false, 480, true, Scores::kGeneral)
 FMHA_FORWARD_VARIANT(d128_masked,      128, 128,  2,   128,  3,     1,          true,  820, true, Scores::kMasked)
+FMHA_FORWARD_VARIANT(d128_soft_cap,    128, 128,  2,   128,  3,     1,          false, 740, true, Scores::kSoftCap)
+FMHA_FORWARD_VARIANT(d128_slopes,      128, 128,  2,   128,  3,     1,          false, 740, true, Scores::kSlopes)
+FMHA_FORWARD_VARIANT(d128_dropout,     128, 128,  2,   128,  3,     1,          false, 740, true, Scores::kDropout)
 FMHA_FORWARD_VARIANT(d128_general,     128, 128,  2,   128,  2,     1,          false, 720, true, Scores::kGeneral)
 FMHA_FORWARD_VARIANT(d128_general_decode, 128, 128, 1, 128,  3,     1,          false, 500, true, Scores::kGeneral)
 FMHA_FORWARD_VARIANT(d192_128_masked,  192, 128,  2,   128,  2,     1,          false, 820, true, Scores::kMasked)
+FMHA_FORWARD_VARIANT(d256_soft_cap,    256, 256,  2,    64,  2,     1,          false, 810, true, Scores::kSoftCap)
 FMHA_FORWARD_VARIANT(d256_general,     256, 256,  2,    64,  2,     1,          false, 790, true, Scores::kGeneral)
 FMHA_FORWARD_VARIANT(d256_general_decode, 256, 256, 1,  64,  3,     1,          false, 550, true, Scores::kGeneral)
 
-FMHA_FORWARD_VARIANT(d64_e4m3,          64,  64,  2,   128,  3,     1,          true,  700, true, Scores::kMasked, DataType::kE4m3)
-FMHA_FORWARD_VARIANT(d128_e4m3,        128, 128,  2,   128,  3,     1,          true, 1100, true, Scores::kMasked, DataType::kE4m3)
-FMHA_FORWARD_VARIANT(d256_e4m3,        256, 256,  2,    64,  3,     1,          true, 1200, true, Scores::kMasked, DataType::kE4m3)
-FMHA_FORWARD_VARIANT(d64_int8,          64,  64,  2,   128,  3,     1,          true,  700, true, Scores::kMasked, DataType::kInt8)
-FMHA_FORWARD_VARIANT(d128_int8,        128, 128,  2,   128,  3,     1,          true, 1100, true, Scores::kMasked, DataType::kInt8)
-FMHA_FORWARD_VARIANT(d256_int8,        256, 256,  2,    64,  3,     1,          true, 1200, true, Scores::kMasked, DataType::kInt8)
+FMHA_FORWARD_VARIANT(d64_e4m3,          64,  64,  2,   128,  3,     1,          false, 700, true, Scores::kMasked, DataType::kE4m3)
+FMHA_FORWARD_VARIANT(d128_e4m3,        128, 128,  2,   128,  3,     1,          false,1100, true, Scores::kMasked, DataType::kE4m3)
+FMHA_FORWARD_VARIANT(d256_e4m3,        256, 256,  2,    64,  3,     1,          false,1200, true, Scores::kMasked, DataType::kE4m3)
+FMHA_FORWARD_VARIANT(d64_int8,          64,  64,  2,   128,  3,     1,          false, 700, true, Scores::kMasked, DataType::kInt8)
+FMHA_FORWARD_VARIANT(d128_int8,        128, 128,  2,   128,  3,     1,          false,1100, true, Scores::kMasked, DataType::kInt8)
+FMHA_FORWARD_VARIANT(d256_int8,        256, 256,  2,    64,  3,     1,          false,1200, true, Scores::kMasked, DataType::kInt8)
 // clang-format on

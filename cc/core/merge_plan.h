@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-inline constexpr int kMergeThreads = 256;
+inline constexpr int kMergeThreads = 256;  // The most in a block.
 // Two vectors a thread halve what addresses and weights cost for each byte.
 inline constexpr int kMergeVectors = 2;
 
@@ -16,6 +16,7 @@ struct MergePlan {
   int parts_in_flight;  // Parts that a thread starts to load before it uses the first.
   int column_bits, part_bits;
   int row_blocks, column_blocks;
+  int block_threads = kMergeThreads;
 
   struct Thread {
     int64_t row;  // May lie past the last.
@@ -23,7 +24,7 @@ struct MergePlan {
   };
 
   FMHA_HOST_DEVICE int part_lanes() const { return 1 << part_bits; }
-  FMHA_HOST_DEVICE int block_rows() const { return kMergeThreads >> (column_bits + part_bits); }
+  FMHA_HOST_DEVICE int block_rows() const { return block_threads >> (column_bits + part_bits); }
   FMHA_HOST_DEVICE int column_step() const { return (column_blocks << column_bits) * vector; }
 
   FMHA_HOST_DEVICE Thread thread_at(int row_block, int column_block, int thread) const {
@@ -44,6 +45,8 @@ inline MergePlan plan_merge(const MergeProblem& problem, int multiprocessors) {
   const int parts = divide_rounding_up<int64_t>(problem.parts, problem.groups.value());
   plan.parts_in_flight = parts <= 2 ? 2 : 4;
   plan.column_blocks = 1;
+  // Threads with so little to do wait less for their block's last if it is small.
+  if (parts <= 2) plan.block_threads = 64;
 
   // With few rows, memory is kept busy by splitting their parts over more lanes. Once a row fills
   // a block, its columns go to several. Separate parts may be overwritten in place, which is safe

@@ -59,6 +59,12 @@ struct Bias {
   const void* values = nullptr;
   bool is_float32;  // Or else of the inputs' type.
   PairShape shape;
+
+  // Columns past the last read it again. That is how a single chunk broadcasts.
+  FMHA_HOST_DEVICE uint32_t chunk_at(uint32_t first_column, int index) const {
+    return smaller<uint32_t>(first_column / kChunkColumns + index,
+                             shape.columns / kChunkColumns - 1);
+  }
 };
 
 struct MaskBits {

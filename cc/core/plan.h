@@ -132,6 +132,11 @@ struct PlannedSchedule : Packing {
     return span.queries <= tile_tokens && visibility.live_keys().empty();
   }
 
+  // Whether some row may be split, idle or spare.
+  bool needs_finishing(const ForwardProblem& problem) const {
+    return problem.parts > 0 || !problem.is_dense() || problem.queries <= tile_tokens;
+  }
+
   // At least one, as in `KeyBlocks::covering`.
   FMHA_HOST_DEVICE int blocks_for(Range keys) const {
     return block_keys.divide(larger(keys.end - keys.begin - 1, 0)).quotient + 1;

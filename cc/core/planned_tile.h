@@ -69,10 +69,16 @@ struct PlannedTile : ForwardTile<kSlabs> {
   // Fills the tile in where it lies, since the warp that calls this has few registers.
   FMHA_HOST_DEVICE void become(int index, PlanEntry entry, const ForwardProblem& problem,
                                const PlannedSchedule& schedule, int block_keys) {
-    const int piece = take_place(index, entry, problem, schedule);
+    take_keys(take_place(index, entry, problem, schedule), problem.pages.box_rows, schedule,
+              block_keys);
+  }
+
+  // Those that lengths and windows leave. `alignment` is a power of two.
+  FMHA_HOST_DEVICE void take_keys(int piece, int alignment, const PlannedSchedule& schedule,
+                                  int block_keys) {
     live_keys = this->visibility.live_keys();
     Range keys = this->keys_in_sight(schedule);
-    if (!keys.empty()) keys.begin &= -problem.pages.box_rows;
+    if (!keys.empty()) keys.begin &= -alignment;
     this->blocks = KeyBlocks::covering(keys, block_keys).piece(piece, pieces, block_keys);
     // A tile with fewer blocks than pieces still has empty states to write.
     if (this->blocks.count == 0) {

@@ -2,14 +2,14 @@
 // The columns are the fields of PortableBackwardVariant. A problem gets the first that takes it.
 
 // clang-format off
-//                    name                  size role           stages residents scores
-FMHA_PORTABLE_VARIANT(both_d64,              64, Role::kBoth,   4,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(both_d128,            128, Role::kBoth,   4,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(values_d256,          256, Role::kValues, 4,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(keys_d256,            256, Role::kKeys,   3,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(both_d64_general,      64, Role::kBoth,   4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(values_d128_general,  128, Role::kValues, 4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(keys_d128_general,    128, Role::kKeys,   4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(values_d256_general,  256, Role::kValues, 4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(keys_d256_general,    256, Role::kKeys,   3,     2,        Scores::kGeneral)
+//                    name                  size role           strip  stages residents scores
+FMHA_PORTABLE_VARIANT(both_d64,              64, Role::kBoth,    64,   3,     3,        Scores::kPlain)
+FMHA_PORTABLE_VARIANT(both_d128,            128, Role::kBoth,   128,   3,     2,        Scores::kPlain)
+FMHA_PORTABLE_VARIANT(values_d256,          256, Role::kValues, 128,   3,     2,        Scores::kPlain)
+FMHA_PORTABLE_VARIANT(keys_d256,            256, Role::kKeys,    64,   3,     2,        Scores::kPlain)
+FMHA_PORTABLE_VARIANT(both_d64_general,      64, Role::kBoth,    64,   4,     2,        Scores::kGeneral)
+FMHA_PORTABLE_VARIANT(values_d128_general,  128, Role::kValues,  64,   4,     2,        Scores::kGeneral)
+FMHA_PORTABLE_VARIANT(keys_d128_general,    128, Role::kKeys,    64,   4,     2,        Scores::kGeneral)
+FMHA_PORTABLE_VARIANT(values_d256_general,  256, Role::kValues,  64,   4,     2,        Scores::kGeneral)
+FMHA_PORTABLE_VARIANT(keys_d256_general,    256, Role::kKeys,    64,   3,     2,        Scores::kGeneral)
 // clang-format on

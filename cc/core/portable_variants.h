@@ -45,7 +45,8 @@ struct PortableBackwardVariant {
   const char* name;
   int size;    // The largest head and value size that it takes.
   Role role;   // Where registers cannot hold both, the variant for the keys runs after the values'.
-  int stages;  // Buffers for 64 columns of a block of queries, or of the output's gradient.
+  int strip;   // The columns of a block of queries, or of the output's gradient, in one buffer.
+  int stages;  // Such buffers.
   int residents;
   Scores scores;
 

@@ -1,5 +1,7 @@
-// The options that only the masked and the general kernels take.
+// The options that the plain kernels do not take.
 #pragma once
+
+#include <initializer_list>
 
 #include "core/dropout.h"
 #include "core/fragment_layout.h"
@@ -7,41 +9,72 @@
 
 namespace fmha {
 
-// What a kernel can do to its scores. Each kind can do all that those before it can.
+// What a kernel can do to its scores.
 enum class Scores {
-  kPlain,    // Lengths and windows.
-  kMasked,   // Any mask. Blocks that it leaves whole still run the plain loop.
-  kGeneral,  // Soft cap, bias, ALiBi and dropout.
+  kPlain,   // Lengths and windows.
+  kMasked,  // Any mask. Blocks that it leaves whole still run the plain loop.
+  // Any mask and exactly one option, which is compiled in. The bias has the inputs' type.
+  kSoftCap,
+  kBias,
+  kSlopes,
+  kDropout,
+  kGeneral,  // Any of them, each behind a branch.
 };
+
+FMHA_HOST_DEVICE constexpr bool changes_scores(Scores kind) { return kind > Scores::kMasked; }
+
+FMHA_HOST_DEVICE constexpr bool may_have(Scores option, Scores kernel) {
+  return kernel == option || kernel == Scores::kGeneral;
+}
 
 // All but the plain kernels need a table of rows, which a plain problem lacks.
 constexpr bool serves(Scores kernel, Scores problem) {
-  return problem == Scores::kPlain ? kernel == problem : kernel >= problem;
+  return problem == Scores::kPlain ? kernel == problem : may_have(problem, kernel);
 }
 
 struct ScoreOptions {
   const RowFacts* rows = nullptr;     // [batch, queries]
   const int* key_segments = nullptr;  // [batch, keys]
   MaskBits mask;
+  bool has_row_masks = false;  // Or else the table hides only what lengths and windows do.
 
   float soft_cap = 0;
   Bias bias;
   const float* slopes = nullptr;  // [batch, query heads]
   Dropout dropout;
 
-  FMHA_HOST_DEVICE Scores kind() const {
-    if (soft_cap > 0 || bias.values || slopes || dropout.seeds) return Scores::kGeneral;
-    return rows ? Scores::kMasked : Scores::kPlain;
+  // In any kernel but a general one, this is a constant.
+  FMHA_HOST_DEVICE bool has(Scores option, Scores kernel = Scores::kGeneral) const {
+    if (kernel != Scores::kGeneral) return kernel == option;
+    return option == Scores::kSoftCap  ? soft_cap > 0
+           : option == Scores::kBias   ? bias.values != nullptr
+           : option == Scores::kSlopes ? slopes != nullptr
+                                       : dropout.seeds != nullptr;
+  }
+
+  FMHA_HOST_DEVICE bool has_changes() const {
+    return soft_cap > 0 || bias.values || slopes || dropout.seeds;
+  }
+
+  // The least that a kernel must do.
+  Scores kind() const {
+    Scores kind = rows ? Scores::kMasked : Scores::kPlain;
+    for (const Scores option :
+         {Scores::kSoftCap, Scores::kBias, Scores::kSlopes, Scores::kDropout}) {
+      if (has(option)) kind = changes_scores(kind) ? Scores::kGeneral : option;
+    }
+    return bias.values && bias.is_float32 ? Scores::kGeneral : kind;
   }
 
   // What turns a score, or its tanh under a cap, into a logit.
-  FMHA_HOST_DEVICE float factor_after_cap(float scale) const {
-    return soft_cap > 0 ? soft_cap : scale;
+  FMHA_HOST_DEVICE float factor_after_cap(float scale, Scores kernel = Scores::kGeneral) const {
+    return has(Scores::kSoftCap, kernel) ? soft_cap : scale;
   }
 
   // Adding a bias or a distance applies that factor on the way. Otherwise the softmax does.
-  FMHA_HOST_DEVICE float factor_left(float scale) const {
-    return bias.values || slopes ? 1.f : factor_after_cap(scale);
+  FMHA_HOST_DEVICE float factor_left(float scale, Scores kernel = Scores::kGeneral) const {
+    const bool is_applied = has(Scores::kBias, kernel) || has(Scores::kSlopes, kernel);
+    return is_applied ? 1.f : factor_after_cap(scale, kernel);
   }
 
   // Clears those of `bits`, for the keys from `first_key` on, that the boolean mask or scattered

@@ -121,9 +121,10 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
     options.dropout.factor = call.attribute<float>("dropout_factor");
   }
   options.soft_cap = call.attribute<float>("soft_cap");
+  options.has_row_masks =
+      call.attribute<bool>("has_row_masks") || options.key_segments || options.mask.words;
 
-  const bool is_plain =
-      options.kind() == Scores::kPlain && !options.key_segments && !options.mask.words;
+  const bool is_plain = options.kind() == Scores::kPlain && !options.has_row_masks;
   call.require(is_plain || options.rows, "masks and changes to scores need a table of rows");
   call.require(problem->is_dense() || !(options.key_segments || options.bias.values),
                "only dense calls take key_segments or a bias");
@@ -134,10 +135,10 @@ void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* prob
   if (call.attribute<bool>("has_bias_gradient")) {
     const Buffer buffer = call.next_result("bias_gradient");
     const int64_t columns = buffer.size(-1);
-    call.require(forward.options.bias.values && buffer.type == ffi::F32 &&
-                     buffer.size(-2) == forward.keys &&
-                     (columns == 1 || columns % Bias::kChunkColumns == 0),
-                 "bias_gradient must be float32, and laid out like a bias that has all keys");
+    call.require(
+        forward.options.bias.values && buffer.type == ffi::F32 && buffer.size(-2) == forward.keys &&
+            (columns == 1 || columns % BiasGradient::kGroupColumns == 0),
+        "bias_gradient must be float32, with a row for each key, of one sum or of whole groups");
     call.require_alignment(buffer);
     BiasGradient& gradient = problem->bias_gradient;
     gradient.values = static_cast<float*>(buffer.data);

@@ -48,6 +48,7 @@ Status launch_with_plan(const KernelImage& image, const Parameters& parameters,
   const merge::FinishParameters finish(plan.problem, plan.schedule);
   FMHA_RETURN_IF_FAILED(launch(prepare::plan_image(plan.problem), 1, &plan, stream));
   FMHA_RETURN_IF_FAILED(launch(image, plan.schedule.multiprocessors, &parameters, stream));
+  if (!plan.schedule.needs_finishing(plan.problem)) return {};
   return launch(merge::finish_image(), 2 * device.multiprocessors, &finish, stream);
 }
 

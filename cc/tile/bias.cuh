@@ -1,24 +1,25 @@
 // Adds a bias to scores, straight from global memory.
 #pragma once
 
-#include "core/pair_arrays.h"
+#include "core/score_options.h"
 #include "tile/fragment.cuh"
 
 namespace fmha {
 
 // The bias of a lane's two rows. Load it before the scores are ready, and add it afterwards.
-template <class Element, int kColumns>
+template <class Element, int kColumns, Scores kKernel>
 class BiasFragment {
  public:
   // `rows` are the rows' first entries. `first_column` is a multiple of 8.
   FMHA_DEVICE void load(const Bias& bias, const int64_t (&rows)[kLaneRows], int first_column) {
-    if (bias.is_float32) return load_floats(bias, rows, first_column);
+    if (is_float32(bias)) return load_floats(bias, rows, first_column);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const uint4* chunks = reinterpret_cast<const uint4*>(bias.values) + rows[row] / kChunk;
+      const auto* chunks =
+          reinterpret_cast<const uint4*>(static_cast<const Element*>(bias.values) + rows[row]);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const uint4 chunk = __ldg(chunks + chunk_at(bias, first_column, 4 * group + quad_lane()));
+        const uint4 chunk = __ldg(chunks + bias.chunk_at(first_column, 4 * group + quad_lane()));
         uint32_t (&words)[4] = words_[row][group];
         words[0] = chunk.x, words[1] = chunk.y, words[2] = chunk.z, words[3] = chunk.w;
       }
@@ -28,7 +29,7 @@ class BiasFragment {
   // scores = scores * factor + bias, with the arguments of `load`. All lanes call this.
   FMHA_DEVICE void add_to(Fragment<kColumns>& scores, float factor, const Bias& bias,
                           const int64_t (&rows)[kLaneRows], int first_column) {
-    if (bias.is_float32) {
+    if (is_float32(bias)) {
       add_floats(scores, factor, 0);
       load_floats(bias, rows, first_column + kColumns / 2);
       return add_floats(scores, factor, kColumns / 8);
@@ -46,11 +47,10 @@ class BiasFragment {
   }
 
  private:
-  static constexpr int kChunk = Bias::kChunkColumns, kGroups = kColumns / 32;
+  static constexpr int kGroups = kColumns / 32;
 
-  // Columns past the last read it again. That is how a single chunk broadcasts.
-  static FMHA_DEVICE uint32_t chunk_at(const Bias& bias, uint32_t first_column, int index) {
-    return smaller<uint32_t>(first_column / kChunk + index, bias.shape.columns / kChunk - 1);
+  static FMHA_DEVICE bool is_float32(const Bias& bias) {
+    return kKernel == Scores::kGeneral && bias.is_float32;
   }
 
   // The registers hold only half a block of these.
@@ -62,7 +62,7 @@ class BiasFragment {
           reinterpret_cast<const uint2*>(bias.values) + rows[row] / 2 + quad_lane();
 #pragma unroll
       for (int pair = 0; pair < 2 * kGroups; ++pair) {
-        const uint2 both = __ldg(pairs + 4 * chunk_at(bias, first_column, pair));
+        const uint2 both = __ldg(pairs + 4 * bias.chunk_at(first_column, pair));
         uint32_t* words = words_[row][pair / 2] + pair % 2 * 2;
         words[0] = both.x, words[1] = both.y;
       }

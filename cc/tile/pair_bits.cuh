@@ -15,18 +15,33 @@ namespace fmha {
 template <int kColumns>
 class PairBits {
  public:
-  // For queries as rows. `make(row, word)` gives the bits of the 32 columns from `32 * word` on.
+  // With queries as rows, a lane makes the bits of the 32 columns from `32 * word_of_share()` on,
+  // for one or both of its rows.
+  static constexpr int kRowShares = kColumns / 64;
+
+  struct RowShares {
+    uint32_t words[kRowShares];
+  };
+
+  static FMHA_DEVICE int row_of_share(int share) { return share + quad_lane() / kWords; }
+  static FMHA_DEVICE int word_of_share() { return quad_lane() % kWords; }
+
   template <class Make>
-  static FMHA_DEVICE PairBits of_rows(Make make) {
+  static FMHA_DEVICE RowShares make_row_shares(Make make) {
+    RowShares shares;
+#pragma unroll
+    for (int share = 0; share < kRowShares; ++share) {
+      shares.words[share] = make(row_of_share(share), word_of_share());
+    }
+    return shares;
+  }
+
+  static FMHA_DEVICE PairBits of_rows(const RowShares& shares) {
     static_assert(kWords == 2 || kWords == 4);
     PairBits bits;
-    uint32_t own;
 #pragma unroll
     for (int index = 0; index < kLaneRows * kWords; ++index) {
-      if (const int share = index + quad_lane(); index % 4 == 0) {
-        own = kWords == 4 ? make(index / 4, quad_lane()) : make(share / kWords, share % kWords);
-      }
-      const uint32_t word = __shfl_sync(kAllLanes, own, index % 4, 4);
+      const uint32_t word = __shfl_sync(kAllLanes, shares.words[index / 4], index % 4, 4);
       bits.words_[index / kWords][index % kWords] = word << (6 - 2 * quad_lane());
     }
     return bits;

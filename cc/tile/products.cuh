@@ -47,7 +47,8 @@ FMHA_DEVICE void load_right(uint32_t (&words)[4], uint32_t row) {
 // Where `add_products_along` reads a left operand: 16 rows from `row`, and each later group 64 on.
 template <class Matrix>
 FMHA_DEVICE LanePlace<Matrix> left_rows(const Matrix& matrix, int row, int panel = 0) {
-  return {matrix, row + lane_index() % 16, panel * kPanelColumns + lane_index() / 16 * 8};
+  const uint32_t lane = anew(lane_index());
+  return {matrix, int(row + lane % 16), int(panel * kPanelColumns + lane / 16 * 8)};
 }
 
 // sums += left * right^T, with the rows of `right` from `first_row` on. For a `Right` of 8 bits,
@@ -128,8 +129,8 @@ FMHA_DEVICE void restore_columns(Fragment<kColumns>& sums) {
 template <class Element, class Matrix>
 FMHA_DEVICE void load_transposed(PackedFragment<Element, Matrix::kRows>& target,
                                  const Matrix& matrix, int first_column) {
-  const LanePlace place(matrix, lane_index() / 16 * 8 + lane_index() % 8,
-                        first_column + (lane_index() & 8));
+  const uint32_t lane = anew(lane_index());
+  const LanePlace place(matrix, lane / 16 * 8 + lane % 8, first_column + (lane & 8));
 #pragma unroll
   for (int row = 0; row < Matrix::kRows; row += 16) {
     load_matrices<true>(reinterpret_cast<uint32_t (&)[4]>(target.words[row / 4]),

@@ -49,65 +49,80 @@ class OnlineSoftmax {
     exponentiate(scores, sum_);
   }
 
-  // Tries to weigh a block against the peaks as they are. If that fails, which is the same for the
-  // whole warp, only `weights` has changed and the block must go through `update`.
-  template <class Element, int kColumns>
-  FMHA_DEVICE bool try_with_old_peaks(Fragment<kColumns>& scores,
-                                      PackedFragment<Element, kColumns>& weights) {
-    return try_with_old_peaks(scores, {scale_log2_, scale_log2_}, weights);
-  }
+  // A block weighed against the peaks as they are. If that fails for any lane, the block must go
+  // through `update`.
+  struct Attempt {
+    float sums[kLaneRows];
+    bool fails;
+  };
 
-  // `factors` turn the rows' scores into exponents, and may have any sign.
-  template <class Element, int kColumns>
-  FMHA_DEVICE bool try_with_old_peaks(Fragment<kColumns>& scores, const float (&factors)[kLaneRows],
-                                      PackedFragment<Element, kColumns>& weights) {
+  // `exponent(row, slot, shift)` is a logit in base 2, less the shift.
+  template <class Exponent, class Element, int kColumns>
+  FMHA_DEVICE Attempt attempt(Exponent exponent, PackedFragment<Element, kColumns>& weights) const {
     float added[kLaneRows];
 #pragma unroll
     for (int pair = 0; pair < kColumns / 8; ++pair) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
-        const float low = fast_exp2(fmaf(scores.at(row, 2 * pair), factors[row], -shift_[row]));
-        const float high =
-            fast_exp2(fmaf(scores.at(row, 2 * pair + 1), factors[row], -shift_[row]));
+        const float low = fast_exp2(exponent(row, 2 * pair, shift_[row]));
+        const float high = fast_exp2(exponent(row, 2 * pair + 1, shift_[row]));
         added[row] = (pair == 0 ? low : added[row] + low) + high;
         weights.at(row, pair) = pack<Element>(low, high);
       }
     }
-    if (any_lane(fmaxf(added[0], added[1]) > kLargestWeight)) return false;
+    return {{added[0], added[1]}, fmaxf(added[0], added[1]) > kLargestWeight};
+  }
+
+  FMHA_DEVICE void accept(const Attempt& attempt) {
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) sum_[row] += added[row];
+    for (int row = 0; row < kLaneRows; ++row) sum_[row] += attempt.sums[row];
+  }
+
+  // If these return false, as they then do for the whole warp, only `weights` has changed.
+
+  template <class Exponent, class Weights>
+  FMHA_DEVICE bool try_exponents(Exponent exponent, Weights& weights) {
+    const Attempt result = attempt(exponent, weights);
+    if (any_lane(result.fails)) return false;
+    accept(result);
     return true;
   }
 
-  // e4m3 has too little room to test sums, so this looks for saturated bytes.
-  template <int kColumns>
-  FMHA_DEVICE bool try_with_old_peaks(Fragment<kColumns>& scores, const float (&factors)[kLaneRows],
-                                      ByteFragment<kColumns>& weights) {
-    float added[kLaneRows] = {};
-    uint32_t carries[kLaneRows] = {};
+  template <int kColumns, class Weights>
+  FMHA_DEVICE bool try_with_old_peaks(Fragment<kColumns>& scores, Weights& weights) {
+    return try_exponents(
+        [&](int row, int slot, float shift) {
+          return fmaf(scores.at(row, slot), scale_log2_, -shift);
+        },
+        weights);
+  }
+
+  // e4m3 has so little room that attempts would often fail, so its blocks are tested beforehand.
+  // `factors` turn the rows' scores, of which the lane's `largest` are given, into exponents.
+  FMHA_DEVICE bool would_saturate_e4m3(const float (&largest)[kLaneRows],
+                                       const float (&factors)[kLaneRows]) const {
+    constexpr float kLargestExponent = 8.8f;  // Of 448.
+    bool saturates = false;
 #pragma unroll
-    for (int index = 0; index < kColumns / 8; ++index) {
-      const int row = index % kLaneRows, four = index / kLaneRows;
-      float each[4];
-#pragma unroll
-      for (int slot = 0; slot < 4; ++slot) {
-        each[slot] = fast_exp2(fmaf(scores.at(row, 4 * four + slot), factors[row], -shift_[row]));
-        added[row] += each[slot];
-      }
-      weights.at(row, four) = pack_e4m3(each[0], each[1], each[2], each[3]);
-      carries[row] |= weights.at(row, four) + 0x02020202;
+    for (int row = 0; row < kLaneRows; ++row) {
+      // Under a negative factor the largest score says nothing.
+      const float headroom = factors[row] < 0.f ? -INFINITY : kLargestExponent;
+      saturates |= fmaf(largest[row], factors[row], -shift_[row]) > headroom;
     }
-    const auto overflows = [&](int row) { return carries[row] & 0x80808080 && !isnan(peak_[row]); };
-    if (any_lane(overflows(0) | overflows(1))) return false;
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) sum_[row] += added[row];
-    return true;
+    return saturates;
   }
 
-  // False if some row of the warp has no peak that `try_with_old_peaks` could use.
-  FMHA_DEVICE bool has_usable_peaks() const {
-    return !any_lane(shift_[0] == kNoPeak || shift_[1] == kNoPeak);
+  // Turns scores into weights, in place.
+  template <int kColumns>
+  FMHA_DEVICE void weigh_with_old_peaks(Fragment<kColumns>& scores,
+                                        const float (&factors)[kLaneRows]) {
+    float added[kLaneRows];
+    exponentiate(scores, factors, shift_, added);
+    sum_[0] += added[0], sum_[1] += added[1];
   }
+
+  // Then an attempt of this lane is sure to fail, unless the block is hidden.
+  FMHA_DEVICE bool lacks_a_peak() const { return shift_[0] == kNoPeak || shift_[1] == kNoPeak; }
 
   // Turns a block's scores into weights against new peaks, and rescales `out` to match.
   template <int kColumns, class Sums>
@@ -188,12 +203,19 @@ class OnlineSoftmax {
         scores.at(1, slot) -= base[1];
       }
     }
+    exponentiate(scores, {scale_log2_, scale_log2_}, shift, sums);
+  }
+
+  template <int kColumns>
+  static FMHA_DEVICE void exponentiate(Fragment<kColumns>& scores,
+                                       const float (&factors)[kLaneRows],
+                                       const float (&shift)[kLaneRows], float (&sums)[kLaneRows]) {
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) {
+    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         float& score = scores.at(row, slot);
-        score = fast_exp2(fmaf(score, scale_log2_, -shift[row]));
+        score = fast_exp2(fmaf(score, factors[row], -shift[row]));
         sums[row] = slot == 0 ? score : sums[row] + score;
       }
     }

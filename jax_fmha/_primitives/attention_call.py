@@ -126,6 +126,7 @@ def arguments(
         "first_query_position": np.int32(options.first_query_position),
         "scale": np.float32(options.scale),
         "soft_cap": np.float32(options.soft_cap or 0),
+        "has_row_masks": inputs.has_row_masks,
         "reproducible": options.reproducible,
         "pages_have_heads_first": options.pages_have_heads_first,
         "packing": np.int32(_PACKINGS.index(packing)),

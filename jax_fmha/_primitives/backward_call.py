@@ -17,6 +17,7 @@ from jax_fmha._problem import Inputs, Options
 
 _TILE_KEYS = 128
 _WARP_KEYS = 16
+_BIAS_GROUP = 16
 _ENOUGH_TILES = 512  # A few waves on any GPU. The real one may be unknown until the program runs.
 
 
@@ -71,7 +72,7 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
         "value": arrangement.result((keys, splits, padded_size(value_size, inputs)), key_dtype),
     }
     if "bias" in request.names and (shape := request.bias_gradient_shape(operands))[-1] > 1:
-        columns = 1 if shape[-2] == 1 else padded_size(queries, inputs)
+        columns = 1 if shape[-2] == 1 else queries + -queries % _BIAS_GROUP
         results["bias"] = arrangement.pairs_result((*shape[:-2], keys, columns), jnp.float32)
     if "slopes" in request.names:
         results["slopes"] = arrangement.result((-(-keys // _WARP_KEYS), group_heads), jnp.float32)
@@ -100,17 +101,25 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
         "value": arrangement.restore(named["value"]).sum(-2, key_dtype)[..., :value_size],
     }
     if "bias" in named:
-        gradients["bias"] = arrangement.restore_pairs(named["bias"])[..., :queries].mT
+        gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]))[..., :queries].mT
     if "slopes" in named:
         gradients["slopes"] = arrangement.restore(named["slopes"]).sum(-2)
     return gradients
+
+
+def _in_order(sums: jax.Array) -> jax.Array:
+    """Undoes the order of the columns of cc/core/backward_problem.h's `BiasGradient`."""
+    *rows, columns = sums.shape
+    if columns == 1:
+        return sums
+    return sums.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2).reshape(sums.shape)
 
 
 def _scratch(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
     """As in cc/core/backward_problem.h, row_ranges.h and block_sights.h."""
     queries, group_heads, head_size = inputs.query.shape[-3:]
     bands = arrangement.shared_size * group_heads * 2 * -(-queries // 128)
-    band_words = -(-padded_size(head_size, inputs) // 64) * 64 * 64 + 2 * 64 + 2
+    band_words = -(-padded_size(head_size, inputs) // 64) * 64 * 64 + 2 * 64 + 6
     sums = arrangement.scratch((bands, band_words), jnp.float32)
     if attention_call.needs_row_table(inputs, options):
         words = 8 * -(-queries // 64) + (2 + group_heads) * -(-inputs.keys // 64)

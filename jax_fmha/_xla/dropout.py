@@ -10,6 +10,7 @@ _GROUP_KEYS = 16
 _ROUNDS = 7
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_HASH_FACTOR = 0x9E3779B9
 
 
 def _high_product(words: jax.Array, factor: int) -> jax.Array:
@@ -67,14 +68,14 @@ def kept_pairs(
     groups = first_column // _GROUP_KEYS + counting(-(-columns // _GROUP_KEYS) + 1)
     seeds = seeds[..., None, :, :]
     rest = row.astype(jnp.uint32), seeds[..., :1] ^ stream.astype(jnp.uint32), seeds[..., 1:]
-    words = [
-        word for call in (0, 1) for word in philox([(2 * groups + call).astype(jnp.uint32), *rest])
-    ]
-    # Half-word h holds bit h of all 16 keys' numbers. They are compared from the lowest bit up.
-    is_less = jnp.zeros_like(words[0])
-    for bit in range(16):
+    words = philox([groups.astype(jnp.uint32), *rest])
+    # The numbers of 16 keys are compared from their shared low byte up. Half-word h holds bit h of
+    # all their high bytes.
+    low_byte = (words[0] ^ words[1] ^ words[2] ^ words[3]) * np.uint32(_HASH_FACTOR) >> 24
+    is_less = (low_byte < threshold % 256).astype(jnp.uint32) * 0xFFFF
+    for bit in range(8):
         is_zero = ~(words[bit // 2] >> bit % 2 * 16)
-        is_less = is_zero | is_less if threshold >> bit & 1 else is_zero & is_less
+        is_less = is_zero | is_less if threshold >> 8 + bit & 1 else is_zero & is_less
     shift = (first_column % _GROUP_KEYS).astype(jnp.uint32)
     aligned = (is_less[..., :-1] & 0xFFFF | is_less[..., 1:] << 16) >> shift
     bits = aligned[..., None] >> counting(_GROUP_KEYS)[None].astype(jnp.uint32) & 1

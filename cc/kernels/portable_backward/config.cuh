@@ -1,7 +1,7 @@
 // Sizes and shared memory of the portable backward kernel.
 #pragma once
 
-#include "arch/panels.cuh"
+#include "arch/async_copy.cuh"
 #include "core/masked_backward_tile.h"
 #include "kernels/portable_backward/instances.h"
 
@@ -12,29 +12,39 @@ struct Config {
   using Element = ElementType;
   static constexpr int kBlockQueries = PortableBackwardVariant::kBlockQueries, kBands = 1;
   static constexpr int kTileKeys = PortableBackwardVariant::kTileKeys;
-  static constexpr int kPanels = kVariant.size / kPanelColumns;
+  static constexpr int kSize = kVariant.size;
+  static constexpr int kStripColumns = kVariant.strip, kStrips = kSize / kStripColumns;
   static constexpr int kStages = kVariant.stages;
   static constexpr int kResidents = kVariant.residents;
   static constexpr bool kKeepsValues = kVariant.role != Role::kKeys;
   static constexpr bool kKeepsKeys = kVariant.role != Role::kValues;
-  static constexpr bool kIsGeneral = kVariant.scores == Scores::kGeneral,
-                        kHasStretches = kIsGeneral;
+  static constexpr Scores kScores = kVariant.scores;
+  static constexpr bool kHasStretches = kScores != Scores::kPlain;
 
   using Tile =
       std::conditional_t<kHasStretches, MaskedBackwardTile<kBlockQueries, kTileKeys>, BackwardTile>;
-  using Panel = Panels<kBlockQueries, kPanelColumns>;
+  using Strip = Panels<kBlockQueries, kStripColumns>;
   static_assert(kBlockQueries == kChunkSide && kTileKeys == kChunkSide);
+};
+
+// Where a tile's steps find the rows of its first head.
+struct StepSources {
+  RowSource queries, out_gradient;
+  const BandStatistics* statistics;
+  Range live;
 };
 
 template <class Config>
 struct SharedMemory {
-  Panels<Config::kTileKeys, Config::kPanels * kPanelColumns> keys;
-  Panels<Config::kTileKeys, (Config::kKeepsKeys ? Config::kPanels : 1) * kPanelColumns> values;
-  typename Config::Panel panels[Config::kStages];
+  Panels<Config::kTileKeys, Config::kSize> keys;
+  Panels<Config::kTileKeys, Config::kKeepsKeys ? Config::kSize : 8> values;
+  typename Config::Strip strips[Config::kStages];
   // They pass through here because the query gradient needs them transposed, and from all keys.
   Panels<Config::kTileKeys, Config::kBlockQueries> score_gradients;
   alignas(16) BandStatistics statistics[2];
+  BackwardStep steps[2];  // Those of the statistics. Registers are too scarce.
   typename Config::Tile tiles[2];
+  StepSources sources;
 };
 
 }  // namespace fmha::portable_backward

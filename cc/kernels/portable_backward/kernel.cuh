@@ -16,30 +16,29 @@ template <class Config>
 class Worker {
  public:
   FMHA_DEVICE Worker(const Parameters& parameters, SharedMemory<Config>& shared)
-      : parameters_(parameters),
-        problem_(parameters.problem),
-        shared_(shared),
-        warp_(warp_index()) {}
+      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
 
   FMHA_DEVICE void run() {
     for (uint32_t count = 0;; ++count) {
-      Tile& tile = shared_.tiles[count % 2];
+      Tile& tile = shared_.tiles[Config::kHasStretches ? count % 2 : 0];
       if constexpr (Config::kHasStretches) {
-        if (warp_ == 0)
+        if (warp_index() == 0)
           find_next_stretch<kWarpgroupWarps>(problem_, parameters_.schedule, shared_.tiles, count);
       } else if (threadIdx.x == 0) {
         tile.become(atomicAdd(problem_.scratch.tiles_taken, 1), problem_, parameters_.schedule,
                     Config::kBlockQueries, Config::kTileKeys);
       }
+      if (threadIdx.x == 0 && tile.exists()) shared_.sources = sources_of(problem_, tile);
       __syncthreads();
       if (!tile.exists()) return;
       if (tile.starts_its_keys()) {
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel)
-          key_gradient_[panel][0] = {}, value_gradient_[panel][0] = {};
+        for (int strip = 0; strip < kStrips; ++strip)
+          key_gradient_[strip][0] = {}, value_gradient_[strip][0] = {};
       }
       if (!tile.blocks.empty()) run_steps(tile);
       if (tile.ends_its_keys()) store(tile);
+      __syncthreads();
     }
   }
 
@@ -48,15 +47,18 @@ class Worker {
   using Tile = typename Config::Tile;
   using Square = Fragment<kChunkSide>;
   using PackedSquare = PackedFragment<Element, kChunkSide>;
-  static constexpr int kPanels = Config::kPanels;
+  static constexpr int kStrips = Config::kStrips, kStripColumns = Config::kStripColumns;
+  static constexpr int kStripPanels = Config::Strip::kCount;
+
+  // The warp's. It is worked out where it is needed, which spares a register.
+  static FMHA_DEVICE int first_row() { return anew(threadIdx.x) / kWarpThreads * kWarpRows; }
 
   // What `Pairs` needs to know.
   struct Step {
     SharedMemory<Config>& shared;
-    const PanelStream<Config>& stream;
-    int warp;
+    const StripStream<Config>& stream;
 
-    FMHA_DEVICE int first_key_of_warp() const { return warp * kWarpRows; }
+    FMHA_DEVICE int first_key_of_warp() const { return first_row(); }
     FMHA_DEVICE const BandStatistics* statistics() const { return stream.statistics(); }
     FMHA_DEVICE void wait_for_score_buffer() const {}
     FMHA_DEVICE auto& score_buffer() const { return shared.score_gradients; }
@@ -64,57 +66,59 @@ class Worker {
 
   FMHA_DEVICE void run_steps(const Tile& tile) {
     if (tile.starts_its_keys()) load_keys_and_values(problem_.forward, tile, shared_);
-    PanelStream<Config> stream(parameters_, tile, shared_);
-    BackwardStep place = tile.first_step();
+    StripStream<Config> stream(parameters_, tile, shared_);
 #pragma unroll 1
     do {
-      run_step(tile, place, stream);
-    } while (parameters_.schedule.advance(place, tile.blocks));
+      run_step(tile, stream);
+    } while (stream.has_another_step());
   }
 
-  FMHA_DEVICE void run_step(const Tile& tile, BackwardStep place, PanelStream<Config>& stream) {
-    Step step = {shared_, stream, warp_};
-    Pairs<Config, Step> pairs(problem_, step, tile, place, tile.interior.contains(place.block));
-    const int first_key = step.first_key_of_warp();
+  FMHA_DEVICE void run_step(const Tile& tile, StripStream<Config>& stream) {
+    Step step = {shared_, stream};
 
     Square scores[1] = {};
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      add_products_along<Element, Element, kPanelColumns>(
-          scores, left_rows(shared_.keys, first_key, panel), stream.take(panel));
+    for (int strip = 0; strip < kStrips; ++strip) {
+      add_products_along<Element, Element, kStripColumns>(
+          scores, left_rows(shared_.keys, first_row(), strip * kStripPanels), stream.take(strip));
     }
-    pairs.look_up();
+    const BackwardStep place = stream.step();
+    Pairs<Config, Step> pairs(problem_, step, tile, place, tile.interior.contains(place.block),
+                              visible_);
+    pairs.look_up(parameters_.schedule);
     pairs.change(scores[0]);
     pairs.weigh(scores[0]);
     PackedSquare weights;
     weights.round_from(scores[0]);
     pairs.draw_dropout();
+    __syncwarp();
 
     Square gradients[1] = {};
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const auto& out_gradient = stream.take(kPanels + panel);
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const auto& out_gradient = stream.take(kStrips + strip);
       if constexpr (Config::kKeepsValues) {
-        PackedSquare kept[] = {weights};  // Anew for each panel, to spare its registers in between.
+        PackedSquare kept[] = {weights};  // Anew for each strip, to spare its registers in between.
         pairs.drop(kept[0]);
-        add_products_across<Element>(value_gradient_[panel], kept, out_gradient);
+        add_products_across<Element>(value_gradient_[strip], kept, out_gradient);
       }
       if constexpr (Config::kKeepsKeys) {
-        add_products_along<Element, Element, kPanelColumns>(
-            gradients, left_rows(shared_.values, first_key, panel), out_gradient);
+        add_products_along<Element, Element, kStripColumns>(
+            gradients, left_rows(shared_.values, first_row(), strip * kStripPanels), out_gradient);
       }
     }
     if constexpr (Config::kKeepsKeys) {
       pairs.through_softmax(gradients[0], weights);
-      finish_step(tile, place, stream, gradients[0]);
+      finish_step(tile, stream, gradients[0]);
     }
   }
 
-  FMHA_DEVICE void finish_step(const Tile& tile, BackwardStep place, PanelStream<Config>& stream,
+  FMHA_DEVICE void finish_step(const Tile& tile, StripStream<Config>& stream,
                                const Square& gradients) {
     PackedSquare by_key[1];
     by_key[0].round_from(gradients);
     share(by_key[0]);
+    const BackwardStep& place = stream.step();
     const int64_t band = problem_.band_index(tile.batch, tile.first_head + place.head, place.block);
     const bool in_order = problem_.forward.reproducible;
     if (in_order && threadIdx.x == 0)
@@ -122,9 +126,12 @@ class Worker {
     __syncwarp();
 
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      add_products_across<Element>(key_gradient_[panel], by_key, stream.take(2 * kPanels + panel));
-      if (panel < problem_.scratch.band_chunks) add_query_gradient(band, panel);
+    for (int strip = 0; strip < kStrips; ++strip) {
+      add_products_across<Element>(key_gradient_[strip], by_key, stream.take(2 * kStrips + strip));
+#pragma unroll
+      for (int panel = strip * kStripPanels; panel < (strip + 1) * kStripPanels; ++panel) {
+        if (panel < problem_.scratch.band_chunks) add_query_gradient(band, panel);
+      }
     }
     if (in_order) {
       __threadfence();
@@ -147,20 +154,20 @@ class Worker {
   }
 
   FMHA_DEVICE void share(PackedSquare& gradients) {
-    const uint32_t first_row = anew(warp_ * kWarpRows + row_in_warp(0));
+    const uint32_t lane = anew(lane_index()), own_row = first_row() + lane / 4;
 #pragma unroll
     for (int index = 0; index < kLaneRows * PackedSquare::kPairs; ++index) {
       const int row = index % kLaneRows, pair = index / kLaneRows;
-      uint4& chunk = shared_.score_gradients.chunk_at(first_row + 8 * row, 8 * pair);
-      reinterpret_cast<uint32_t*>(&chunk)[quad_lane()] = gradients.at(row, pair);
+      uint4& chunk = shared_.score_gradients.chunk_at(own_row + 8 * row, 8 * pair);
+      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = gradients.at(row, pair);
     }
   }
 
   // Here a warp has 16 queries. Each of its additions covers one cache line.
   FMHA_DEVICE void add_query_gradient(int64_t band, int panel) const {
     PackedSquare by_query[1];
-    load_transposed(by_query[0], shared_.score_gradients, warp_ * kWarpRows);
-    float* const sums = problem_.scratch.chunk(band, panel) + threadIdx.x;
+    load_transposed(by_query[0], shared_.score_gradients, first_row());
+    float* const sums = problem_.scratch.chunk(band, panel) + anew(threadIdx.x);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Fragment<kChunkSide / 2> terms[1] = {};
@@ -175,15 +182,15 @@ class Worker {
   }
 
   FMHA_DEVICE void store(const Tile& tile) {
-    const KeyGradients<Config> results = {problem_, parameters_.schedule, tile, warp_ * kWarpRows};
+    const KeyGradients<Config> results = {problem_, parameters_.schedule, tile, first_row()};
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int strip = 0; strip < kStrips; ++strip) {
       if constexpr (Config::kKeepsValues)
-        results.store_values(value_gradient_[panel][0], panel * kPanelColumns);
+        results.store_values(value_gradient_[strip][0], strip * kStripColumns);
       if constexpr (Config::kKeepsKeys)
-        results.store_keys(key_gradient_[panel][0], panel * kPanelColumns);
+        results.store_keys(key_gradient_[strip][0], strip * kStripColumns);
     }
-    if constexpr (Config::kIsGeneral) {
+    if constexpr (may_have(Scores::kBias, Config::kScores)) {
       if (tile.bias_turns) count_warp_after_writes(tile.bias_turns);
     }
   }
@@ -191,8 +198,8 @@ class Worker {
   const Parameters& parameters_;
   const BackwardProblem& problem_;
   SharedMemory<Config>& shared_;
-  const int warp_;
-  Square key_gradient_[kPanels][1] = {}, value_gradient_[kPanels][1] = {};
+  VisibleKeys<Config::kBands> visible_ = {};
+  Fragment<kStripColumns> key_gradient_[kStrips][1] = {}, value_gradient_[kStrips][1] = {};
 };
 
 template <class Config>

@@ -6,16 +6,25 @@
 
 namespace fmha::portable_backward {
 
-// `first` counts rows of `size` elements to the target's first, and `step` from one to the next.
 template <class Target>
-FMHA_DEVICE void copy_live_rows(Target& target, const void* array, int64_t first, int step,
-                                int size, int first_column, Range live) {
-  const int64_t step_bytes = 2 * int64_t{step} * size;
-  const int64_t offset = 2 * (first * size + first_column) + anew(copied_row(0)) * step_bytes;
-  start_copying_rows(target, [&](int index) {
-    return SourceRow{array, offset + index * kRowsCopiedAtOnce * step_bytes,
-                     live.contains(copied_row(index)) ? 2 * (size - first_column) : 0};
+FMHA_DEVICE void copy_live_rows(Target& target, RowSource source, int first_row, Range live) {
+  const int own_first = first_row + anew(copied_row(0));
+  start_copying_rows(target, source, [&](int index) {
+    const int row = own_first + index * kRowsCopiedAtOnce;
+    return live.contains(row) ? row : -1;
   });
+}
+
+FMHA_DEVICE StepSources sources_of(const BackwardProblem& problem, const BackwardTile& tile) {
+  const ForwardProblem& forward = problem.forward;
+  const int64_t token = int64_t{tile.batch} * forward.queries;
+  const int step = forward.query_steps.token, heads = forward.query_heads;
+  return {RowSource::of(forward.query, 2 * forward.head_size,
+                        token * step + tile.first_head + tile.gap_heads, step),
+          RowSource::of(problem.out_gradient, 2 * forward.value_size,
+                        token * heads + tile.first_head, heads),
+          problem.scratch.statistics + problem.band_index(tile.batch, tile.first_head, 0),
+          tile.visibility.transposed().live_keys()};
 }
 
 // They belong to the next group of copies.
@@ -24,24 +33,25 @@ FMHA_DEVICE void load_keys_and_values(const ForwardProblem& problem, const Backw
                                       SharedMemory<Config>& shared) {
   const auto load = [&](auto& target, const void* array, const BatchSharing& sharing, int size) {
     const RowSteps steps = problem.key_steps;
-    const int64_t token = int64_t{sharing.element_for(tile.batch)} * problem.keys + tile.first_key;
-    copy_live_rows(target, array, token * steps.token + tile.key_head * steps.head, steps.token,
-                   size, 0, tile.visibility.live_keys().from(tile.first_key));
+    const int64_t token = int64_t{sharing.element_for(tile.batch)} * problem.keys;
+    const int64_t first = token * steps.token + tile.key_head * steps.head;
+    copy_live_rows(target, RowSource::of(array, 2 * size, first, steps.token), tile.first_key,
+                   tile.visibility.live_keys());
   };
   load(shared.keys, problem.key, problem.key_batch, problem.head_size);
   if constexpr (Config::kKeepsKeys)
     load(shared.values, problem.value, problem.value_batch, problem.value_size);
 }
 
-// A step goes through its queries, the output's gradient and its queries again, 64 columns at a
-// time. Streaming these panels is what lets head size 256 fit. All buffers are filling but the one
-// in use.
+// A step goes through its queries, the output's gradient and its queries again, a strip of columns
+// at a time. Streaming these is what lets head size 256 fit. All buffers are filling but the one in
+// use.
 template <class Config>
-class PanelStream {
+class StripStream {
  public:
-  static constexpr int kPanels = Config::kPanels, kItems = (Config::kKeepsKeys ? 3 : 2) * kPanels;
+  static constexpr int kStrips = Config::kStrips, kItems = (Config::kKeepsKeys ? 3 : 2) * kStrips;
 
-  FMHA_DEVICE PanelStream(const Parameters& parameters, const BackwardTile& tile,
+  FMHA_DEVICE StripStream(const Parameters& parameters, const BackwardTile& tile,
                           SharedMemory<Config>& shared)
       : parameters_(parameters), tile_(tile), shared_(shared), loading_(tile.first_step()) {
 #pragma unroll
@@ -50,53 +60,53 @@ class PanelStream {
 
   // `item` counts within the step. This waits for all threads, who must be done with the one
   // before.
-  FMHA_DEVICE const typename Config::Panel& take(int item) {
+  FMHA_DEVICE const typename Config::Strip& take(int item) {
     wait_for_groups<kAhead - 1>();
     __syncthreads();
-    const int before = stage_;
-    stage_ = stage_ == kAhead ? 0 : stage_ + 1;
+    // Where the buffers divide a step evenly, this is a constant.
+    const int before = kItems % Config::kStages == 0 ? (item + kAhead) % Config::kStages : stage_;
+    stage_ = before == kAhead ? 0 : before + 1;
     if (item == 0) parity_ ^= 1;
     start((item + kAhead) % kItems, before);
-    return shared_.panels[stage_];
+    return shared_.strips[stage_];
   }
 
-  FMHA_DEVICE const BandStatistics* statistics() const { return shared_.statistics + parity_; }
+  FMHA_DEVICE const BandStatistics* statistics() const {
+    return shared_.statistics + anew(parity_);
+  }
+  FMHA_DEVICE const BackwardStep& step() const { return shared_.steps[anew(parity_)]; }
+  // After a step's last item.
+  FMHA_DEVICE bool has_another_step() const { return shared_.steps[anew(parity_) ^ 1].block >= 0; }
 
  private:
   static constexpr int kAhead = Config::kStages - 1;
+  static_assert(kAhead >= 2, "A barrier must come between writing a step and asking for it.");
   static_assert(kAhead <= kItems, "Statistics have buffers for only two steps.");
 
   FMHA_DEVICE void start(int item, int stage) {
     const bool has_more = loading_.block >= 0;
-    if (has_more) copy(item, shared_.panels[stage]);
+    if (item == 0 && threadIdx.x == 0) shared_.steps[parity_ ^ 1] = loading_;
+    if (has_more) copy(item, shared_.strips[stage]);
     end_group_of_copies();
     if (item == kItems - 1 && has_more && !parameters_.schedule.advance(loading_, tile_.blocks)) {
       loading_.block = -1;
     }
   }
 
-  FMHA_DEVICE void copy(int item, typename Config::Panel& target) const {
-    const BackwardProblem& problem = parameters_.problem;
-    const ForwardProblem& forward = problem.forward;
-    const int head = tile_.first_head + loading_.head,
-              first_token = loading_.block * Config::kBlockQueries;
-    const int64_t token = int64_t{tile_.batch} * forward.queries + first_token;
-    const Range live = tile_.visibility.transposed().live_keys().from(first_token);
-    const int first_column = item % kPanels * kPanelColumns;
-    if (item / kPanels == 1) {
-      const int heads = forward.query_heads;
-      copy_live_rows(target, problem.out_gradient, token * heads + head, heads, forward.value_size,
-                     first_column, live);
-    } else {
-      const int step = forward.query_steps.token;
-      copy_live_rows(target, forward.query, token * step + head + tile_.gap_heads, step,
-                     forward.head_size, first_column, live);
-    }
-    if (item == 0 && threadIdx.x < sizeof(BandStatistics) / sizeof(uint4)) {
-      const BandStatistics* const source =
-          problem.scratch.statistics + problem.band_index(tile_.batch, head, loading_.block);
-      start_copy(reinterpret_cast<uint4*>(shared_.statistics + (parity_ ^ 1)) + threadIdx.x,
-                 reinterpret_cast<const uint4*>(source) + threadIdx.x, true);
+  FMHA_DEVICE void copy(int item, typename Config::Strip& target) const {
+    const StepSources& sources = shared_.sources;
+    RowSource source = item / kStrips == 1 ? sources.out_gradient : sources.queries;
+    const int skipped = item % kStrips * 2 * Config::kStripColumns;
+    source.first = row_address(source.first + skipped, loading_.head, source.bytes);
+    source.bytes -= skipped;
+    copy_live_rows(target, source, loading_.block * Config::kBlockQueries, sources.live);
+    if (const uint32_t thread = anew(threadIdx.x);
+        item == 0 && thread < sizeof(BandStatistics) / sizeof(uint4)) {
+      const BandStatistics* const source = sources.statistics +
+                                           loading_.head * parameters_.problem.scratch.head_bands +
+                                           loading_.block;
+      start_copy(reinterpret_cast<uint4*>(shared_.statistics + (parity_ ^ 1)) + thread,
+                 reinterpret_cast<const uint4*>(source) + thread, true);
     }
   }
 

@@ -1,7 +1,7 @@
 // Sizes and shared memory of the portable forward kernel.
 #pragma once
 
-#include "arch/panels.cuh"
+#include "arch/async_copy.cuh"
 #include "kernels/portable_forward/instances.h"
 #include "tile/forward/stretches.cuh"
 #include "tile/fragment.cuh"
@@ -46,6 +46,7 @@ struct SharedMemory {
   float4 products[Config::kIsWide ? 1 : Config::kBlockKeys / 8][kWarpThreads];
   TileRow rows[Config::kSlabs * Config::kSlabRows];
   StretchFinder<Config::kSlabs, Config::kBlockKeys> stretches;
+  RowSource key_source, value_source;
   int entry;  // The plan's, for the latest tile.
   bool has_ended;
 };

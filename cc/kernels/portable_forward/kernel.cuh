@@ -26,9 +26,7 @@ class Worker {
       __syncthreads();
       if (shared_.has_ended) return;
       if (kIsPlain || tile_.is_first) start_tile();
-      BlockLoader<Config> loader(problem_, tile_, shared_);
-#pragma unroll 1
-      for (int block = tile_.blocks.count - 1; block >= 0; --block) run_block(loader, block);
+      run_blocks();
       if (kIsPlain || tile_.is_last) store();
       __syncthreads();
     }
@@ -42,6 +40,7 @@ class Worker {
   static constexpr int kOwnKeys = kKeys / kShares, kOwnColumns = Config::kValueSize / kShares;
   static constexpr bool kIsPlain = Config::kOptions == Scores::kPlain;
   using Weights = PackedFragment<Element, kKeys>;
+  using Shortcut = typename Weigher<Config>::Shortcut;
 
   // A whole warp.
   FMHA_DEVICE void find_stretch(bool is_first) {
@@ -54,9 +53,11 @@ class Worker {
       if (lane_index() == 0) shared_.entry = entry, shared_.has_ended = !exists;
       if (!exists) return;
       if (kIsPlain || !problem_.options.rows) {
-        return stretches.take_whole(index, entries[entry], problem_, schedule_);
+        stretches.take_whole(index, entries[entry], problem_, schedule_);
+      } else {
+        stretches.start(index, entries[entry], problem_, schedule_);
       }
-      stretches.start(index, entries[entry], problem_, schedule_);
+      if (lane_index() == 0) find_sources(problem_, tile_, shared_);
     } else {
       stretches.mark_as_begun();
     }
@@ -71,7 +72,7 @@ class Worker {
   }
 
   FMHA_DEVICE typename Weigher<Config>::Place place(int slab, int block) const {
-    return {problem_, tile_, rows_of(slab), block, tile_.interior[slab].contains(block)};
+    return {{problem_, tile_, rows_of(slab)}, block, tile_.interior[slab]};
   }
 
   FMHA_DEVICE void start_tile() {
@@ -83,20 +84,28 @@ class Worker {
     }
   }
 
-  FMHA_DEVICE void run_block(BlockLoader<Config>& loader, int block) {
+  FMHA_DEVICE void run_blocks() {
+    BlockLoader<Config> loader(problem_, tile_, shared_);
+    Shortcut shortcut = Weigher<Config>::shortcut(place(0, 0));
+    shortcut.blocks = shortcut.blocks.within(tile_.interior[kSlabs - 1]);
+#pragma unroll 1
+    for (int block = tile_.blocks.count - 1; block >= 0; --block)
+      run_block(loader, shortcut, block);
+  }
+
+  FMHA_DEVICE void run_block(BlockLoader<Config>& loader, const Shortcut& shortcut, int block) {
     Fragment<kOwnKeys> products[kSlabs] = {};
     Weights weights[kSlabs];
     multiply_keys(products, loader.keys_of(block));
     if constexpr (Config::kIsWide) {
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) weigh(slab, block, products[slab], weights[slab]);
+      weigh(shortcut, block, products, weights);
       add_products_across<Stored>(out_, weights, loader.values_of(block));
     } else {
       // Repeating the softmax of so few rows costs less than agreeing on its peaks.
       put(products[0]);
       const auto& values = loader.values_of(block);
-      Fragment<kKeys> all = take();
-      weigh(0, block, all, weights[0]);
+      Fragment<kKeys> all[] = {take()};
+      weigh(shortcut, block, all, weights);
       add_products_across<Stored>(out_, weights, values, share() * kOwnColumns);
     }
   }
@@ -134,11 +143,17 @@ class Worker {
     return all;
   }
 
-  FMHA_DEVICE void weigh(int slab, int block, Fragment<kKeys>& products, Weights& weights) {
-    const auto at = place(slab, block);
-    if (weighers_[slab].try_quickly(at, products, weights)) return;
-    weighers_[slab].find_logits(at, products);
-    weighers_[slab].weigh(at, products, out_[slab], weights);
+  FMHA_DEVICE void weigh(const Shortcut& shortcut, int block, Fragment<kKeys> (&products)[kSlabs],
+                         Weights (&weights)[kSlabs]) {
+    if (Weigher<Config>::try_quickly(weighers_, shortcut.blocks.contains(block),
+                                     shortcut.factor_at(problem_, block), products, weights)) {
+      return;
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      weighers_[slab].find_logits(place(slab, block), products[slab]);
+      weighers_[slab].weigh(place(slab, block), products[slab], out_[slab], weights[slab]);
+    }
   }
 
   FMHA_DEVICE void store() {

@@ -7,15 +7,45 @@
 namespace fmha::portable_forward {
 
 template <class Tile>
-FMHA_DEVICE SourceRow query_row(const ForwardProblem& problem, const Tile& tile, TileRow row) {
+FMHA_DEVICE RowSource query_source(const ForwardProblem& problem, const Tile& tile) {
   const TilePlace& place = tile.place;
-  const int token = place.first_token + row.token, head = tile.head_in_pack(problem, row);
-  const int bytes = problem.head_size * bytes_of(problem.query_type);
-  const int64_t index = (int64_t{place.batch} * problem.queries + tile.first_query + token) *
-                            problem.query_steps.token +
-                        place.first_head + head + place.key_head * problem.query_gap;
-  return {problem.query, index * bytes,
-          tile.visibility.is_live(token) && head < tile.heads ? bytes : 0};
+  const int64_t token =
+      int64_t{place.batch} * problem.queries + tile.first_query + place.first_token;
+  return RowSource::of(
+      problem.query, problem.head_size * bytes_of(problem.query_type),
+      token * problem.query_steps.token + place.first_head + place.key_head * problem.query_gap, 1);
+}
+
+template <class Tile>
+FMHA_DEVICE int query_row(const ForwardProblem& problem, const Tile& tile, TileRow row) {
+  const int head = tile.head_in_pack(problem, row);
+  const bool exists =
+      tile.visibility.is_live(tile.place.first_token + row.token) && head < tile.heads;
+  return exists ? row.token * problem.query_steps.token + head : -1;
+}
+
+// Its rows are the sequence's keys, or all those of a pool.
+template <class Tile>
+FMHA_DEVICE RowSource key_source(const ForwardProblem& problem, const Tile& tile, const void* array,
+                                 const BatchSharing& sharing, int bytes) {
+  const int64_t element = sharing.element_for(tile.place.batch);
+  if (problem.is_paged()) {
+    return RowSource::of(array, bytes, element * problem.pages.count * problem.pages.page_rows, 1);
+  }
+  const RowSteps steps = problem.key_steps;
+  const int64_t token = element * problem.keys + tile.first_key;
+  return RowSource::of(array, bytes, token * steps.token + tile.place.key_head * steps.head,
+                       steps.token);
+}
+
+// One thread, for a new tile.
+template <class Config>
+FMHA_DEVICE void find_sources(const ForwardProblem& problem, const typename Config::Tile& tile,
+                              SharedMemory<Config>& shared) {
+  shared.key_source = key_source(problem, tile, problem.key, problem.key_batch,
+                                 problem.head_size * Config::kKeyBytes);
+  shared.value_source = key_source(problem, tile, problem.value, problem.value_batch,
+                                   problem.value_size * Config::kKeyBytes);
 }
 
 // Gives 16 columns in 16 bits, with the even ones first.
@@ -37,8 +67,9 @@ FMHA_DEVICE void widen_and_sort(DataType type, const uint4* source, uint32_t (&w
 template <class Config>
 FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Config::Tile& tile,
                               SharedMemory<Config>& shared) {
+  const RowSource source = query_source(problem, tile);
   if constexpr (Config::kKeyBytes == 2) {
-    start_copying_rows(shared.queries, [&](int index) {
+    start_copying_rows(shared.queries, source, [&](int index) {
       return query_row(problem, tile, shared.rows[copied_row(index)]);
     });
   } else {
@@ -47,10 +78,11 @@ FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Conf
     for (int unit = threadIdx.x; unit < Config::Queries::kRows * kRowUnits;
          unit += kWarpgroupThreads) {
       const int row = unit / kRowUnits, column = unit % kRowUnits * 16;
-      const SourceRow source = query_row(problem, tile, shared.rows[row]);
+      const int source_row = query_row(problem, tile, shared.rows[row]);
       uint32_t words[8] = {};
-      if (const int skipped = column * bytes_of(problem.query_type); skipped < source.bytes) {
-        const char* const first = static_cast<const char*>(source.array) + source.offset + skipped;
+      const int skipped = column * bytes_of(problem.query_type);
+      if (source_row >= 0 && skipped < source.bytes) {
+        const char* const first = row_address(source.first + skipped, source_row, source.step);
         widen_and_sort<typename Config::Element>(problem.query_type,
                                                  reinterpret_cast<const uint4*>(first), words);
       }
@@ -70,7 +102,7 @@ class BlockLoader {
   FMHA_DEVICE BlockLoader(const ForwardProblem& problem, const Tile& tile,
                           SharedMemory<Config>& shared)
       : problem_(problem), tile_(tile), shared_(shared), block_(tile.blocks.count - 1) {
-    look_up_pages();
+    look_up_page(block_);
 #pragma unroll
     for (int item = 0; item < kAhead; ++item) start(!Config::kIsLatent && item % 2 == 1);
   }
@@ -98,8 +130,10 @@ class BlockLoader {
 
   static FMHA_DEVICE int stage_of(uint32_t block) { return block % Config::kStages; }
 
-  FMHA_DEVICE int key_of(int index) const {
-    return tile_.blocks.first_key_of(block_, Config::kBlockKeys) + copied_row(index);
+  // Eight lanes copy the same rows, so each finds one of them for all.
+  FMHA_DEVICE int own_key(int block) const {
+    return tile_.blocks.first_key_of(block, Config::kBlockKeys) +
+           copied_row(threadIdx.x % kOwnRows);
   }
 
   FMHA_DEVICE void wait_and_start(bool values) {
@@ -110,53 +144,39 @@ class BlockLoader {
 
   FMHA_DEVICE void start(bool values) {
     if (block_ >= 0 && values) {
-      copy(shared_.values[stage_of(block_)], problem_.value, problem_.value_batch,
-           problem_.value_size);
+      copy(shared_.values[stage_of(block_)], shared_.value_source);
     } else if (block_ >= 0) {
-      copy(shared_.keys[stage_of(block_)], problem_.key, problem_.key_batch, problem_.head_size);
+      find_row();
+      look_up_page(block_ - 1);
+      copy(shared_.keys[stage_of(block_)], shared_.key_source);
     }
     end_group_of_copies();
-    if (values || Config::kIsLatent) --block_, look_up_pages();
+    if (values || Config::kIsLatent) --block_;
   }
 
   // A block early, so that no copy waits for the table.
-  FMHA_DEVICE void look_up_pages() {
-#pragma unroll
-    for (int index = 0; index < kOwnRows; ++index) {
-      pages_[index] = problem_.is_paged()
-                          ? problem_.pages.page_of(tile_.sequence, key_of(index), tile_.live_keys)
-                          : 0;
-    }
+  FMHA_DEVICE void look_up_page(int block) {
+    if (problem_.is_paged())
+      page_ = problem_.pages.page_of(tile_.sequence, own_key(block), tile_.live_keys);
+  }
+
+  FMHA_DEVICE void find_row() {
+    const int key = own_key(block_);
+    row_ = problem_.is_paged() ? problem_.pages.row_of(0, page_, key, tile_.place.key_head) : key;
+    if (!tile_.live_keys.contains(key)) row_ = Pages::kNone;
   }
 
   template <class Block>
-  FMHA_DEVICE void copy(Block& target, const void* array, const BatchSharing& sharing,
-                        int size) const {
-    const int element = sharing.element_for(tile_.place.batch), head = tile_.place.key_head;
-    const int bytes = size * Config::kKeyBytes;
-    const Range live = tile_.live_keys;
-    if (problem_.is_paged()) {
-      return start_copying_rows(target, [&](int index) {
-        const int row = problem_.pages.row_of(element, pages_[index], key_of(index), head);
-        return SourceRow{array, int64_t{row} * bytes,
-                         row >= 0 && live.contains(key_of(index)) ? bytes : 0};
-      });
-    }
-    const int64_t token_bytes = int64_t{problem_.key_steps.token} * bytes;
-    const int64_t first =
-        (int64_t{element} * problem_.keys + tile_.first_key + key_of(0)) * token_bytes +
-        int64_t{head} * problem_.key_steps.head * bytes;
-    start_copying_rows(target, [&](int index) {
-      return SourceRow{array, first + index * kRowsCopiedAtOnce * token_bytes,
-                       live.contains(key_of(index)) ? bytes : 0};
-    });
+  FMHA_DEVICE void copy(Block& target, RowSource source) const {
+    start_copying_rows(target, source,
+                       [&](int index) { return __shfl_sync(kAllLanes, row_, index, kOwnRows); });
   }
 
   const ForwardProblem& problem_;
   const Tile& tile_;
   SharedMemory<Config>& shared_;
   int block_;  // The next to load.
-  int pages_[kOwnRows];
+  int row_, page_ = 0;
 };
 
 }  // namespace fmha::portable_forward

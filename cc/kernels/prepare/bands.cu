@@ -74,14 +74,19 @@ __global__ void __launch_bounds__(kStatisticsThreads)
         lse_gradient;
   }
   delta = quad_sum(delta);
+  BandStatistics& statistics = problem.scratch.statistics[band.index];
   if (quad_lane() == 0) {
     // A row that sees nothing has weights of zero, whatever its gradients hold.
-    BandStatistics& statistics = problem.scratch.statistics[band.index];
     statistics.shifts[statistic_index(row)] =
         lse == -INFINITY ? INFINITY : lse * parameters.shift_unit;
     statistics.deltas[statistic_index(row)] = lse == -INFINITY ? 0.f : delta;
   }
   if (threadIdx.x == 0) {
+    const ScoreOptions& options = forward.options;
+    const int head = band.batch * forward.query_heads + band.head;
+    statistics.seed = options.dropout.seeds ? options.dropout.seeds[head] : HeadSeed{};
+    statistics.slope = options.slopes ? options.slopes[head] : 0.f;
+    statistics.unused = 0.f;
     problem.scratch.additions[band.index] = 0;
     if (blockIdx.x == 0) *problem.scratch.tiles_taken = 0;
   }

@@ -53,7 +53,7 @@ struct BandParameters {
         head_bands(problem.scratch.head_bands),
         band_chunks(problem.scratch.band_chunks),
         block_bands(block_queries / kChunkSide),
-        shift_unit(scores == Scores::kGeneral ? 1.f : static_cast<float>(M_LOG2E)),
+        shift_unit(may_have(Scores::kBias, scores) ? 1.f : static_cast<float>(M_LOG2E)),
         is_portable(is_portable) {}
 
   int blocks() const { return problem.forward.batch * query_heads.value() * head_bands.value(); }

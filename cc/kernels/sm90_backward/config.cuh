@@ -25,7 +25,7 @@ struct Config {
   static constexpr int kSumStages = kVariant.sum_stages;
   static constexpr Plan kPlan = kVariant.plan;
   static constexpr bool kHasStretches = kVariant.scores != Scores::kPlain;
-  static constexpr bool kIsGeneral = kVariant.scores == Scores::kGeneral;
+  static constexpr Scores kScores = kVariant.scores;
 
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kHasStretches ? 40 : 24;

@@ -29,7 +29,7 @@ class Consumer {
       shared_.key_pipeline.release(key_cursor);
       shared_.value_pipeline.release(key_cursor);
       store(tile);
-      if constexpr (Config::kIsGeneral) {
+      if constexpr (may_have(Scores::kBias, Config::kScores)) {
         if (any_lane(tile.bias_turns)) count_warp_after_writes(tile.bias_turns);
       }
       __syncwarp();
@@ -39,7 +39,7 @@ class Consumer {
  private:
   using Tile = typename Config::Tile;
   using StepPairs = Pairs<Config, Step<Config>>;
-  using Scores = typename Step<Config>::Scores;
+  using StepScores = typename Step<Config>::StepScores;
   using PackedScores = typename Step<Config>::PackedScores;
   using Chunk = typename Step<Config>::Chunk;
 
@@ -51,9 +51,10 @@ class Consumer {
   FMHA_DEVICE void run_steps(const Tile& tile) {
     const Range blocks = tile.blocks, interior = tile.interior;
     BackwardStep step = tile.first_step();
+    VisibleKeys<Config::kBands> visible = {};
     const auto pairs = [&] {
       return StepPairs(parameters_.problem, step_, tile, step,
-                       agreed(interior.contains(step.block)));
+                       agreed(interior.contains(step.block)), visible);
     };
     if constexpr (Config::kPlan == Plan::kStaggered) {
       staggered_step<false>(pairs());
@@ -85,12 +86,12 @@ class Consumer {
   template <bool kHasChunk>
   FMHA_DEVICE void staggered_step(StepPairs pairs) {
     static_assert(Config::kChunks == kConsumers);
-    Scores scores, gradients;
+    StepScores scores, gradients;
     PackedScores weights, score_gradients;
     Chunk chunk;
     step_.issue_scores(scores);
-    pairs.look_up();
-    if constexpr (Config::kIsGeneral) {
+    pairs.look_up(parameters_.schedule);
+    if constexpr (Config::kScores == Scores::kGeneral) {
       // The options need registers, so the next product starts later and the weights are rounded
       // earlier.
       pairs.draw_dropout();
@@ -107,12 +108,15 @@ class Consumer {
       pairs.drop(weights);
     } else {
       step_.issue_weight_gradients(gradients);
+      pairs.draw_dropout();
       wgmma::wait<1>(scores.values);
+      pairs.change(scores);
       pairs.weigh(scores);
       wgmma::wait<0>(gradients.values);
       pairs.through_softmax(gradients, scores);
       score_gradients.round_from(gradients);
       weights.round_from(scores);
+      pairs.drop(weights);
     }
     wgmma::pin(weights.words), wgmma::pin(score_gradients.words);
     step_.share_score_gradients(score_gradients);
@@ -137,7 +141,7 @@ class Consumer {
   }
 
   FMHA_DEVICE void lean_step(StepPairs pairs) {
-    Scores scores, gradients;
+    StepScores scores, gradients;
     PackedScores weights, score_gradients;
     step_.issue_scores(scores);
     wgmma::wait<0>(scores.values);
@@ -170,10 +174,10 @@ class Consumer {
   // The two roles fall into step one product apart, so each one's arithmetic runs under the
   // other's.
   FMHA_DEVICE void step_for_values(StepPairs pairs) {
-    Scores scores;
+    StepScores scores;
     PackedScores weights;
     step_.issue_scores(scores);
-    pairs.look_up();
+    pairs.look_up(parameters_.schedule);
     pairs.draw_dropout();
     wgmma::wait<0>(scores.values);
     pairs.change(scores);
@@ -190,13 +194,13 @@ class Consumer {
   }
 
   FMHA_DEVICE void step_for_keys(StepPairs pairs) {
-    Scores gradients;
+    StepScores gradients;
     PackedScores weights, score_gradients;
     step_.issue_weight_gradients(gradients);
+    step_.wait_for_queries();
     pairs.draw_dropout();
     wgmma::wait<0>(gradients.values);
     step_.release_out_gradient();
-    step_.wait_for_queries();
     step_.take_weights(weights);
     pairs.through_softmax(gradients, weights);
     score_gradients.round_from(gradients);

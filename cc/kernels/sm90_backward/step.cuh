@@ -14,7 +14,7 @@ template <class Config>
 class Step {
  public:
   using Element = typename Config::Element;
-  using Scores = Fragment<Config::kBlockQueries>;
+  using StepScores = Fragment<Config::kBlockQueries>;
   using PackedScores = PackedFragment<Element, Config::kBlockQueries>;
   using Chunk = Fragment<kChunkSide>;
 
@@ -31,7 +31,7 @@ class Step {
 
   FMHA_DEVICE void wait_for_queries() { shared_.query_pipeline.wait(cursor_); }
 
-  FMHA_DEVICE void issue_scores(Scores& scores) {
+  FMHA_DEVICE void issue_scores(StepScores& scores) {
     wait_for_queries();
     wgmma::multiply<Element>(scores.values, wgmma::along_depth(&shared_.keys, 0, 0, first_key_),
                              wgmma::along_depth(shared_.queries, cursor_.stage()));
@@ -39,7 +39,7 @@ class Step {
 
   FMHA_DEVICE void wait_for_out_gradient() { shared_.out_pipeline.wait(out_cursor()); }
 
-  FMHA_DEVICE void issue_weight_gradients(Scores& gradients) {
+  FMHA_DEVICE void issue_weight_gradients(StepScores& gradients) {
     wait_for_out_gradient();
     wgmma::multiply<Element>(gradients.values,
                              wgmma::along_depth(&shared_.values, 0, 0, first_key_),

@@ -1,6 +1,7 @@
 // The computing side of the 8-bit Hopper forward kernels: one warpgroup and its slab of 64 rows.
 #pragma once
 
+#include "arch/global_order.cuh"
 #include "kernels/sm90_forward/stream.cuh"
 #include "tile/forward/results.cuh"
 #include "tile/forward/weigher.cuh"
@@ -23,25 +24,37 @@ struct LongSums {
   }
 
   FMHA_DEVICE void take_totals(const float4* totals) {
-    if (!has_totals) return;
 #pragma unroll
     for (int group = 0; group < Config::kValueSize / 8; ++group) {
+      // Without a branch now and then, ptxas loads so far ahead that it spills.
+      if (group % 8 == 0 && !any_lane(has_totals)) return;
       const float4 four = totals[group * kThreads];
       float* const sums = recent.values + 4 * group;
       sums[0] += four.x * total_factors[0], sums[1] += four.y * total_factors[0];
       sums[2] += four.z * total_factors[1], sums[3] += four.w * total_factors[1];
-      if (group % 4 == 3) __syncwarp();  // Or ptxas loads so far ahead that it spills.
     }
     has_totals = false;
   }
 
   // Afterwards `recent` must be overwritten.
   FMHA_DEVICE void flush(float4* totals) {
+    const auto four_of = [&](int group) {
+      const float* const sums = recent.values + 4 * group;
+      return float4{sums[0], sums[1], sums[2], sums[3]};
+    };
+    // Peaks seldom move, and then global memory need not be waited for.
+    if (!ByteMemory<Config>::kHasTotals &&
+        !any_lane(!has_totals || total_factors[0] != 1.f || total_factors[1] != 1.f)) {
+#pragma unroll
+      for (int group = 0; group < Config::kValueSize / 8; ++group) {
+        add_four(&totals[group * kThreads].x, four_of(group));
+      }
+      return;
+    }
     take_totals(totals);
 #pragma unroll
     for (int group = 0; group < Config::kValueSize / 8; ++group) {
-      const float* const sums = recent.values + 4 * group;
-      totals[group * kThreads] = {sums[0], sums[1], sums[2], sums[3]};
+      totals[group * kThreads] = four_of(group);
     }
     total_factors[0] = total_factors[1] = 1.f;
     has_totals = true;
@@ -72,7 +85,26 @@ class ByteConsumer {
 
   struct Products {
     static constexpr bool kAreIntegers = std::is_same_v<typename Config::Product, Int8>;
+    using Number = std::conditional_t<kAreIntegers, int, float>;
+
     std::conditional_t<kAreIntegers, uint32_t, float> values[kKeys / 2];
+
+    // Among the lane's own.
+    FMHA_DEVICE float largest_in(int row) const {
+      Number even = values[2 * row], odd = values[2 * row + 1];
+#pragma unroll
+      for (int index = 2 * row + 4; index < kKeys / 2; index += 4) {
+        even = max(even, Number(values[index])), odd = max(odd, Number(values[index + 1]));
+      }
+      return max(even, odd);
+    }
+
+    FMHA_DEVICE Fragment<kKeys> as_floats() const {
+      Fragment<kKeys> scores;
+#pragma unroll
+      for (int index = 0; index < kKeys / 2; ++index) scores.values[index] = Number(values[index]);
+      return scores;
+    }
   };
 
   FMHA_DEVICE void begin_stream() {
@@ -98,27 +130,35 @@ class ByteConsumer {
   }
 
   FMHA_DEVICE void run_other_blocks() {
+    const auto shortcut = Weigher<Weighing>::shortcut(place());
+    // A block ahead, so that no one waits for a scale.
+    const auto next_factor = [&] { return shortcut.factor_at(problem_, stream_.block() - 1); };
+    float factor = next_factor();
 #pragma unroll 1
     while (stream_.block() > 0) {
-      run_block();
+      Products products;
+      stream_.advance();
+      issue_scores_and_values(products);
+      const float own_factor = factor;
+      factor = next_factor();
+      stream_.template wait_for_scores<1>(products);
+      const bool is_quick =
+          weigher_.may_weigh_quickly(shortcut.blocks.contains(stream_.block()), own_factor,
+                                     {products.largest_in(0), products.largest_in(1)});
+      if (__builtin_expect(is_quick, true)) {
+        finish_values();
+        Fragment<kKeys> scores = products.as_floats();
+        weigher_.weigh_quickly(own_factor, scores, weights_);
+      } else {
+        wgmma::pin(products.values);  // Or integers are converted before the branch.
+        Fragment<kKeys> scores = products.as_floats();
+        weigher_.find_logits(place(), scores);
+        finish_values();
+        weigher_.weigh(place(), scores, out_, weights_);
+        __syncwarp();
+      }
       if (++recent_blocks_ == kBlocksBetweenFlushes) out_.flush(totals()), recent_blocks_ = 0;
     }
-  }
-
-  FMHA_DEVICE void run_block() {
-    Products products;
-    stream_.advance();
-    issue_scores_and_values(products);
-    Fragment<kKeys> scores = finish_scores<1>(products);
-    ByteFragment<kKeys> next_weights;
-    if (weigher_.try_quickly(place(), scores, next_weights)) {
-      finish_values();
-      weights_ = next_weights;
-      return;
-    }
-    weigher_.find_logits(place(), scores);
-    finish_values();
-    weigher_.weigh(place(), scores, out_, weights_);
   }
 
   FMHA_DEVICE void end_stream(const Tile& finished) {
@@ -131,7 +171,8 @@ class ByteConsumer {
   }
 
   FMHA_DEVICE typename Weigher<Weighing>::Place place() const {
-    return {problem_, stream_.tile(), stream_.warp_rows(), stream_.block(), stream_.is_interior()};
+    const Tile& tile = stream_.tile();
+    return {{problem_, tile, stream_.warp_rows()}, stream_.block(), tile.interior[stream_.slab()]};
   }
 
   template <class Wait>
@@ -158,13 +199,7 @@ class ByteConsumer {
   FMHA_DEVICE Fragment<kKeys> finish_scores(Products& products) {
     stream_.template wait_for_scores<kRunning>(products);
     __syncwarp();
-    Fragment<kKeys> scores;
-#pragma unroll
-    for (int index = 0; index < kKeys / 2; ++index) {
-      const auto product = products.values[index];
-      scores.values[index] = Products::kAreIntegers ? float(static_cast<int>(product)) : product;
-    }
-    return scores;
+    return products.as_floats();
   }
 
   FMHA_DEVICE float4* totals() const {

@@ -6,6 +6,7 @@
 #include "core/forward_variants.h"
 #include "kernels/sm90_forward/handover.cuh"
 #include "kernels/sm90_forward/parameters.h"
+#include "kernels/sm90_forward/staged_bias.cuh"
 #include "tile/forward/stretches.cuh"
 
 namespace fmha::sm90_forward {
@@ -22,7 +23,7 @@ struct Config {
   static constexpr bool kWeighsEarly = kVariant.weighs_early;
   static constexpr bool kIsPlanned = kVariant.is_planned;
   static constexpr bool kHasStretches = kVariant.scores != Scores::kPlain;
-  static constexpr bool kIsGeneral = kVariant.scores == Scores::kGeneral;
+  static constexpr Scores kScores = kVariant.scores;
   static constexpr bool kIsLatent = kVariant.is_latent();
   static constexpr bool kIs8Bit = is_8_bit(kVariant.product_type);
   using Product = std::conditional_t<
@@ -32,11 +33,14 @@ struct Config {
   static FMHA_HOST_DEVICE constexpr int columns_for(int size) { return kIs8Bit ? size / 2 : size; }
 
   // One producer warpgroup, which gives most of its registers to the consumers if there are
-  // several.
+  // several. 8-bit kernels have a last one that transposes values.
   static constexpr int kConsumers = kIsLatent ? 2 : kSlabs;  // A latent slab takes two.
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kThreads = (1 + kConsumers + kIs8Bit) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kIsLatent ? 56 : kSlabs == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kIsLatent ? 224 : kSlabs == 2 ? 232 : 160;
+  static constexpr int kConsumerRegisters = kIs8Bit       ? 216
+                                            : kIsLatent   ? 224
+                                            : kSlabs == 2 ? 232
+                                                          : 160;
 
   using PlainTile = std::conditional_t<kIsPlanned, PlannedTile<kSlabs>, ForwardTile<kSlabs>>;
   using Tile = std::conditional_t<kHasStretches, MaskedTile<kSlabs>, PlainTile>;
@@ -108,6 +112,9 @@ struct SharedMemory {
   typename Config::QuerySlab queries[Config::kSlabs][Config::kQueryStages];
   typename Config::KeyBlock keys[Config::kKeyStages];
   typename Config::ValueBlock values[Config::kKeyStages];
+  std::conditional_t<Config::kScores == Scores::kBias,
+                     BiasBuffers<Config::kBlockKeys>[Config::kSlabs * kWarpgroupWarps], char>
+      biases;
 
   TileQueue<Config> tiles;
   TileRow rows[Config::kSlabs][kSlabRows];  // The same for all tiles. Registers are too scarce.
@@ -125,10 +132,11 @@ struct SharedMemory {
     tiles.initialize();
     for (auto& pipeline : query_pipelines) pipeline.initialize(kWarpgroupWarps);
     key_pipeline.initialize(Config::kSlabs * kWarpgroupWarps, producers);
-    value_pipeline.initialize(Config::kIs8Bit ? 1 : Config::kSlabs * kWarpgroupWarps, producers);
-    if constexpr (Config::kIs8Bit) bytes.pipeline.initialize(Config::kSlabs * kWarpgroupWarps);
+    value_pipeline.initialize((Config::kIs8Bit ? 1 : Config::kSlabs) * kWarpgroupWarps, producers);
+    if constexpr (Config::kIs8Bit)
+      bytes.pipeline.initialize(Config::kSlabs * kWarpgroupWarps, kWarpgroupWarps);
     unclean_values_loaded.init(1);
-    next_tile_wanted.init(Config::kHasStretches && !Config::kIs8Bit ? 2 : 1);
+    next_tile_wanted.init(Config::kHasStretches ? 2 : 1);
     cutlass::arch::fence_barrier_init();
   }
 };

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/sm90_forward/stream.cuh"
+#include "tile/forward/changes.cuh"
+#include "tile/forward/masks.cuh"
 #include "tile/forward/results.cuh"
-#include "tile/forward/scores.cuh"
-#include "tile/mask.cuh"
 #include "tile/softmax.cuh"
 
 namespace fmha::sm90_forward {
@@ -13,7 +13,9 @@ template <class Config>
 class Consumer {
  public:
   FMHA_DEVICE Consumer(const ForwardProblem& problem, SharedMemory<Config>& shared, int warp)
-      : problem_(problem), stream_(shared, warp) {}
+      : problem_(problem),
+        stream_(shared, warp),
+        changes_(problem.options, bias_source(shared, warp)) {}
 
   FMHA_DEVICE void run() { stream_.run(*this); }
 
@@ -22,6 +24,24 @@ class Consumer {
   using Element = typename Config::Element;
   using Tile = typename Config::Tile;
   static constexpr int kBlockKeys = Config::kBlockKeys;
+  static constexpr Scores kScores = Config::kScores;
+  static constexpr bool kHasChanges = changes_scores(kScores);
+  static constexpr bool kIsGeneral = kScores == Scores::kGeneral;
+  // A tile's first block mostly needs them. Others lack the registers.
+  static constexpr bool kReadsKeysEarly =
+      Config::kHasStretches && Config::kSlabs < 3 && !kIsGeneral;
+  static_assert(!kHasChanges || !Config::kWeighsEarly);
+
+  using BiasSource = std::conditional_t<kScores == Scores::kBias, StagedBias<Element, kBlockKeys>,
+                                        BiasFragment<Element, kBlockKeys, kScores>>;
+
+  static FMHA_DEVICE BiasSource bias_source(SharedMemory<Config>& shared, int warp) {
+    if constexpr (kScores == Scores::kBias) {
+      return BiasSource(shared.biases[warp]);
+    } else {
+      return {};
+    }
+  }
 
   // The steps of the stream.
 
@@ -30,7 +50,7 @@ class Consumer {
     wait_for_queries();
     stream_.issue_scores(scores);
     stream_.pass_turn();
-    finish_scores<0>(scores);
+    finish_first_scores<0>(scores);
     start_softmax(scores);
     weights_.round_from(scores);
     drop_weights();
@@ -40,8 +60,8 @@ class Consumer {
   FMHA_DEVICE void follow(const Tile& finished) {
     // On a diagonal, or at the end of the keys, half of the first block is often enough.
     RowSummaries summaries;
-    if (!Config::kIsGeneral && tile().last_block_keys[stream_.slab()] <= kBlockKeys / 2) {
-      run_first_block<Config::kIsGeneral ? kBlockKeys : kBlockKeys / 2>(summaries);
+    if (!kHasChanges && tile().last_block_keys[stream_.slab()] <= kBlockKeys / 2) {
+      run_first_block<kHasChanges ? kBlockKeys : kBlockKeys / 2>(summaries);
     } else {
       run_first_block<kBlockKeys>(summaries);
     }
@@ -55,7 +75,7 @@ class Consumer {
     wait_for_queries();
     issue_scores_and_values(scores);
     summaries = softmax_.summarize();
-    finish_scores<1>(scores);
+    finish_first_scores<1>(scores);
     start_softmax(scores);
     finish_values();
     weights_.round_from(scores);
@@ -67,36 +87,44 @@ class Consumer {
   // has so many branches in each block that one more costs nothing.
   FMHA_DEVICE void run_other_blocks() {
     const Range interior = tile().interior[stream_.slab()];
+    const KeyBlocks blocks = tile().blocks;
 #pragma unroll 1
     while (stream_.block() > 0) {
-      if constexpr (Config::kIsGeneral) {
-        run_block<true>();
-        drop_weights();
-      } else if (interior.contains(stream_.block() - 1)) {
+      if (!kIsGeneral && interior.contains(stream_.block() - 1)) {
 #pragma unroll 1
         do {
-          run_block<false>();
+          run_block<kIsGeneral>(blocks);
         } while (stream_.block() > interior.begin);
       } else {
-        run_block<true>();
+        run_block<true>(blocks);
       }
     }
   }
 
   template <bool kMasked>
-  FMHA_DEVICE void run_block() {
+  FMHA_DEVICE void run_block(KeyBlocks blocks) {
     Fragment<kBlockKeys> scores;
     stream_.advance();
+    const int key = kMasked ? first_key() : blocks.first_key_of(stream_.block(), kBlockKeys);
     issue_scores_and_values(scores);
     out_is_started_ = true;
-    finish_scores<1>(scores);
+    if constexpr (kIsGeneral) changes_.look_up(rows(), positive_scale());
+    load_bias(key);
+    if constexpr (kScores == Scores::kDropout) dropper_.draw(problem_.options.dropout, key);
+    stream_.template wait_for_scores<1>(scores);
     if constexpr (kMasked) {
-      if (!Config::kIsGeneral || !stream_.is_interior()) mask(scores);
+      change(scores, key);
+      if (!kIsGeneral || !stream_.is_interior()) mask(scores);
     }
+    weigh<kMasked>(scores, key);
+    drop_weights();
+  }
 
+  template <bool kMasked>
+  FMHA_DEVICE void weigh(Fragment<kBlockKeys>& scores, int key) {
     // Three slabs lack the registers to try a block that a table has masked.
     constexpr bool kMayTry = !Config::kHasStretches || Config::kSlabs < 3;
-    const bool worth_trying = !kMasked || (kMayTry && softmax_.has_usable_peaks());
+    const bool worth_trying = !kMasked || (kMayTry && !any_lane(softmax_.lacks_a_peak()));
     if constexpr (Config::kWeighsEarly) {
       // The wait stands in both branches because ptxas would hoist a single one above the work.
       PackedFragment<Element, kBlockKeys> next_weights;
@@ -108,7 +136,14 @@ class Consumer {
       finish_values();
     } else {
       finish_values();
-      if (worth_trying && softmax_.try_with_old_peaks(scores, weights_)) return;
+      if constexpr (!kMasked && kScores == Scores::kSlopes) {
+        if (softmax_.try_exponents(changes_.sloped_exponents(scores, key), weights_)) return;
+        change(scores, key);
+      } else {
+        // Right before the exponentials, its arithmetic fills the gaps between them.
+        if constexpr (!kMasked) change(scores, key);
+        if (worth_trying && softmax_.try_with_old_peaks(scores, weights_)) return;
+      }
     }
     softmax_.update(scores, out_);
     weights_.round_from(scores);
@@ -127,12 +162,14 @@ class Consumer {
 
   FMHA_DEVICE const Tile& tile() const { return stream_.tile(); }
 
-  FMHA_DEVICE int token_of(int row) const {
-    return tile().place.first_token + stream_.warp_rows()[row_in_warp(row)].token;
+  FMHA_DEVICE LaneRows<Tile> rows() const { return {problem_, tile(), stream_.warp_rows()}; }
+
+  FMHA_DEVICE int first_key() const {
+    return tile().blocks.first_key_of(stream_.block(), kBlockKeys);
   }
 
   FMHA_DEVICE void store(const Tile& tile, RowSummaries summaries) {
-    if constexpr (Config::kIsGeneral) {
+    if constexpr (may_have(Scores::kDropout, kScores)) {
       for (float& factor : summaries.inverse_sum) factor *= problem_.options.dropout.factor;
     }
     store_results<Element>(problem_, tile, stream_.warp_rows(), summaries, out_);
@@ -168,25 +205,41 @@ class Consumer {
   FMHA_DEVICE void issue_values() { stream_.issue_values(out_, weights_, out_is_started_); }
 
   template <int kRunning, int kKeys>
-  FMHA_DEVICE void finish_scores(Fragment<kKeys>& scores) {
-    if constexpr (Config::kIsGeneral) {
-      BlockScores<Config> block = block_scores();
-      block.load_bias();
-      stream_.template wait_for_scores<kRunning>(scores);
-      __syncwarp();
-      block.change(scores, positive_scale());
-    } else {
-      stream_.template wait_for_scores<kRunning>(scores);
+  FMHA_DEVICE void finish_first_scores(Fragment<kKeys>& scores) {
+    if constexpr (kHasChanges) changes_.look_up(rows(), positive_scale());
+    load_bias(first_key());
+    if constexpr (kReadsKeysEarly) first_keys_ = keys_in_table(rows());
+    if constexpr (kScores == Scores::kDropout) {
+      dropper_.look_up(rows());
+      dropper_.draw(problem_.options.dropout, first_key());
     }
+    stream_.template wait_for_scores<kRunning>(scores);
+    change(scores, first_key());
   }
 
   FMHA_DEVICE void finish_values() { stream_.finish_values(out_, weights_); }
 
-  // Softmax.
+  // Options. A general kernel lacks the registers to keep anything from one block to the next.
 
-  FMHA_DEVICE auto block_scores() const {
-    return BlockScores<Config>(problem_, tile(), stream_.warp_rows(), stream_.block());
+  FMHA_DEVICE void load_bias(int key) {
+    if constexpr (kIsGeneral) changes_.load_bias(key);
+    if constexpr (kScores == Scores::kBias) changes_.load_bias(key, stream_.block() > 0);
   }
+
+  template <int kKeys>
+  FMHA_DEVICE void change(Fragment<kKeys>& scores, int key) {
+    if constexpr (kHasChanges) {
+      __syncwarp();
+      changes_.apply(scores, key);
+    }
+  }
+
+  FMHA_DEVICE void drop_weights() {
+    if constexpr (kScores == Scores::kDropout) dropper_.drop(weights_);
+    if constexpr (kIsGeneral) dropper_.drop_if_asked(rows(), first_key(), weights_);
+  }
+
+  // Softmax.
 
   FMHA_DEVICE float positive_scale() const {
     const float magnitude = fabsf(tile().scale);
@@ -194,32 +247,24 @@ class Consumer {
   }
 
   template <int kKeys>
-  FMHA_DEVICE void mask(Fragment<kKeys>& scores) {
+  FMHA_DEVICE void mask(Fragment<kKeys>& scores, bool is_first = false) {
     if constexpr (Config::kHasStretches) {
-      block_scores().mask(scores);
+      const RowKeys keys = kReadsKeysEarly && is_first ? first_keys_ : keys_in_table(rows());
+      mask_by_table(rows(), keys, first_key(), scores);
     } else {
-      const int first_key = tile().blocks.first_key_of(stream_.block(), kBlockKeys);
-#pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        const Range keys = tile().visibility.keys_of(token_of(row));
-        keep_only(scores, row, keys.from(first_key));
-      }
+      mask_by_position(rows(), first_key(), scores);
     }
-  }
-
-  FMHA_DEVICE void drop_weights() {
-    if constexpr (Config::kIsGeneral) block_scores().drop(weights_);
   }
 
   template <int kKeys>
   FMHA_DEVICE void start_softmax(Fragment<kKeys>& scores) {
-    if (!stream_.is_interior()) mask(scores);
+    if (!stream_.is_interior()) mask(scores, true);
     float scale = positive_scale();
-    if constexpr (Config::kIsGeneral) scale = problem_.options.factor_left(scale);
+    if constexpr (kHasChanges) scale = problem_.options.factor_left(scale, kScores);
     softmax_.set_scale(scale);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      softmax_.reset(row, tile().visibility.is_live(token_of(row)));
+      softmax_.reset(row, rows().is_live(row));
     }
     softmax_.start(scores);
   }
@@ -230,7 +275,10 @@ class Consumer {
 
   PackedFragment<Element, kBlockKeys> weights_;
   Fragment<Config::kValueSize> out_;
-  OnlineSoftmax<Config::kIsGeneral> softmax_;
+  OnlineSoftmax<kHasChanges> softmax_;
+  ScoreChanges<kBlockKeys, kScores, BiasSource> changes_;
+  WeightDropper<kBlockKeys> dropper_;
+  RowKeys first_keys_;
 };
 
 }  // namespace fmha::sm90_forward

@@ -8,6 +8,7 @@
 #include "kernels/sm90_forward/instances.h"
 #include "kernels/sm90_forward/latent_consumer.cuh"
 #include "kernels/sm90_forward/producer.cuh"
+#include "kernels/sm90_forward/transposer.cuh"
 
 namespace fmha::sm90_forward {
 
@@ -43,6 +44,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if constexpr (Config::kConsumers > 1)
       cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     produce(parameters, shared, warp);
+  } else if (Config::kIs8Bit && warp >= (1 + Config::kConsumers) * kWarpgroupWarps) {
+    if constexpr (Config::kIs8Bit) {
+      cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+      transpose_values(shared, warp % kWarpgroupWarps);
+    }
   } else {
     if constexpr (Config::kConsumers > 1)
       cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();

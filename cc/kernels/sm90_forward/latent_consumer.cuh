@@ -44,27 +44,30 @@ class LatentConsumer {
   };
 
   FMHA_DEVICE RowSummaries lead(const Tile& tile, int blocks) {
-    Weigher<Weighing> weigher;
-    weigher.start_tile({problem_, tile, warp_rows(), 0, false});
+    const auto place = [&](int block) -> typename Weigher<Weighing>::Place {
+      return {{problem_, tile, warp_rows()}, block, tile.interior[0]};
+    };
+    Weigher<Weighing> weigher[1];
+    weigher[0].start_tile(place(0));
+    const auto shortcut = Weigher<Weighing>::shortcut(place(0));
     shared_.query_pipelines[0].wait(query_cursor_);
 #pragma unroll 1
     for (int block = blocks - 1; block >= 0; --block) {
-      Fragment<kKeys> scores = multiply_keys();
+      Fragment<kKeys> scores[] = {multiply_keys()};
       if (block == 0) shared_.query_pipelines[0].release(query_cursor_);
 
-      const typename Weigher<Weighing>::Place at = {problem_, tile, warp_rows(), block,
-                                                    tile.interior[0].contains(block)};
-      Weights weights;
+      Weights weights[1];
       RowFactors shrink;
-      if (!weigher.try_quickly(at, scores, weights)) {
-        weigher.find_logits(at, scores);
-        weigher.weigh(at, scores, shrink, weights);
+      if (!Weigher<Weighing>::try_quickly(weigher, shortcut.blocks.contains(block), shortcut.scale,
+                                          scores, weights)) {
+        weigher[0].find_logits(place(block), scores[0]);
+        weigher[0].weigh(place(block), scores[0], shrink, weights[0]);
       }
-      shared_.handover.send(handover_cursor_, first_row_, shrink.of_row, &weights);
-      add_values(weights, shrink.of_row, block == blocks - 1);
+      shared_.handover.send(handover_cursor_, first_row_, shrink.of_row, weights);
+      add_values(weights[0], shrink.of_row, block == blocks - 1);
     }
     query_cursor_.advance();
-    const RowSummaries summaries = weigher.summarize(problem_);
+    const RowSummaries summaries = weigher[0].summarize(problem_);
     shared_.handover.send(handover_cursor_, first_row_, summaries.inverse_sum);
     return summaries;
   }

@@ -3,15 +3,13 @@
 //
 // A tile is claimed only when the keys of the one before are nearly all on their way: the later,
 // the better the balance between multiprocessors. Without a plan the warp for keys does that too. A
-// plan takes longer to read, and gets the fourth warp. In an 8-bit kernel that also loads the
-// queries, which frees their warp to transpose the values.
+// plan takes longer to read, and gets the fourth warp.
 #pragma once
 
 #include "arch/live_rows.cuh"
 #include "kernels/sm90_forward/config.cuh"
 #include "kernels/sm90_forward/pages.cuh"
 #include "kernels/sm90_forward/queries.cuh"
-#include "kernels/sm90_forward/transposer.cuh"
 #include "tile/forward/plan_reader.cuh"
 
 namespace fmha::sm90_forward {
@@ -77,7 +75,6 @@ FMHA_DEVICE void follow_plan_in_stretches(const typename Config::Parameters& par
   using Tile = typename Config::Tile;
   const PlanEntry* const entries = parameters.schedule.scratch.entries;
   typename TileQueue<Config>::Position position;
-  Cursor<Config::kQueryStages> query_cursor;
 
   for (int index = blockIdx.x, entry = 0;; index = claim_tile(parameters.tiles_taken)) {
     entry = find_entry(entries, entry, index);
@@ -89,14 +86,6 @@ FMHA_DEVICE void follow_plan_in_stretches(const typename Config::Parameters& par
       is_last = any_lane(stretch.is_last);
       wait_until_wanted();
       shared.tiles.announce_copy(position, stretch);
-      if constexpr (Config::kIs8Bit) {
-        if (any_lane(stretch.is_first)) {
-          if (cute::elect_one_sync())
-            load_slabs(parameters, shared, queries_of(parameters.problem, stretch), query_cursor);
-          query_cursor.advance();
-          __syncwarp();
-        }
-      }
       shared.stretches.mark_as_begun();
     }
     wait_until_wanted();
@@ -109,13 +98,14 @@ template <class Config>
 FMHA_DEVICE void load_planned_keys(const typename Config::Parameters& parameters,
                                    SharedMemory<Config>& shared) {
   const ForwardProblem& problem = parameters.problem;
+  constexpr int kBlocksLeft = Config::kHasStretches ? 5 : 1;  // A table takes long to survey.
   Cursor<Config::kKeyStages> cursor;
 
   for (typename TileQueue<Config>::Position position;; position.advance()) {
     const auto& tile = shared.tiles.wait_for(position);
     if (!any_lane(tile.exists())) return wait_for_gathers();
     const auto ask_in_time = [&](int block) {
-      if (block == smaller(tile.blocks.count - 1, 1) && lane_index() == 0) {
+      if (block == smaller(tile.blocks.count - 1, kBlocksLeft) && lane_index() == 0) {
         shared.next_tile_wanted.arrive();
       }
       __syncwarp();
@@ -190,11 +180,7 @@ FMHA_DEVICE void produce(const typename Config::Parameters& parameters,
   } else if (warp == 1) {
     if constexpr (!Config::kIsLatent) load_values(parameters, shared);
   } else if (warp == 2) {
-    if constexpr (Config::kIs8Bit) {
-      transpose_values(shared);
-    } else if (cute::elect_one_sync()) {
-      load_queries(parameters, shared);
-    }
+    if (cute::elect_one_sync()) load_queries(parameters, shared);
   } else if constexpr (Config::kHasStretches) {
     follow_plan_in_stretches(parameters, shared);
   } else if constexpr (Config::kIsPlanned) {

@@ -1,4 +1,4 @@
-// Transposes blocks of e4m3 values, with a whole warp: 8-bit products take operands only along
+// Transposes blocks of e4m3 values, with a whole warpgroup: 8-bit products take operands only along
 // their depth. It also puts the keys in the order that a `ByteFragment` needs.
 #pragma once
 
@@ -11,15 +11,15 @@ namespace fmha::sm90_forward {
 // slots of both. Half the lanes swap those columns, which spreads each stored matrix over all
 // banks.
 template <class Source, class Target>
-FMHA_DEVICE void transpose_block(const Source& source, Target& target) {
+FMHA_DEVICE void transpose_block(const Source& source, Target& target, int warp) {
   constexpr int kAtOnce = Source::kRows / 32;
-  const int lane = anew(lane_index()), own_row = lane % 8;
+  const int lane = lane_index(), own_row = lane % 8;
   const uint32_t first = lane < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
   const int own_column = 2 * own_row + (own_row / 4 ^ lane / 8 % 2);
-  const LanePlace from(source, lane, 0);
-  const LanePlace to(target, own_column, lane / 16 * 8);
-#pragma unroll 1
-  for (uint32_t column = 0; column < 2 * Source::kColumns; column += 16) {
+  const LanePlace from(source, lane, 8 * warp);
+  const LanePlace to(target, 16 * warp + own_column, lane / 16 * 8);
+#pragma unroll
+  for (uint32_t column = 0; column < 2 * Source::kColumns; column += 16 * kWarpgroupWarps) {
     uint32_t words[kAtOnce][4];
 #pragma unroll
     for (int each = 0; each < kAtOnce; ++each)
@@ -35,7 +35,7 @@ FMHA_DEVICE void transpose_block(const Source& source, Target& target) {
 }
 
 template <class Config>
-FMHA_DEVICE void transpose_values(SharedMemory<Config>& shared) {
+FMHA_DEVICE void transpose_values(SharedMemory<Config>& shared, int warp) {
   Cursor<Config::kKeyStages> cursor;
   Cursor<2> target_cursor;
   for (typename TileQueue<Config>::Position position;; position.advance()) {
@@ -46,7 +46,8 @@ FMHA_DEVICE void transpose_values(SharedMemory<Config>& shared) {
       Barrier& full = shared.bytes.pipeline.acquire(target_cursor);
       shared.value_pipeline.wait(cursor);
       __syncwarp();
-      transpose_block(shared.values[cursor.stage()], shared.bytes.values[target_cursor.stage()]);
+      transpose_block(shared.values[cursor.stage()], shared.bytes.values[target_cursor.stage()],
+                      warp);
       fence_for_async_units();
       __syncwarp();
       shared.value_pipeline.release(cursor);

@@ -11,39 +11,54 @@
 
 namespace fmha {
 
+// The `shares` of `PairBits::of_columns`, which last from one head's step to the next's.
+template <int kBands>
+struct VisibleKeys {
+  uint32_t shares[kBands];
+};
+
 template <class Config, class Step>
 class StepOptions {
  public:
   using Tile = typename Config::Tile;
-  using Scores = Fragment<Config::kBlockQueries>;
+  using StepScores = Fragment<Config::kBlockQueries>;
   using PackedScores = PackedFragment<typename Config::Element, Config::kBlockQueries>;
 
   FMHA_DEVICE StepOptions(const BackwardProblem& problem, Step& step, const Tile& tile,
-                          BackwardStep place)
+                          BackwardStep place, VisibleKeys<Config::kBands>& visible)
       : problem_(problem),
         options_(problem.forward.options),
         step_(step),
         tile_(tile),
-        place_(place) {}
+        place_(place),
+        visible_(visible) {}
 
   // Masks.
 
-  FMHA_DEVICE void find_visible() {
+  FMHA_DEVICE void find_visible(const BackwardSchedule& schedule) {
+    const bool differs_by_head = options_.mask.words && options_.mask.word_shape.group_heads > 1;
+    if (place_.head > 0 && !schedule.head_by_head && !differs_by_head) return;
 #pragma unroll
     for (int band = 0; band < Config::kBands; ++band) {
-      visible_[band] = visible_keys(own_token(2 * band)) | visible_keys(own_token(2 * band + 1))
-                                                               << 16;
+      const int low = own_token(2 * band), high = own_token(2 * band + 1);
+      // Without branches between them, the loads wait for memory together.
+      uint32_t bits = keys_in_range(low) | keys_in_range(high) << 16;
+      if (any_lane(options_.mask.words ||
+                   facts_of(low).is_scattered | facts_of(high).is_scattered)) {
+        bits = without_hidden(bits & 0xffff, low) | without_hidden(bits >> 16, high) << 16;
+      }
+      visible_.shares[band] = bits;
     }
     __syncwarp();
   }
 
-  FMHA_DEVICE void mask(Scores& scores) const {
-    Bits::of_columns(visible_).fill_others(scores, -INFINITY);
+  FMHA_DEVICE void mask(StepScores& scores) const {
+    Bits::of_columns(visible_.shares).fill_others(scores, -INFINITY);
   }
 
   // Dropout.
 
-  FMHA_DEVICE bool has_dropout() const { return options_.dropout.seeds != nullptr; }
+  FMHA_DEVICE bool has_dropout() const { return has(Scores::kDropout); }
   FMHA_DEVICE float dropout_factor() const { return options_.dropout.factor; }
 
   FMHA_DEVICE void draw_dropout() {
@@ -54,35 +69,37 @@ class StepOptions {
   }
 
   FMHA_DEVICE void drop(PackedScores& weights) const { kept_.clear_others(weights); }
-  FMHA_DEVICE void drop(Scores& gradients) const { kept_.fill_others(gradients, 0.f); }
+  FMHA_DEVICE void drop(StepScores& gradients) const { kept_.fill_others(gradients, 0.f); }
 
   // Soft cap, bias and ALiBi.
 
   FMHA_DEVICE void load_bias() {
-    if (options_.bias.values) bias_.load(options_.bias, {bias_row(0), bias_row(1)}, first_token());
+    if (has(Scores::kBias)) bias_.load(options_.bias, {bias_row(0), bias_row(1)}, first_token());
   }
 
-  FMHA_DEVICE void change(Scores& scores) {
-    if (options_.soft_cap > 0) cap(scores);
-    float factor = options_.factor_after_cap(tile_.scale);
-    if (options_.bias.values) {
+  FMHA_DEVICE void change(StepScores& scores) {
+    if (has(Scores::kSoftCap)) cap(scores);
+    float factor = options_.factor_after_cap(tile_.scale, Config::kScores);
+    if (has(Scores::kBias)) {
       bias_.add_to(scores, factor, options_.bias, {bias_row(0), bias_row(1)}, first_token());
       factor = 1.f;
     }
-    if (!options_.slopes) return;
-    const float slope = options_.slopes[batch_head()];
+    if (!has(Scores::kSlopes)) return;
+    const float slope = step_.statistics()->slope;
     for_each_distance([&](int row, int slot, float distance) {
       scores.at(row, slot) = fmaf(-slope, distance, scores.at(row, slot) * factor);
     });
   }
 
-  FMHA_DEVICE float factor_left() const { return options_.factor_left(tile_.scale); }
+  FMHA_DEVICE float factor_left() const {
+    return options_.factor_left(tile_.scale, Config::kScores);
+  }
 
   // Adds the logits' gradient to those of the bias and the slopes, and takes it through the cap.
-  FMHA_DEVICE void through_changes(Scores& gradients) {
-    if (problem_.bias_gradient.values) add_bias_gradient(gradients);
-    if (problem_.slope_gradient) add_slope_gradient(gradients);
-    if (options_.soft_cap > 0) through_cap(gradients);
+  FMHA_DEVICE void through_changes(StepScores& gradients) {
+    if (has(Scores::kBias) && problem_.bias_gradient.values) add_bias_gradient(gradients);
+    if (has(Scores::kSlopes) && problem_.slope_gradient) add_slope_gradient(gradients);
+    if (has(Scores::kSoftCap)) through_cap(gradients);
   }
 
  private:
@@ -90,6 +107,7 @@ class StepOptions {
   using Bits = PairBits<kQueries>;
   static_assert(Dropout::kGroupKeys == kWarpRows && BackwardProblem::kSlopeKeys == kWarpRows);
 
+  FMHA_DEVICE bool has(Scores option) const { return options_.has(option, Config::kScores); }
   FMHA_DEVICE int first_token() const { return place_.block * kQueries; }
   FMHA_DEVICE int own_token(int half) const {
     return first_token() + 32 * half + anew(lane_index());
@@ -97,38 +115,43 @@ class StepOptions {
   FMHA_DEVICE int first_key() const { return tile_.first_key + step_.first_key_of_warp(); }
   FMHA_DEVICE int head_in_group() const { return tile_.first_in_group + place_.head; }
 
-  FMHA_DEVICE int batch_head() const {
-    return tile_.batch * problem_.forward.query_heads + tile_.first_head + place_.head;
-  }
-
   // A row that does not exist borrows another's.
   FMHA_DEVICE const RowFacts& facts_of(int token) const {
     return tile_.rows[smaller(token, problem_.forward.queries - 1)];
   }
 
-  FMHA_DEVICE uint32_t visible_keys(int token) const {
+  FMHA_DEVICE uint32_t keys_in_range(int token) const {
     const RowFacts& facts = facts_of(token);
     const int first = first_key();
-    uint32_t bits = range_bits(facts.keys[kOwnKeys].from(first)) |
-                    range_bits(facts.keys[kGlobalKeys].from(first));
-    bits &=
-        range_bits(tile_.live_keys.from(first)) & (tile_.visibility.is_live(token) ? 0xffff : 0);
+    const uint32_t bits = range_bits(facts.keys[kOwnKeys].from(first)) |
+                          range_bits(facts.keys[kGlobalKeys].from(first));
+    return bits & range_bits(tile_.live_keys.from(first)) &
+           (tile_.visibility.is_live(token) ? 0xffff : 0);
+  }
+
+  FMHA_DEVICE uint32_t without_hidden(uint32_t bits, int token) const {
     const uint32_t* words = options_.mask.words + tile_.first_word +
                             options_.mask.word_shape.row_offset(head_in_group(), token);
-    return options_.without_hidden(bits, first, facts, tile_.key_segments, words);
+    return options_.without_hidden(bits, first_key(), facts_of(token), tile_.key_segments, words);
   }
 
   FMHA_DEVICE uint32_t kept_keys(int band) const {
-    const HeadSeed seed = options_.dropout.seeds[batch_head()];
+    const HeadSeed seed = step_.statistics()->seed;
+    if (problem_.forward.is_dense()) {  // Then there is no need to wait for the table.
+      const uint32_t group = static_cast<uint32_t>(first_key()) / Dropout::kGroupKeys;
+      return options_.dropout.kept({group, {own_token(2 * band), seed}},
+                                   {group, {own_token(2 * band + 1), seed}});
+    }
     const RowFacts &low = facts_of(own_token(2 * band)), &high = facts_of(own_token(2 * band + 1));
     const int low_key = first_key() - low.first_key, high_key = first_key() - high.first_key;
-    // Keys count from their sequence's first, so in a ragged batch the warp's lie in two groups.
+    // Keys count from their sequence's first, so the warp's lie in two groups.
     uint32_t first = 0, second = 0;
 #pragma unroll 1
-    for (int next = !problem_.forward.is_dense(); next >= 0; --next) {
+    for (uint32_t next = 2; next-- > 0;) {
       second = first;
-      first = options_.dropout.kept({(low_key >> 4) + next, low.index, low.stream, seed},
-                                    {(high_key >> 4) + next, high.index, high.stream, seed});
+      first = options_.dropout.kept(
+          {(low_key >> 4) + next, {low.index, seed.in_stream(low.stream)}},
+          {(high_key >> 4) + next, {high.index, seed.in_stream(high.stream)}});
     }
     return __byte_perm(__byte_perm(first, second, 0x5410) >> (low_key & 15),
                        __byte_perm(first, second, 0x7632) >> (high_key & 15), 0x5410);
@@ -146,7 +169,7 @@ class StepOptions {
   }
 
   // No registers are left for the derivatives, which wait in shared memory as float16.
-  FMHA_DEVICE void cap(Scores& scores) {
+  FMHA_DEVICE void cap(StepScores& scores) {
     const float inner = __fdividef(tile_.scale, options_.soft_cap);
     step_.wait_for_score_buffer();
 #pragma unroll
@@ -162,7 +185,7 @@ class StepOptions {
     }
   }
 
-  FMHA_DEVICE void through_cap(Scores& gradients) {
+  FMHA_DEVICE void through_cap(StepScores& gradients) {
 #pragma unroll
     for (int group = 0; group < kQueries / 16; ++group) {
       const uint4 four = spare_memory(group);
@@ -193,7 +216,7 @@ class StepOptions {
   }
 
   // One lane makes all of a tile's additions to a sum, so they come in a fixed order.
-  FMHA_DEVICE void add_bias_gradient(Scores& gradients) const {
+  FMHA_DEVICE void add_bias_gradient(StepScores& gradients) const {
     const PairShape& shape = problem_.bias_gradient.shape;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
@@ -203,21 +226,24 @@ class StepOptions {
       if (shape.columns == 1) {
         float sum = 0.f;
 #pragma unroll
-        for (int slot = 0; slot < Scores::kSlots; ++slot) sum += gradients.at(row, slot);
+        for (int slot = 0; slot < StepScores::kSlots; ++slot) sum += gradients.at(row, slot);
         add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum));
         continue;
       }
-      const int columns = key < shape.rows ? shape.columns - first_token() : 0;
-      float* const first = sums + first_token() + column_of_slot(0, quad_lane());
+      if (key < shape.rows) {
+        float* const first = sums + first_token() + 4 * quad_lane();
 #pragma unroll
-      for (int pair = 0; pair < kQueries / 8; ++pair) {
-        add_if(8 * pair < columns, first + 8 * pair, gradients.at(row, 2 * pair),
-               gradients.at(row, 2 * pair + 1));
+        for (int slot = 0; slot < StepScores::kSlots; slot += 4) {
+          if (4 * slot >= shape.columns - first_token()) break;
+          add_four(first + 4 * slot, {gradients.at(row, slot), gradients.at(row, slot + 1),
+                                      gradients.at(row, slot + 2), gradients.at(row, slot + 3)});
+        }
       }
+      __syncwarp();
     }
   }
 
-  FMHA_DEVICE void add_slope_gradient(Scores& gradients) const {
+  FMHA_DEVICE void add_slope_gradient(StepScores& gradients) const {
     float sum = 0.f;
     for_each_distance([&](int row, int slot, float distance) {
       sum = fmaf(gradients.at(row, slot), -distance, sum);
@@ -233,9 +259,9 @@ class StepOptions {
   Step& step_;
   const Tile& tile_;
   const BackwardStep place_;
-  uint32_t visible_[Config::kBands] = {};
+  VisibleKeys<Config::kBands>& visible_;
   Bits kept_ = {};
-  BiasFragment<typename Config::Element, kQueries> bias_;
+  BiasFragment<typename Config::Element, kQueries, Config::kScores> bias_;
 };
 
 }  // namespace fmha

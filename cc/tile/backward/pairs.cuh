@@ -11,47 +11,47 @@ template <class Config, class Step>
 class Pairs {
  public:
   using Tile = typename Config::Tile;
-  using Scores = Fragment<Config::kBlockQueries>;
+  using StepScores = Fragment<Config::kBlockQueries>;
   using PackedScores = PackedFragment<typename Config::Element, Config::kBlockQueries>;
 
   FMHA_DEVICE Pairs(const BackwardProblem& problem, Step& step, const Tile& tile,
-                    BackwardStep place, bool is_interior)
+                    BackwardStep place, bool is_interior, VisibleKeys<Config::kBands>& visible)
       : step_(step),
         tile_(tile),
         block_(place.block),
         is_interior_(is_interior),
-        options_(problem, step, tile, place) {}
+        options_(problem, step, tile, place, visible) {}
 
   // These two need no scores, so they run under a product.
 
-  FMHA_DEVICE void look_up() {
-    if constexpr (Config::kIsGeneral) options_.load_bias();
+  FMHA_DEVICE void look_up(const BackwardSchedule& schedule) {
+    if constexpr (kHasChanges) options_.load_bias();
     if constexpr (Config::kHasStretches) {
-      if (!is_interior_) options_.find_visible();
+      if (!is_interior_) options_.find_visible(schedule);
     }
   }
 
   FMHA_DEVICE void draw_dropout() {
-    if constexpr (Config::kIsGeneral) {
+    if constexpr (kHasChanges) {
       if (options_.has_dropout()) options_.draw_dropout();
     }
   }
 
   // Comes before `weigh`.
-  FMHA_DEVICE void change(Scores& scores) {
-    if constexpr (Config::kIsGeneral) options_.change(scores);
+  FMHA_DEVICE void change(StepScores& scores) {
+    if constexpr (kHasChanges) options_.change(scores);
   }
 
   // Scores become weights, in place. The mask follows the scale, which may thus have any sign.
-  FMHA_DEVICE void weigh(Scores& scores) {
-    if constexpr (Config::kIsGeneral) {
+  FMHA_DEVICE void weigh(StepScores& scores) {
+    const float factor = kHasChanges ? options_.factor_left() : tile_.scale;
+    if constexpr (may_have(Scores::kBias, Config::kScores)) {
       // The lowest float, which models use as a bias, would overflow in base 2.
-      const float factor = options_.factor_left();
       for_each_slot(&BandStatistics::shifts, [&](int row, int slot, float shift) {
         scores.at(row, slot) = fmaf(scores.at(row, slot), factor, -shift) * kLog2OfE;
       });
     } else {
-      const float scale_log2 = tile_.scale * kLog2OfE;
+      const float scale_log2 = factor * kLog2OfE;
       for_each_slot(&BandStatistics::shifts, [&](int row, int slot, float shift) {
         scores.at(row, slot) = fmaf(scores.at(row, slot), scale_log2, -shift);
       });
@@ -63,12 +63,12 @@ class Pairs {
 
   // Dropout's factor is left for the value gradient's store.
   FMHA_DEVICE void drop(PackedScores& weights) {
-    if (Config::kIsGeneral && options_.has_dropout()) options_.drop(weights);
+    if (options_.has_dropout()) options_.drop(weights);
   }
 
   // The gradient of the dropped weights becomes that of the scaled scores, in place.
   template <class Weights>
-  FMHA_DEVICE void through_softmax(Scores& gradients, Weights& weights) {
+  FMHA_DEVICE void through_softmax(StepScores& gradients, Weights& weights) {
     const auto subtract_and_weigh = [&](float factor) {
       for_each_slot(&BandStatistics::deltas, [&](int row, int slot, float delta) {
         gradients.at(row, slot) =
@@ -77,7 +77,7 @@ class Pairs {
     };
     // With one use of the weights after the branch, ptxas would put their exponentials off until
     // then, and spill.
-    if (Config::kIsGeneral && options_.has_dropout()) {
+    if (options_.has_dropout()) {
       options_.drop(gradients);
       subtract_and_weigh(options_.dropout_factor());
 #pragma unroll
@@ -85,15 +85,17 @@ class Pairs {
     } else {
       subtract_and_weigh(1.f);
     }
-    if constexpr (Config::kIsGeneral) options_.through_changes(gradients);
+    if constexpr (kHasChanges) options_.through_changes(gradients);
   }
 
  private:
+  static constexpr bool kHasChanges = changes_scores(Config::kScores);
+
   // Calls `visit` with each of the lane's pairs, and one statistic of its query.
   template <class Visit>
   FMHA_DEVICE void for_each_slot(float (BandStatistics::*field)[kChunkSide], Visit visit) {
 #pragma unroll
-    for (int first = 0; first < Scores::kSlots; first += 4) {
+    for (int first = 0; first < StepScores::kSlots; first += 4) {
       const BandStatistics& band = step_.statistics()[first / 16];
       const float4 four = reinterpret_cast<const float4*>(band.*field)[first % 16 + quad_lane()];
       const float values[] = {four.x, four.y, four.z, four.w};
@@ -104,7 +106,7 @@ class Pairs {
     }
   }
 
-  FMHA_DEVICE void mask(Scores& scores) {
+  FMHA_DEVICE void mask(StepScores& scores) {
     if constexpr (Config::kHasStretches) {
       options_.mask(scores);
     } else {

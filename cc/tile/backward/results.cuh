@@ -20,8 +20,9 @@ struct KeyGradients {
 
   template <int kColumns>
   FMHA_DEVICE void store_values(Fragment<kColumns>& sums, int first_column = 0) const {
-    store(sums, problem.value_gradient, problem.forward.value_size, first_column,
-          Config::kIsGeneral ? problem.forward.options.dropout.factor : 1.f);
+    store(
+        sums, problem.value_gradient, problem.forward.value_size, first_column,
+        may_have(Scores::kDropout, Config::kScores) ? problem.forward.options.dropout.factor : 1.f);
   }
 
   template <int kColumns>

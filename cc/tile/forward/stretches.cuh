@@ -27,16 +27,23 @@ class StretchFinder {
       tile_.first_word = options.mask.word_shape.first_of(key_head);
       tile_.first_bias = options.bias.shape.first_of(key_head);
       cells_ = options.mask.cells + options.mask.cell_shape.first_of(key_head);
+      if (!options.has_row_masks) {
+        tile_.part = kOwnKeys, tile_.is_last = true;
+        tile_.take_keys(piece_, key_alignment(problem), schedule, kBlockKeys);
+      }
     }
     __syncwarp();
-    if (problem.options.key_segments) look_for_scattered_rows(schedule);
+    if (!problem.options.has_row_masks) return;
+    const int parts = glance_at_rows(schedule);
 #pragma unroll 1
-    for (int part = 0; part < kPartCount; ++part) survey(part, problem, schedule);
+    for (int part = 0; part < parts; ++part) survey(part, problem, schedule);
   }
 
   // Gives the tile's next stretch. `is_last` says whether to ask again.
   FMHA_DEVICE const Tile& next(const ForwardProblem& problem, const PlannedSchedule& schedule) {
-    const int part = parts_[kOwnKeys].left.empty() ? kGlobalKeys : kOwnKeys;
+    if (!problem.options.has_row_masks) return tile_;
+    const int part =
+        parts_[kOwnKeys].left.empty() && !parts_[kGlobalKeys].left.empty() ? kGlobalKeys : kOwnKeys;
     Survey& survey = parts_[part];
     Stretch stretch = {survey.left, survey.left};
     Range left = {};
@@ -82,11 +89,18 @@ class StretchFinder {
     Sight sights[kSlabs];
   };
 
-  FMHA_DEVICE void look_for_scattered_rows(const PlannedSchedule& schedule) {
-    const bool found = WarpSearch()(tile_.live_tokens(0, schedule.tile_tokens), [&](int token) {
-                         return tile_.rows[token].is_scattered != 0;
-                       }) > larger(tile_.place.first_token, 0);
-    if (found && lane_index() == 0) tile_.needs_bits = true;
+  // Returns how many parts are worth a survey, which takes longer than a short tile does.
+  FMHA_DEVICE int glance_at_rows(const PlannedSchedule& schedule) {
+    const Range tokens = tile_.live_tokens(0, schedule.tile_tokens);
+    bool is_scattered = false, has_global_keys = false;
+#pragma unroll 1
+    for (int token = tokens.begin + lane_index(); token < tokens.end; token += kWarpThreads) {
+      is_scattered |= tile_.rows[token].is_scattered != 0;
+      has_global_keys |= !tile_.rows[token].keys[kGlobalKeys].empty();
+    }
+    is_scattered = any_lane(is_scattered);
+    if (lane_index() == 0) tile_.needs_bits |= is_scattered, parts_[kGlobalKeys].left = {};
+    return any_lane(has_global_keys) ? kPartCount : kGlobalKeys;
   }
 
   FMHA_DEVICE auto mask_cover(const Survey& survey, const ForwardProblem& problem,

@@ -4,7 +4,8 @@
 // gets them with the exponent's own multiplication, and any other pays for one more.
 #pragma once
 
-#include "tile/forward/scores.cuh"
+#include "tile/forward/changes.cuh"
+#include "tile/forward/masks.cuh"
 #include "tile/softmax.cuh"
 
 namespace fmha {
@@ -18,28 +19,40 @@ struct RowFactors {
   }
 };
 
-// Besides what `BlockScores` needs, `Config` says how much the kernel takes.
+// `Config::kOptions` says how much the kernel takes. With `kMasked` that includes a soft cap.
 template <class Config>
 class Weigher {
  public:
   using Tile = typename Config::Tile;
   static constexpr int kKeys = Config::kBlockKeys;
 
-  // One block of a warp's 16 rows.
-  struct Place {
-    const ForwardProblem& problem;
-    const Tile& tile;
-    const TileRow* rows;
-    int block;
-    bool is_interior;
+  using Rows = LaneRows<Tile>;
 
-    FMHA_DEVICE TileRow row_of(int row) const { return rows[row_in_warp(row)]; }
-    FMHA_DEVICE int token_of(int row) const { return tile.place.first_token + row_of(row).token; }
-    FMHA_DEVICE int first_key() const { return tile.blocks.first_key_of(block, kKeys); }
-    FMHA_DEVICE auto scores() const { return BlockScores<Config>(problem, tile, rows, block); }
+  // One block of a warp's 16 rows.
+  struct Place : Rows {
+    int block;
+    Range interior;
+
+    FMHA_DEVICE int first_key() const { return this->tile.blocks.first_key_of(block, kKeys); }
 
     FMHA_DEVICE float scale_of(const BlockScales& scales, int key) const {
+      const Tile& tile = this->tile;
       return scales.at(tile.place.batch, tile.first_key + key, tile.place.key_head);
+    }
+  };
+
+  // Which of a stretch's blocks may be weighed against the old peaks, and with what factors.
+  struct Shortcut {
+    Range blocks;
+    float scale;      // The tile's. With `Config::kHasScales` it is among the rows' factors.
+    int first_key;    // Within the batch element.
+    int first_scale;  // The key head's, or -1 unless it is needed for each block.
+
+    FMHA_DEVICE float factor_at(const ForwardProblem& problem, int block) const {
+      if (!Config::kHasScales) return scale;
+      if (first_scale < 0) return 1.f;
+      const BlockScales& scales = problem.key_scales;
+      return scales.values[first_scale + scales.block_of(first_key + block * kKeys) * scales.heads];
     }
   };
 
@@ -47,30 +60,70 @@ class Weigher {
     softmax_.set_scale(at.problem.options.factor_left(1.f));
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      softmax_.reset(row, at.tile.visibility.is_live(at.token_of(row)));
+      softmax_.reset(row, at.is_live(row));
       softmax_.clear(row);
     }
     if constexpr (Config::kHasScales) read_scales(at);
   }
 
-  // If this fails, only `weights` has changed, and the block needs the two steps below.
-  template <class Weights>
-  FMHA_DEVICE bool try_quickly(const Place& at, Fragment<kKeys>& products, Weights& weights) {
+  static FMHA_DEVICE Shortcut shortcut(const Place& at) {
     const ForwardProblem& problem = at.problem;
-    bool may = at.is_interior &&
-               (Config::kOptions == Scores::kPlain || problem.options.kind() != Scores::kGeneral);
-    float factor = kLog2OfE;
+    const Tile& tile = at.tile;
+    bool is_open = Config::kOptions == Scores::kPlain || !problem.options.has_changes();
+    const int first_key = tile.first_key + tile.blocks.first_key;
+    const BlockScales& scales = problem.key_scales;
     if constexpr (Config::kHasScales) {
-      may &= !problem.value_scales.has_blocks();
-      if (const BlockScales& scales = problem.key_scales; scales.has_blocks()) {
-        const int offset = scales.block_tokens.divide(at.tile.first_key + at.first_key()).remainder;
-        may &= offset + kKeys <= scales.block_tokens.value();
-        factor *= at.scale_of(scales, at.first_key());
-      }
+      const bool are_whole = (scales.block_tokens.value() | first_key) % kKeys == 0;
+      is_open &= !problem.value_scales.has_blocks() && (!scales.has_blocks() || are_whole);
     }
-    if (!any_lane(may) || !softmax_.has_usable_peaks()) return false;
-    const float factors[] = {factor_of(at, 0) * factor, factor_of(at, 1) * factor};
-    return softmax_.try_with_old_peaks(products, factors, weights);
+    // Scales for whole blocks are few enough to count in 32 bits.
+    const int first_scale =
+        is_open && scales.has_blocks()
+            ? tile.place.batch * scales.blocks * scales.heads + tile.place.key_head
+            : -1;
+    return {is_open ? at.interior : Range{}, tile.scale, first_key, first_scale};
+  }
+
+  // Weighs a block for each of a few weighers, all or none, with the `factor` of their shortcuts.
+  // If that fails, only `weights` have changed, and the blocks need the two steps below.
+  template <int kCount, class Weights>
+  static FMHA_DEVICE bool try_quickly(Weigher (&weighers)[kCount], bool is_open, float factor,
+                                      Fragment<kKeys> (&products)[kCount],
+                                      Weights (&weights)[kCount]) {
+    bool fails = !is_open;
+#pragma unroll
+    for (const Weigher& weigher : weighers) fails |= weigher.softmax_.lacks_a_peak();
+    if (any_lane(fails)) return false;
+    typename Softmax::Attempt attempts[kCount];
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      const Weigher& weigher = weighers[index];
+      const auto exponent = [&](int row, int slot, float shift) {
+        return fmaf(products[index].at(row, slot), weigher.to_exponent(row, factor), -shift);
+      };
+      attempts[index] = weigher.softmax_.attempt(exponent, weights[index]);
+    }
+    fails = false;
+#pragma unroll
+    for (const auto& attempt : attempts) fails |= attempt.fails;
+    if (any_lane(fails)) return false;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) weighers[index].softmax_.accept(attempts[index]);
+    return true;
+  }
+
+  // The same for weights in e4m3, in two parts.
+
+  FMHA_DEVICE bool may_weigh_quickly(bool is_open, float factor,
+                                     const float (&largest)[kLaneRows]) const {
+    return !any_lane(!is_open | softmax_.would_saturate_e4m3(
+                                    largest, {to_exponent(0, factor), to_exponent(1, factor)}));
+  }
+
+  FMHA_DEVICE void weigh_quickly(float factor, Fragment<kKeys>& products,
+                                 ByteFragment<kKeys>& weights) {
+    softmax_.weigh_with_old_peaks(products, {to_exponent(0, factor), to_exponent(1, factor)});
+    weights.round_from(products);
   }
 
   // Products become masked logits, in place.
@@ -81,16 +134,19 @@ class Weigher {
         return score * scale;
       });
     }
+    const ScoreOptions& options = at.problem.options;
     if constexpr (Config::kOptions == Scores::kGeneral) {
-      if (at.problem.options.kind() == Scores::kGeneral) {
-        auto block = at.scores();
-        block.load_bias();
-        block.change(scores, 1.f);
+      if (options.has_changes()) {
+        using Bias = BiasFragment<typename Config::Element, kKeys, Scores::kGeneral>;
+        ScoreChanges<kKeys, Scores::kGeneral, Bias> changes(options);
+        changes.look_up(at, 1.f);
+        changes.load_bias(at.first_key());
+        changes.apply(scores, at.first_key());
       }
-    } else if constexpr (Config::kOptions == Scores::kMasked) {
-      at.scores().cap(scores, 1.f);
+    } else if (Config::kOptions == Scores::kMasked && options.has(Scores::kSoftCap)) {
+      cap_scores(scores, __fdividef(1.f, options.soft_cap));
     }
-    if (!any_lane(at.is_interior)) mask(at, scores);
+    if (!any_lane(at.interior.contains(at.block))) mask(at, scores);
   }
 
   // Logits become weights, and `out` is rescaled to match.
@@ -106,7 +162,9 @@ class Weigher {
       softmax_.update(scores, out);
       weights.round_from(scores);
     }
-    if constexpr (Config::kOptions == Scores::kGeneral) at.scores().drop(weights);
+    if constexpr (Config::kOptions == Scores::kGeneral) {
+      WeightDropper<kKeys>::drop_if_asked(at, at.first_key(), weights);
+    }
   }
 
   FMHA_DEVICE RowSummaries summarize(const ForwardProblem& problem) const {
@@ -121,6 +179,8 @@ class Weigher {
   }
 
  private:
+  using Softmax = OnlineSoftmax<true, Config::kGain>;
+
   // One for each of a block's keys, spread over the lanes. Those of dead keys are zero.
   class KeyScales {
    public:
@@ -136,10 +196,11 @@ class Weigher {
     // `change` gives a score from the old one and its key's scale.
     template <class Change>
     FMHA_DEVICE void apply(Fragment<kKeys>& scores, Change change) const {
+      const int own_lane = anew(quad_lane());
 #pragma unroll
       for (int slot = 0; slot < Fragment<kKeys>::kSlots; ++slot) {
         const float scale =
-            __shfl_sync(kAllLanes, own_[slot / 8], column_of_slot(slot % 8, quad_lane()));
+            __shfl_sync(kAllLanes, own_[slot / 8], column_of_slot(slot % 8, own_lane));
 #pragma unroll
         for (int row = 0; row < kLaneRows; ++row)
           scores.at(row, slot) = change(scores.at(row, slot), scale);
@@ -149,6 +210,10 @@ class Weigher {
    private:
     float own_[kKeys / kWarpThreads];
   };
+
+  FMHA_DEVICE float to_exponent(int row, float factor) const {
+    return (Config::kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
+  }
 
   FMHA_DEVICE float factor_of(const Place& at, int row) const {
     return Config::kHasScales ? factors_[row] : at.tile.scale;
@@ -161,7 +226,7 @@ class Weigher {
         problem.key_scales.has_blocks() ? 1.f : at.scale_of(problem.key_scales, 0);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const int head = at.tile.batch_head(problem, at.row_of(row)) - batch * problem.query_heads;
+      const int head = at.batch_head(row) - batch * problem.query_heads;
       factors_[row] = at.tile.scale * of_keys *
                       problem.query_scales.at(batch, at.tile.first_query + at.token_of(row), head);
     }
@@ -171,14 +236,12 @@ class Weigher {
   }
 
   FMHA_DEVICE void mask(const Place& at, Fragment<kKeys>& scores) const {
-    if (Config::kOptions != Scores::kPlain && (!Config::kMayLackRows || at.problem.options.rows)) {
-      if constexpr (Config::kOptions != Scores::kPlain) at.scores().mask(scores);
-    } else {
-#pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        keep_only(scores, row, at.tile.visibility.keys_of(at.token_of(row)).from(at.first_key()));
+    if constexpr (Config::kOptions != Scores::kPlain) {
+      if (!Config::kMayLackRows || at.problem.options.rows) {
+        return mask_by_table(at, keys_in_table(at), at.first_key(), scores);
       }
     }
+    mask_by_position(at, at.first_key(), scores);
   }
 
   // Weights take on their values' scales, in units that keep each row's largest so far in range.
@@ -204,7 +267,7 @@ class Weigher {
     weights.scale_rows(inverses);
   }
 
-  OnlineSoftmax<true, Config::kGain> softmax_;
+  Softmax softmax_;
   float factors_[kLaneRows];  // From a product to a logit, but for the scales of blocks of keys.
   RowFactors units_;          // What the rows' outputs stand to be multiplied by.
 };
