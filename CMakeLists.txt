@@ -3,6 +3,7 @@ project(jax_fmha LANGUAGES CXX)
 
 option(JAX_FMHA_TESTING "Also build the tests' CPU module, and keep the ptxas logs" OFF)
 set(JAX_FMHA_VARIANTS "" CACHE STRING "Build only the variants that match this regular expression")
+set(JAX_FMHA_KERNELS_FROM "" CACHE PATH "Link the kernels of this other build of the same sources")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -31,7 +32,14 @@ target_include_directories(decoding SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
 
 if(CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
-  include(cmake/kernels.cmake)
+  if(JAX_FMHA_KERNELS_FROM)
+    add_library(kernels INTERFACE)
+    target_include_directories(kernels INTERFACE cc)
+    target_link_libraries(kernels INTERFACE ${JAX_FMHA_KERNELS_FROM}/libkernels.a
+                                            ${JAX_FMHA_KERNELS_FROM}/libhopper_kernels.a)
+  else()
+    include(cmake/kernels.cmake)
+  endif()
   # The launches, which the tests link too.
   add_library(
     runtime STATIC

@@ -5,6 +5,8 @@ VENV ?= .venv
 JAX ?= jax
 # A regular expression for the kernel variants to build, such as 'd128|d64.*'. Empty builds all.
 VARIANTS ?=
+# Another VENV, whose kernels are up to date and need not be compiled again.
+KERNELS_FROM ?=
 PYTEST_FLAGS ?=
 # Of the random campaign, with 90 cases each.
 ROUNDS ?= 25
@@ -40,7 +42,8 @@ benchmark: build
 
 build: $(VENV)/installed
 	PATH="$(BIN):$$PATH" PYTHONPATH="$(TOOLS)" cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
-	  -DPython_EXECUTABLE="$(BIN)/python" -DJAX_FMHA_TESTING=ON -DJAX_FMHA_VARIANTS='$(VARIANTS)'
+	  -DPython_EXECUTABLE="$(BIN)/python" -DJAX_FMHA_TESTING=ON -DJAX_FMHA_VARIANTS='$(VARIANTS)' \
+	  -DJAX_FMHA_KERNELS_FROM='$(if $(KERNELS_FROM),$(abspath $(KERNELS_FROM))/build)'
 	PYTHONPATH="$(TOOLS)" $(BIN)/cmake --build $(BUILD)
 	$(BIN)/cmake --install $(BUILD) --prefix .
 

@@ -16,18 +16,25 @@ from tests.options import both_passes, check, random_mask, random_ranges, runs
 from tests.programs import assert_same
 from tests.reference import Naive, assert_attention, assert_gradients, assert_within_rule
 
-# Between them, these reach every masked and general kernel of both passes.
+CHANGES = ("cap", "bias", "slopes", "dropout")
+# Between them, these reach every kernel of both passes but the plain ones.
 VARIANT_CASES = [
-    *((300, sizes, False) for sizes in [(64, 64), (128, 128), (192, 128)]),
-    *((300, (size, size), True) for size in (64, 128, 256)),
-    *((3, (size, size), True) for size in (128, 256)),
+    *((300, sizes, ()) for sizes in [(64, 64), (128, 128), (192, 128)]),
+    *((300, (size, size), CHANGES) for size in (64, 128, 256)),
+    *((3, (size, size), CHANGES) for size in (128, 256)),
+    *((300, (size, size), ("cap",)) for size in (128, 256)),
+    *((380, (size, size), ("bias",)) for size in (32, 64)),
+    (300, (128, 128), ("slopes",)),
+    *((300, (size, size), ("dropout",)) for size in (64, 128)),
 ]
 
 
 def test_the_cases_reach_every_variant():
     problems = [
-        _on_cpu.Problem(1, queries, 700, 4, 2, *sizes).with_rows(is_general * 9.0)
-        for queries, sizes, is_general in VARIANT_CASES
+        _on_cpu.Problem(1, queries, 700, 4, 2, *sizes).with_rows(
+            *(each in changes for each in CHANGES)
+        )
+        for queries, sizes, changes in VARIANT_CASES
     ]
     forward = _on_cpu.forward_variants(planned=True, plain=False)
     assert {problem.planned_variant() for problem in problems} == set(forward)
@@ -36,18 +43,25 @@ def test_the_cases_reach_every_variant():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@pytest.mark.parametrize(("queries", "sizes", "is_general"), VARIANT_CASES, ids=str)
-def test_every_variant(kernels, emulator, queries, sizes, is_general, dtype):
+@pytest.mark.parametrize(("queries", "sizes", "changes"), VARIANT_CASES, ids=str)
+def test_every_variant(kernels, emulator, queries, sizes, changes, dtype):
     emulator(multiprocessors=3)  # So that each takes several tiles.
     options = {
         "segment_ids": (runs([queries - queries // 3, queries // 3]), runs([610, 90])),
         "mask": random_mask((queries, 700), 128),
         "sinks": normal(4, np.float32),
     }
-    if is_general:
-        options |= {"bias": normal((4, queries, 700), dtype), "logits_soft_cap": 9.0}
-        options |= {"alibi_slopes": np.float32([0.02, 0, 0.01, -0.01])}
-        options |= {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)}
+    of_changes = {
+        "cap": {"logits_soft_cap": 9.0},
+        "bias": {"bias": normal((4, queries, 700), dtype)},
+        "slopes": {"alibi_slopes": np.float32([0.02, 0, 0.01, -0.01])},
+        "dropout": {"dropout_rate": 0.2, "dropout_rng": jax.random.key(0)},
+    }
+    for change in changes:
+        options |= of_changes[change]
+    if len(changes) == 1 and dtype == jnp.float16:  # Then interior blocks follow one another.
+        del options["segment_ids"], options["mask"]
+        options["first_query_position"] = 190
     check(kernels, attention_inputs((), queries, 700, (4, 2), sizes, dtype, 2), **options)
 
 

@@ -7,7 +7,7 @@ FMHA_PORTABLE_VARIANT(both_d64,              64, Role::kBoth,    64,   3,     3,
 FMHA_PORTABLE_VARIANT(both_d128,            128, Role::kBoth,   128,   3,     2,        Scores::kPlain)
 FMHA_PORTABLE_VARIANT(values_d256,          256, Role::kValues, 128,   3,     2,        Scores::kPlain)
 FMHA_PORTABLE_VARIANT(keys_d256,            256, Role::kKeys,    64,   3,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(both_d64_general,      64, Role::kBoth,    64,   4,     2,        Scores::kGeneral)
+FMHA_PORTABLE_VARIANT(both_d64_general,      64, Role::kBoth,    64,   3,     2,        Scores::kGeneral)
 FMHA_PORTABLE_VARIANT(values_d128_general,  128, Role::kValues,  64,   4,     2,        Scores::kGeneral)
 FMHA_PORTABLE_VARIANT(keys_d128_general,    128, Role::kKeys,    64,   4,     2,        Scores::kGeneral)
 FMHA_PORTABLE_VARIANT(values_d256_general,  256, Role::kValues,  64,   4,     2,        Scores::kGeneral)

@@ -1,18 +1,18 @@
 // Adds a bias to scores, straight from global memory.
 #pragma once
 
-#include "core/score_options.h"
+#include "core/pair_arrays.h"
 #include "tile/fragment.cuh"
 
 namespace fmha {
 
 // The bias of a lane's two rows. Load it before the scores are ready, and add it afterwards.
-template <class Element, int kColumns, Scores kKernel>
+template <class Element, int kColumns>
 class BiasFragment {
  public:
   // `rows` are the rows' first entries. `first_column` is a multiple of 8.
   FMHA_DEVICE void load(const Bias& bias, const int64_t (&rows)[kLaneRows], int first_column) {
-    if (is_float32(bias)) return load_floats(bias, rows, first_column);
+    if (bias.is_float32) return load_floats(bias, rows, first_column);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const auto* chunks =
@@ -29,7 +29,7 @@ class BiasFragment {
   // scores = scores * factor + bias, with the arguments of `load`. All lanes call this.
   FMHA_DEVICE void add_to(Fragment<kColumns>& scores, float factor, const Bias& bias,
                           const int64_t (&rows)[kLaneRows], int first_column) {
-    if (is_float32(bias)) {
+    if (bias.is_float32) {
       add_floats(scores, factor, 0);
       load_floats(bias, rows, first_column + kColumns / 2);
       return add_floats(scores, factor, kColumns / 8);
@@ -48,10 +48,6 @@ class BiasFragment {
 
  private:
   static constexpr int kGroups = kColumns / 32;
-
-  static FMHA_DEVICE bool is_float32(const Bias& bias) {
-    return kKernel == Scores::kGeneral && bias.is_float32;
-  }
 
   // The registers hold only half a block of these.
   FMHA_DEVICE void load_floats(const Bias& bias, const int64_t (&rows)[kLaneRows],

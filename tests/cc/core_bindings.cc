@@ -114,9 +114,16 @@ void bind_core(nb::module_& module) {
              return choose_variant(problem).name;
            })
       .def("with_rows",
-           [](ForwardProblem problem, float soft_cap) {
+           [](ForwardProblem problem, bool has_cap, bool has_bias, bool has_slopes,
+              bool has_dropout) {
              static const RowFacts row{};
-             problem.options.rows = &row, problem.options.soft_cap = soft_cap;
+             static const float number = 0;
+             static const HeadSeed seed{};
+             ScoreOptions& options = problem.options;
+             options.rows = &row, options.soft_cap = has_cap;
+             options.bias = {has_bias ? &number : nullptr, false};
+             options.slopes = has_slopes ? &number : nullptr;
+             options.dropout.seeds = has_dropout ? &seed : nullptr;
              return problem;
            })
       .def("plan", plan)

@@ -4,7 +4,7 @@
 // sums.
 #pragma once
 
-#include "kernels/portable_backward/loads.cuh"
+#include "kernels/portable_backward/streams.cuh"
 #include "tile/backward/pairs.cuh"
 #include "tile/backward/results.cuh"
 #include "tile/backward/stretches.cuh"
@@ -56,7 +56,7 @@ class Worker {
   // What `Pairs` needs to know.
   struct Step {
     SharedMemory<Config>& shared;
-    const StripStream<Config>& stream;
+    const Stream<Config>& stream;
 
     FMHA_DEVICE int first_key_of_warp() const { return first_row(); }
     FMHA_DEVICE const BandStatistics* statistics() const { return stream.statistics(); }
@@ -66,14 +66,14 @@ class Worker {
 
   FMHA_DEVICE void run_steps(const Tile& tile) {
     if (tile.starts_its_keys()) load_keys_and_values(problem_.forward, tile, shared_);
-    StripStream<Config> stream(parameters_, tile, shared_);
+    Stream<Config> stream(parameters_, tile, shared_);
 #pragma unroll 1
     do {
       run_step(tile, stream);
     } while (stream.has_another_step());
   }
 
-  FMHA_DEVICE void run_step(const Tile& tile, StripStream<Config>& stream) {
+  FMHA_DEVICE void run_step(const Tile& tile, Stream<Config>& stream) {
     Step step = {shared_, stream};
 
     Square scores[1] = {};
@@ -91,7 +91,6 @@ class Worker {
     PackedSquare weights;
     weights.round_from(scores[0]);
     pairs.draw_dropout();
-    __syncwarp();
 
     Square gradients[1] = {};
 #pragma unroll
@@ -113,8 +112,7 @@ class Worker {
     }
   }
 
-  FMHA_DEVICE void finish_step(const Tile& tile, StripStream<Config>& stream,
-                               const Square& gradients) {
+  FMHA_DEVICE void finish_step(const Tile& tile, Stream<Config>& stream, const Square& gradients) {
     PackedSquare by_key[1];
     by_key[0].round_from(gradients);
     share(by_key[0]);

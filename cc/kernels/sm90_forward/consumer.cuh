@@ -1,8 +1,8 @@
 // The computing side of the 16-bit Hopper forward kernels: one warpgroup and its slab of 64 rows.
 #pragma once
 
+#include "kernels/sm90_forward/options.cuh"
 #include "kernels/sm90_forward/stream.cuh"
-#include "tile/forward/changes.cuh"
 #include "tile/forward/masks.cuh"
 #include "tile/forward/results.cuh"
 #include "tile/softmax.cuh"
@@ -13,9 +13,7 @@ template <class Config>
 class Consumer {
  public:
   FMHA_DEVICE Consumer(const ForwardProblem& problem, SharedMemory<Config>& shared, int warp)
-      : problem_(problem),
-        stream_(shared, warp),
-        changes_(problem.options, bias_source(shared, warp)) {}
+      : problem_(problem), stream_(shared, warp), options_(problem.options, shared, warp) {}
 
   FMHA_DEVICE void run() { stream_.run(*this); }
 
@@ -27,21 +25,11 @@ class Consumer {
   static constexpr Scores kScores = Config::kScores;
   static constexpr bool kHasChanges = changes_scores(kScores);
   static constexpr bool kIsGeneral = kScores == Scores::kGeneral;
-  // A tile's first block mostly needs them. Others lack the registers.
+  // A tile's first block mostly needs its rows' keys from the table. They load under its product
+  // where registers allow.
   static constexpr bool kReadsKeysEarly =
       Config::kHasStretches && Config::kSlabs < 3 && !kIsGeneral;
   static_assert(!kHasChanges || !Config::kWeighsEarly);
-
-  using BiasSource = std::conditional_t<kScores == Scores::kBias, StagedBias<Element, kBlockKeys>,
-                                        BiasFragment<Element, kBlockKeys, kScores>>;
-
-  static FMHA_DEVICE BiasSource bias_source(SharedMemory<Config>& shared, int warp) {
-    if constexpr (kScores == Scores::kBias) {
-      return BiasSource(shared.biases[warp]);
-    } else {
-      return {};
-    }
-  }
 
   // The steps of the stream.
 
@@ -53,7 +41,7 @@ class Consumer {
     finish_first_scores<0>(scores);
     start_softmax(scores);
     weights_.round_from(scores);
-    drop_weights();
+    options_.drop(rows(), first_key(), weights_);
     out_is_started_ = false;
   }
 
@@ -79,7 +67,7 @@ class Consumer {
     start_softmax(scores);
     finish_values();
     weights_.round_from(scores);
-    drop_weights();
+    options_.drop(rows(), first_key(), weights_);
     out_is_started_ = false;
   }
 
@@ -108,16 +96,14 @@ class Consumer {
     const int key = kMasked ? first_key() : blocks.first_key_of(stream_.block(), kBlockKeys);
     issue_scores_and_values(scores);
     out_is_started_ = true;
-    if constexpr (kIsGeneral) changes_.look_up(rows(), positive_scale());
-    load_bias(key);
-    if constexpr (kScores == Scores::kDropout) dropper_.draw(problem_.options.dropout, key);
+    options_.template prepare<false>(rows(), positive_scale(), stream_.block(), key);
     stream_.template wait_for_scores<1>(scores);
     if constexpr (kMasked) {
-      change(scores, key);
+      options_.change(scores, key);
       if (!kIsGeneral || !stream_.is_interior()) mask(scores);
     }
     weigh<kMasked>(scores, key);
-    drop_weights();
+    options_.drop(rows(), first_key(), weights_);
   }
 
   template <bool kMasked>
@@ -137,11 +123,11 @@ class Consumer {
     } else {
       finish_values();
       if constexpr (!kMasked && kScores == Scores::kSlopes) {
-        if (softmax_.try_exponents(changes_.sloped_exponents(scores, key), weights_)) return;
-        change(scores, key);
+        if (softmax_.try_exponents(options_.sloped_exponents(scores, key), weights_)) return;
+        options_.change(scores, key);
       } else {
         // Right before the exponentials, its arithmetic fills the gaps between them.
-        if constexpr (!kMasked) change(scores, key);
+        if constexpr (!kMasked) options_.change(scores, key);
         if (worth_trying && softmax_.try_with_old_peaks(scores, weights_)) return;
       }
     }
@@ -206,38 +192,13 @@ class Consumer {
 
   template <int kRunning, int kKeys>
   FMHA_DEVICE void finish_first_scores(Fragment<kKeys>& scores) {
-    if constexpr (kHasChanges) changes_.look_up(rows(), positive_scale());
-    load_bias(first_key());
+    options_.template prepare<true>(rows(), positive_scale(), stream_.block(), first_key());
     if constexpr (kReadsKeysEarly) first_keys_ = keys_in_table(rows());
-    if constexpr (kScores == Scores::kDropout) {
-      dropper_.look_up(rows());
-      dropper_.draw(problem_.options.dropout, first_key());
-    }
     stream_.template wait_for_scores<kRunning>(scores);
-    change(scores, first_key());
+    options_.change(scores, first_key());
   }
 
   FMHA_DEVICE void finish_values() { stream_.finish_values(out_, weights_); }
-
-  // Options. A general kernel lacks the registers to keep anything from one block to the next.
-
-  FMHA_DEVICE void load_bias(int key) {
-    if constexpr (kIsGeneral) changes_.load_bias(key);
-    if constexpr (kScores == Scores::kBias) changes_.load_bias(key, stream_.block() > 0);
-  }
-
-  template <int kKeys>
-  FMHA_DEVICE void change(Fragment<kKeys>& scores, int key) {
-    if constexpr (kHasChanges) {
-      __syncwarp();
-      changes_.apply(scores, key);
-    }
-  }
-
-  FMHA_DEVICE void drop_weights() {
-    if constexpr (kScores == Scores::kDropout) dropper_.drop(weights_);
-    if constexpr (kIsGeneral) dropper_.drop_if_asked(rows(), first_key(), weights_);
-  }
 
   // Softmax.
 
@@ -276,8 +237,7 @@ class Consumer {
   PackedFragment<Element, kBlockKeys> weights_;
   Fragment<Config::kValueSize> out_;
   OnlineSoftmax<kHasChanges> softmax_;
-  ScoreChanges<kBlockKeys, kScores, BiasSource> changes_;
-  WeightDropper<kBlockKeys> dropper_;
+  BlockOptions<Config> options_;
   RowKeys first_keys_;
 };
 

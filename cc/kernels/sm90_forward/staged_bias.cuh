@@ -4,7 +4,8 @@
 
 #include "arch/async_copy.cuh"
 #include "arch/matrices.cuh"
-#include "tile/bias.cuh"
+#include "core/pair_arrays.h"
+#include "tile/fragment.cuh"
 
 namespace fmha::sm90_forward {
 

@@ -261,7 +261,7 @@ class StepOptions {
   const BackwardStep place_;
   VisibleKeys<Config::kBands>& visible_;
   Bits kept_ = {};
-  BiasFragment<typename Config::Element, kQueries, Config::kScores> bias_;
+  BiasFragment<typename Config::Element, kQueries> bias_;
 };
 
 }  // namespace fmha

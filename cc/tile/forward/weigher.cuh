@@ -26,10 +26,8 @@ class Weigher {
   using Tile = typename Config::Tile;
   static constexpr int kKeys = Config::kBlockKeys;
 
-  using Rows = LaneRows<Tile>;
-
   // One block of a warp's 16 rows.
-  struct Place : Rows {
+  struct Place : LaneRows<Tile> {
     int block;
     Range interior;
 
@@ -137,7 +135,7 @@ class Weigher {
     const ScoreOptions& options = at.problem.options;
     if constexpr (Config::kOptions == Scores::kGeneral) {
       if (options.has_changes()) {
-        using Bias = BiasFragment<typename Config::Element, kKeys, Scores::kGeneral>;
+        using Bias = BiasFragment<typename Config::Element, kKeys>;
         ScoreChanges<kKeys, Scores::kGeneral, Bias> changes(options);
         changes.look_up(at, 1.f);
         changes.load_bias(at.first_key());
