@@ -18,6 +18,7 @@ struct Config {
   static constexpr int kResidents = kVariant.residents;
   static constexpr bool kKeepsValues = kVariant.role != Role::kKeys;
   static constexpr bool kKeepsKeys = kVariant.role != Role::kValues;
+  static constexpr bool kRemembersVisibleKeys = false;  // No register is left for it.
   static constexpr Scores kScores = kVariant.scores;
   static constexpr bool kHasStretches = kScores != Scores::kPlain;
 
@@ -42,7 +43,9 @@ struct SharedMemory {
   // They pass through here because the query gradient needs them transposed, and from all keys.
   Panels<Config::kTileKeys, Config::kBlockQueries> score_gradients;
   alignas(16) BandStatistics statistics[2];
-  BackwardStep steps[2];  // Those of the statistics. Registers are too scarce.
+  // Registers are too scarce for these.
+  BackwardStep steps[2];  // Those of the statistics.
+  uint32_t stretches_begun;
   typename Config::Tile tiles[2];
   StepSources sources;
 };

@@ -19,7 +19,7 @@ class Worker {
       : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
 
   FMHA_DEVICE void run() {
-    for (uint32_t count = 0;; ++count) {
+    for (uint32_t count = 0;; count = shared_.stretches_begun) {
       Tile& tile = shared_.tiles[Config::kHasStretches ? count % 2 : 0];
       if constexpr (Config::kHasStretches) {
         if (warp_index() == 0)
@@ -31,6 +31,7 @@ class Worker {
       if (threadIdx.x == 0 && tile.exists()) shared_.sources = sources_of(problem_, tile);
       __syncthreads();
       if (!tile.exists()) return;
+      if (threadIdx.x == 0) shared_.stretches_begun = count + 1;
       if (tile.starts_its_keys()) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip)
@@ -83,8 +84,9 @@ class Worker {
           scores, left_rows(shared_.keys, first_row(), strip * kStripPanels), stream.take(strip));
     }
     const BackwardStep place = stream.step();
+    VisibleKeys<Config::kBands> visible;
     Pairs<Config, Step> pairs(problem_, step, tile, place, tile.interior.contains(place.block),
-                              visible_);
+                              visible);
     pairs.look_up(parameters_.schedule);
     pairs.change(scores[0]);
     pairs.weigh(scores[0]);
@@ -119,7 +121,7 @@ class Worker {
     const BackwardStep& place = stream.step();
     const int64_t band = problem_.band_index(tile.batch, tile.first_head + place.head, place.block);
     const bool in_order = problem_.forward.reproducible;
-    if (in_order && threadIdx.x == 0)
+    if (in_order && anew(threadIdx.x) == 0)
       wait_for_count(problem_.scratch.additions + band, turn_at(tile, place.block));
     __syncwarp();
 
@@ -134,7 +136,7 @@ class Worker {
     if (in_order) {
       __threadfence();
       __syncthreads();
-      if (threadIdx.x == 0)
+      if (anew(threadIdx.x) == 0)
         write_count(problem_.scratch.additions + band, next_turn_at(tile, place.block));
     }
   }
@@ -196,7 +198,6 @@ class Worker {
   const Parameters& parameters_;
   const BackwardProblem& problem_;
   SharedMemory<Config>& shared_;
-  VisibleKeys<Config::kBands> visible_ = {};
   Fragment<kStripColumns> key_gradient_[kStrips][1] = {}, value_gradient_[kStrips][1] = {};
 };
 

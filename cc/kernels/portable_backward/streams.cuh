@@ -84,7 +84,7 @@ class RingStream : public StepLoader<Config> {
     // Where the buffers divide a step evenly, this is a constant.
     const int before = kItems % Config::kStages == 0 ? (item + kAhead) % Config::kStages : stage_;
     stage_ = before == kAhead ? 0 : before + 1;
-    if (item == 0) this->parity_ ^= 1;
+    if (item == 0) this->parity_ = anew(this->parity_ ^ 1);
     const int later = item + kAhead;
     this->start(later < kItems    ? this->step()
                 : later == kItems ? this->find_next_step()
@@ -114,13 +114,16 @@ class WholeStream : public StepLoader<Config> {
     this->start(tile.first_step(), 1, kOutStage);
   }
 
-  // For the queries, this waits for all threads.
+  // This waits for all threads.
   FMHA_DEVICE const typename Config::Strip& take(int item) {
-    if (item == 1) return this->shared_.strips[kOutStage];
+    if (item == 1) {
+      __syncthreads();  // Only to keep ptxas from starting the next products early, and spilling.
+      return this->shared_.strips[kOutStage];
+    }
     if (item == 0) {
       wait_for_groups<0>();
       __syncthreads();
-      this->parity_ ^= 1;
+      this->parity_ = anew(this->parity_ ^ 1);
       this->start(this->find_next_step(), 0, this->parity_ ^ 1);
     } else {
       __syncthreads();

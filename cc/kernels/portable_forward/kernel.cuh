@@ -84,13 +84,17 @@ class Worker {
     }
   }
 
-  FMHA_DEVICE void run_blocks() {
-    BlockLoader<Config> loader(problem_, tile_, shared_);
+  FMHA_DEVICE Shortcut find_shortcut() const {
     Shortcut shortcut = Weigher<Config>::shortcut(place(0, 0));
     shortcut.blocks = shortcut.blocks.within(tile_.interior[kSlabs - 1]);
+    return shortcut;
+  }
+
+  FMHA_DEVICE void run_blocks() {
+    BlockLoader<Config> loader(problem_, tile_, shared_);
+    const Shortcut kept = find_shortcut();
 #pragma unroll 1
-    for (int block = tile_.blocks.count - 1; block >= 0; --block)
-      run_block(loader, shortcut, block);
+    for (int block = tile_.blocks.count - 1; block >= 0; --block) run_block(loader, kept, block);
   }
 
   FMHA_DEVICE void run_block(BlockLoader<Config>& loader, const Shortcut& shortcut, int block) {
@@ -143,8 +147,10 @@ class Worker {
     return all;
   }
 
-  FMHA_DEVICE void weigh(const Shortcut& shortcut, int block, Fragment<kKeys> (&products)[kSlabs],
+  FMHA_DEVICE void weigh(const Shortcut& kept, int block, Fragment<kKeys> (&products)[kSlabs],
                          Weights (&weights)[kSlabs]) {
+    // The widest output leaves no registers to keep it.
+    const Shortcut shortcut = kOwnColumns == kMaxHeadSize ? find_shortcut() : kept;
     if (Weigher<Config>::try_quickly(weighers_, shortcut.blocks.contains(block),
                                      shortcut.factor_at(problem_, block), products, weights)) {
       return;

@@ -42,6 +42,7 @@ struct Config {
   // Chunk c of a block's query gradient is its band c % kBands, and its panel c / kBands.
   static constexpr int kBands = kBlockQueries / kChunkSide;
   static constexpr int kChunks = kBands * Keys::kCount;
+  static constexpr bool kRemembersVisibleKeys = kBands == 1;  // Two leave no registers for it.
   static_assert(kChunkSide == kPanelColumns && kChunks >= kConsumers && kWriters % kSumStages == 0);
   static_assert(kPlan != Plan::kLean || !kHasStretches);
 };

@@ -130,7 +130,7 @@ class ByteConsumer {
   }
 
   FMHA_DEVICE void run_other_blocks() {
-    const auto shortcut = Weigher<Weighing>::shortcut(place());
+    auto shortcut = Weigher<Weighing>::shortcut(place());
     // A block ahead, so that no one waits for a scale.
     const auto next_factor = [&] { return shortcut.factor_at(problem_, stream_.block() - 1); };
     float factor = next_factor();
@@ -150,12 +150,12 @@ class ByteConsumer {
         Fragment<kKeys> scores = products.as_floats();
         weigher_.weigh_quickly(own_factor, scores, weights_);
       } else {
-        wgmma::pin(products.values);  // Or integers are converted before the branch.
         Fragment<kKeys> scores = products.as_floats();
         weigher_.find_logits(place(), scores);
         finish_values();
         weigher_.weigh(place(), scores, out_, weights_);
-        __syncwarp();
+        // That needed their registers.
+        shortcut = Weigher<Weighing>::shortcut(place()), factor = next_factor();
       }
       if (++recent_blocks_ == kBlocksBetweenFlushes) out_.flush(totals()), recent_blocks_ = 0;
     }

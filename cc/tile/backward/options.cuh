@@ -11,7 +11,7 @@
 
 namespace fmha {
 
-// The `shares` of `PairBits::of_columns`, which last from one head's step to the next's.
+// The `shares` of `PairBits::of_columns`, which may last from one head's step to the next's.
 template <int kBands>
 struct VisibleKeys {
   uint32_t shares[kBands];
@@ -31,13 +31,16 @@ class StepOptions {
         step_(step),
         tile_(tile),
         place_(place),
-        visible_(visible) {}
+        visible_(visible) {
+    if constexpr (!Config::kRemembersVisibleKeys) visible = {};
+  }
 
   // Masks.
 
   FMHA_DEVICE void find_visible(const BackwardSchedule& schedule) {
     const bool differs_by_head = options_.mask.words && options_.mask.word_shape.group_heads > 1;
-    if (place_.head > 0 && !schedule.head_by_head && !differs_by_head) return;
+    const bool is_same_block = place_.head > 0 && !schedule.head_by_head;
+    if (Config::kRemembersVisibleKeys && is_same_block && !differs_by_head) return;
 #pragma unroll
     for (int band = 0; band < Config::kBands; ++band) {
       const int low = own_token(2 * band), high = own_token(2 * band + 1);
