@@ -83,7 +83,8 @@ class OnlineSoftmax {
   template <class Exponent, class Weights>
   FMHA_DEVICE bool try_exponents(Exponent exponent, Weights& weights) {
     const Attempt result = attempt(exponent, weights);
-    if (any_lane(result.fails)) return false;
+    // The lowest float, as a bias, would not overflow even against the lack of a peak.
+    if (any_lane(result.fails | (kHasBias && lacks_a_peak()))) return false;
     accept(result);
     return true;
   }
@@ -121,7 +122,7 @@ class OnlineSoftmax {
     sum_[0] += added[0], sum_[1] += added[1];
   }
 
-  // Then an attempt of this lane is sure to fail, unless the block is hidden.
+  // Then attempts are of no use.
   FMHA_DEVICE bool lacks_a_peak() const { return shift_[0] == kNoPeak || shift_[1] == kNoPeak; }
 
   // Turns a block's scores into weights against new peaks, and rescales `out` to match.
