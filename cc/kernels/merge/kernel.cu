@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(kMergeThreads, kInFlight == 2 ? 4 : 3)
     const int first_column = offset + thread.first_column;
     partial =
         gather<Element, kVector, kInFlight>(problem, plan, row, thread.part_lane, first_column);
-    reduce_part_lanes(partial, plan, thread.part_lane);
+    // Two parts never need more lanes, and the shared memory would limit their small blocks.
+    if constexpr (kInFlight > 2) reduce_part_lanes(partial, plan, thread.part_lane);
     if (problem.lse) partial.normalize();
 #pragma unroll
     for (int vector = 0; vector < kMergeVectors; ++vector) {

@@ -42,7 +42,9 @@ struct Config {
   // Chunk c of a block's query gradient is its band c % kBands, and its panel c / kBands.
   static constexpr int kBands = kBlockQueries / kChunkSide;
   static constexpr int kChunks = kBands * Keys::kCount;
-  static constexpr bool kRemembersVisibleKeys = kBands == 1;  // Two leave no registers for it.
+  // The others have no register left for it.
+  static constexpr bool kRemembersVisibleKeys =
+      kBands == 1 && (kHasStretches || kPlan == Plan::kStaggered);
   static_assert(kChunkSide == kPanelColumns && kChunks >= kConsumers && kWriters % kSumStages == 0);
   static_assert(kPlan != Plan::kLean || !kHasStretches);
 };

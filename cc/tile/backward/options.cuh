@@ -11,7 +11,8 @@
 
 namespace fmha {
 
-// The `shares` of `PairBits::of_columns`, which may last from one head's step to the next's.
+// What may last from one head's step to the next's: with a table, the `shares` of
+// `PairBits::of_columns`, and without one, a bit for each of the lane's slots.
 template <int kBands>
 struct VisibleKeys {
   uint32_t shares[kBands];

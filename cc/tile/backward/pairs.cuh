@@ -19,7 +19,9 @@ class Pairs {
       : step_(step),
         tile_(tile),
         block_(place.block),
+        head_(place.head),
         is_interior_(is_interior),
+        visible_(visible),
         options_(problem, step, tile, place, visible) {}
 
   // These two need no scores, so they run under a product.
@@ -28,6 +30,12 @@ class Pairs {
     if constexpr (kHasChanges) options_.load_bias();
     if constexpr (Config::kHasStretches) {
       if (!is_interior_) options_.find_visible(schedule);
+    } else if constexpr (Config::kRemembersVisibleKeys) {
+      // A ragged batch's ranges come from global memory, so the heads of a block share them.
+      if (!is_interior_ && (head_ == 0 || schedule.head_by_head)) {
+        const auto bits = [&](int row) { return slot_bits(queries_of(row), quad_lane(), 0); };
+        visible_.shares[0] = __byte_perm(bits(0), bits(1), 0x5410);
+      }
     }
   }
 
@@ -112,17 +120,29 @@ class Pairs {
     } else {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
-        const Range queries =
-            tile_.queries_of(tile_.first_key + step_.first_key_of_warp() + row_in_warp(row));
-        keep_only(scores, row, queries.from(block_ * Config::kBlockQueries));
+        if constexpr (Config::kRemembersVisibleKeys) {
+#pragma unroll
+          for (int slot = 0; slot < StepScores::kSlots; ++slot) {
+            if (!(visible_.shares[0] >> (16 * row + slot) & 1)) scores.at(row, slot) = -INFINITY;
+          }
+        } else {
+          keep_only(scores, row, queries_of(row));
+        }
       }
     }
   }
 
+  // From the block's first.
+  FMHA_DEVICE Range queries_of(int row) const {
+    const int key = tile_.first_key + step_.first_key_of_warp() + row_in_warp(row);
+    return tile_.queries_of(key).from(block_ * Config::kBlockQueries);
+  }
+
   Step& step_;
   const Tile& tile_;
-  const int block_;
+  const int block_, head_;
   const bool is_interior_;
+  VisibleKeys<Config::kBands>& visible_;
   StepOptions<Config, Step> options_;
 };
 
