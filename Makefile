@@ -12,11 +12,15 @@ PYTEST_FLAGS ?=
 ROUNDS ?= 25
 SANITIZERS ?= memcheck racecheck initcheck
 SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts or bad_offsets or bad_metadata
+# How many processes share those tests.
+SHARES ?= 8
 
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath $(VENV))/build-requirements
 BUILD := $(VENV)/build
 CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# Slow tests stand side by side, so idle workers must be able to take them over.
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
 CC_FILES = $(shell find cc tests/cc -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test campaign sanitize build benchmark lint format clean
@@ -25,16 +29,20 @@ demo: build
 	$(BIN)/python examples/prefill.py
 
 test: build
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(PYTEST_FLAGS)
+	$(PYTEST) $(PYTEST_FLAGS)
 
 campaign: build
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 tests/test_campaign.py --rounds $(ROUNDS) \
+	$(PYTEST) tests/test_campaign.py --rounds $(ROUNDS) \
 	  $(if $(CUDA_EXTRA),-m gpu,-k cpu-handlers) $(PYTEST_FLAGS)
 
+# Each share gets a sanitizer of its own, because xdist's workers can hang as they start under one.
 sanitize: build
 	for tool in $(SANITIZERS); do \
-	  compute-sanitizer --tool $$tool --report-api-errors no --error-exitcode 1 \
-	    $(BIN)/python -m pytest -m gpu -k '$(SANITIZED)' $(PYTEST_FLAGS) || exit; \
+	  seq $(SHARES) | JAX_FMHA_REQUIRE_GPU=1 xargs -P $(SHARES) -I INDEX \
+	    compute-sanitizer --tool $$tool --target-processes application-only \
+	    --report-api-errors no --error-exitcode 1 \
+	    $(BIN)/python -m pytest -q -m gpu -k '$(SANITIZED)' --share INDEX/$(SHARES) $(PYTEST_FLAGS) \
+	    || exit; \
 	done
 
 benchmark: build

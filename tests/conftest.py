@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -41,6 +42,7 @@ GPU_TIMEOUT_SECONDS = 150
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=1, help="of the random campaign")
+    parser.addoption("--share", default="1/1", help="2/8 runs the second of every eight tests")
 
 
 def pytest_generate_tests(metafunc):
@@ -49,7 +51,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("campaign_round", rounds, ids="seed{:03}".format)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)  # After -k and -m, so that the shares are equal.
+def pytest_collection_modifyitems(config, items):
+    share = re.fullmatch(r"(\d+)/(\d+)", config.getoption("share"))
+    if not share or not 1 <= int(share[1]) <= int(share[2]):
+        raise pytest.UsageError("--share must be like 2/8, and counts from 1")
+    items[:] = items[int(share[1]) - 1 :: int(share[2])]
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))
