@@ -56,6 +56,10 @@ if(CMAKE_CUDA_COMPILER)
   nanobind_add_module(_kernels STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE cc/module.cc
                       cc/ffi/handlers.cc)
   target_link_libraries(_kernels PRIVATE decoding runtime)
+  if(JAX_FMHA_KERNELS_FROM)
+    # CMake adds the CUDA runtime only to targets for which it compiles CUDA itself.
+    target_link_libraries(_kernels PRIVATE cudart_static rt pthread dl)
+  endif()
   # The CUDA runtime is linked statically, and must not be confused with JAX's own.
   target_link_options(_kernels PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS _kernels LIBRARY DESTINATION jax_fmha)
