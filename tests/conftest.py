@@ -10,9 +10,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # Workers shar
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# With AVX2 but no AVX-512, LLVM aborts on a few bfloat16 programs: see docs/hardware.md.
-if (cpu := Path("/proc/cpuinfo")).exists() and re.search(r"avx2(?!.*avx512)", cpu.read_text()):
-    os.environ["XLA_FLAGS"] = "--xla_cpu_max_isa=AVX " + os.environ.get("XLA_FLAGS", "")
 
 import hypothesis
 import jax

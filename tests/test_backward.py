@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from jax_fmha import dot_product_attention, merge_states
 from tests import _on_cpu, strategies
 from tests.inputs import OPTIONS, attention_inputs, cotangents_for, normal, with_dead_data
+from tests.programs import run_python
 from tests.reference import Naive, assert_gradients, visible_pairs
 
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
@@ -55,6 +56,17 @@ def test_lengths_around_tile_edges(implementation, queries, keys, size):
 @pytest.mark.parametrize("sizes", [(1, 1), (20, 33), (72, 72), (64, 256), (136, 8), (250, 255)])
 def test_any_head_size(implementation, sizes):
     check(implementation, attention_inputs((2,), 150, 210, sizes=sizes))
+
+
+def test_a_shape_that_can_abort_the_cpu_compiler():
+    """Only CPUs without AVX-512 are at risk, so a new process is limited to AVX2."""
+    source = """
+        from tests.test_backward import attention_inputs, check
+        lengths = {"query_seq_lengths": [300], "key_value_seq_lengths": [60]}
+        inputs = attention_inputs((1,), 323, 65, (8, 2), (5, 5))
+        check("xla", inputs, local_window_size=(48, None), **lengths)
+    """
+    run_python(source, JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_cpu_max_isa=AVX2")
 
 
 @pytest.mark.parametrize(("batch", "heads"), [(1, (7, 1)), (130, (6, 1)), (256, (3, 1))])

@@ -75,7 +75,11 @@ def _without_dead_data(inputs: Inputs, rows: Rows) -> Inputs:
     live_keys = visibility.live_keys(rows, inputs.keys)[..., None]
 
     def live_part(is_live: jax.Array, array: jax.Array, scales: Scales | None) -> jax.Array:
-        return jnp.where(is_live, widened(array, scales, inputs.batch_rank, dtype), 0)
+        wide = widened(array, scales, inputs.batch_rank, dtype)
+        if array.dtype == jnp.bfloat16:
+            # Fused with the `where`, its gradient can abort LLVM on CPUs that lack AVX-512.
+            wide = lax.optimization_barrier(wide)
+        return jnp.where(is_live, wide, 0)
 
     return inputs._replace(
         query=live_part(rows.sees_a_key[..., None, None], inputs.query, inputs.query_scales),
