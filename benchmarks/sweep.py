@@ -33,10 +33,11 @@ def shapes() -> Iterator[Attention]:
         if index % 6 == 0:  # A little over one wave of tiles.
             batch = 1
             tokens = math.ceil(1.05 * MULTIPROCESSORS * TILE_ROWS / (group * key_heads))
+        name = generator.choice(("fwd/", "fwd/", "train/"))
         workload = Attention(
-            generator.choice(("fwd/", "fwd/", "train/")),
+            name,
             batch,
-            tokens | 1,
+            (tokens | 1) + (name == "train/"),  # The peers cannot train at odd lengths.
             (group * key_heads, key_heads),
             (size, size),
             Target(TARGET),
@@ -60,6 +61,8 @@ def measure(workload: Attention) -> dict[str, float]:
     for peer in calls.keys() - {OURS}:
         try:
             theirs = results_of(peer)
+            if not all(jnp.isfinite(each).all() for each in theirs):
+                raise RuntimeError("its results are not finite")
         except (NotImplementedError, RuntimeError) as error:
             print(f"{peer} does not take {workload.describe()}: {str(error).splitlines()[0]}")
             del calls[peer]
