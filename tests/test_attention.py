@@ -25,15 +25,17 @@ def check(implementation, inputs, **options):
     return results
 
 
-# For each kernel a problem that picks it, and has more tiles than an H100 has multiprocessors.
+# For each kernel a problem that picks it. All but the small have more tiles than multiprocessors.
 CAUSAL = {"is_causal": True}
 VARIANT_CASES = {
     "d32": (380, (132, 132), (32, 32), CAUSAL),
     "d64": (380, (132, 132), (64, 64), {}),
     "d64_window": (1500, (32, 4), (64, 64), {"local_window_size": (127, 0)}),
     "d64_short": (250, (132, 132), (64, 64), CAUSAL),
+    "d64_small": (300, (6, 6), (64, 64), CAUSAL),
     "d96": (380, (132, 132), (96, 96), CAUSAL),
-    "d128": (385, (36, 36), (128, 128), CAUSAL),
+    "d128": (250, (100, 100), (128, 128), CAUSAL),
+    "d128_small": (300, (6, 6), (128, 128), CAUSAL),
     "d192_128": (385, (36, 36), (192, 128), CAUSAL),
     "d192": (300, (48, 48), (192, 192), CAUSAL),
     "d256": (300, (48, 48), (256, 256), CAUSAL),
@@ -59,7 +61,8 @@ def test_every_variant(kernels, variant, dtype):
 @pytest.mark.parametrize(
     ("queries", "keys"), [(1, 1023), (63, 64), (65, 127), (129, 65), (257, 257), (1023, 1)]
 )
-def test_lengths_around_tile_edges(implementation, queries, keys, size):
+def test_lengths_around_tile_edges(implementation, emulator, queries, keys, size):
+    emulator(multiprocessors=1)  # Then it takes the wide tiles, where a GPU takes the small.
     inputs = attention_inputs((1,), queries, keys, (2, 1), (size, size), spread=3)
     check(implementation, inputs, is_causal=True, first_query_position=keys - queries)
 
@@ -85,7 +88,8 @@ def test_batch_axes(implementation, batch):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_each_option_takes_effect(implementation, options):
+def test_each_option_takes_effect(implementation, emulator, options):
+    emulator(multiprocessors=2)
     inputs = attention_inputs((2,), 530, 600, (2, 1), (128, 64), jnp.float16, 3)
     out, _ = check(implementation, with_dead_data(inputs, np.nan, **options), **options)
     assert np.abs(np.asarray(out, np.float64) - Naive(*inputs).out).max() > 0.5
@@ -108,7 +112,8 @@ def test_a_traced_scale_of_any_sign(implementation, size):
 @DTYPES
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("slope", [-2, -0.07, 0.07, 2])
-def test_logits_that_climb_or_fall_along_the_keys(implementation, dtype, size, slope):
+def test_logits_that_climb_or_fall_along_the_keys(implementation, emulator, dtype, size, slope):
+    emulator(multiprocessors=1)
     query, key, value = attention_inputs((1,), 130, 900, (1, 1), (size, size), dtype)
     query[..., 0] = np.where(np.arange(130) % 5, 1, -1)[:, None]  # One warp needs both paths.
     key[..., 0] = slope * size**0.5 * np.arange(900)[:, None]

@@ -42,7 +42,9 @@ struct alignas(16) RowSource {
 // With the 128 threads of a block, eight to a row. A thread's rows are `copied_row(0)`, and so on.
 inline constexpr int kRowsCopiedAtOnce = kWarpgroupThreads / 8;
 
-FMHA_DEVICE int copied_row(int index) { return index * kRowsCopiedAtOnce + threadIdx.x / 8; }
+FMHA_DEVICE int copied_row(int index, uint32_t thread = threadIdx.x) {
+  return index * kRowsCopiedAtOnce + thread / 8;
+}
 
 // `row_of(index)` gives the source's row for `copied_row(index)`, or -1 for zeros.
 template <class Target, class RowOf>

@@ -38,7 +38,7 @@ FMHA_DEVICE void store_matrices(uint32_t row, const uint32_t (&words)[4]) {
 template <class Matrix>
 class LanePlace {
  public:
-  FMHA_DEVICE LanePlace(const Matrix& matrix, int row, int column)
+  FMHA_DEVICE LanePlace(const Matrix& matrix, uint32_t row, uint32_t column)
       : address_(matrix.address() + column / kPanelColumns * Matrix::kPanelBytes +
                  row * kPanelRowBytes + ((column % kPanelColumns / 8) ^ (row % 8)) * 16) {
     address_ = anew(address_);

@@ -5,6 +5,7 @@
 // both units busy. Beyond it the output leaves registers for only two. Blocks are as wide as
 // registers and shared memory allow, except at 256, where 64 keys waste less than 80 and run as fast.
 // One slab is for decoding, which is bound by memory: more would only compute rows that are not there.
+// It also spreads a small problem over more multiprocessors.
 // Kernels for a single option are for what models use most.
 
 // clang-format off
@@ -13,8 +14,10 @@ FMHA_FORWARD_VARIANT(d32,               32,  32,  3,   128,  4,     2,          
 FMHA_FORWARD_VARIANT(d64,               64,  64,  3,   128,  4,     2,          false,  670, false)
 FMHA_FORWARD_VARIANT(d64_window,        64,  64,  3,    80,  5,     2,          false,  625, false)
 FMHA_FORWARD_VARIANT(d64_short,         64,  64,  2,   128,  2,     2,          false,  545, false)
+FMHA_FORWARD_VARIANT(d64_small,         64,  64,  1,   128,  4,     2,          false,  340, false)
 FMHA_FORWARD_VARIANT(d96,               96,  96,  3,    96,  3,     1,          false,  730, false)
 FMHA_FORWARD_VARIANT(d128,             128, 128,  2,   128,  3,     1,          true,   820, false)
+FMHA_FORWARD_VARIANT(d128_small,       128, 128,  1,   128,  3,     2,          true,   480, false)
 FMHA_FORWARD_VARIANT(d192_128,         192, 128,  2,   128,  2,     1,          false,  820, false)
 FMHA_FORWARD_VARIANT(d192,             192, 192,  2,    96,  2,     1,          false,  820, false)
 FMHA_FORWARD_VARIANT(d256,             256, 256,  2,    64,  2,     1,          false,  845, false)

@@ -42,13 +42,38 @@ FMHA_DEVICE void load_right(uint32_t (&words)[4], uint32_t row) {
   }
 }
 
+// `left_of` gives a group's four words.
+template <class Element, int kGroups, int kColumns, class LeftOf>
+FMHA_DEVICE void add_16_columns(Fragment<kColumns> (&sums)[kGroups], int column, LeftOf left_of,
+                                const uint32_t (&right)[4]) {
+#pragma unroll
+  for (int index = 0; index < 2 * kGroups; ++index) {
+    const int group = index % kGroups, half = index / kGroups;
+    multiply_add<Element>(sums[group].values + column / 2 + 4 * half, left_of(group),
+                          right[2 * half], right[2 * half + 1]);
+  }
+}
+
+// Adds the product with 16 rows of `right`, from `depth` on.
+template <class Element, class Right, int kGroups, int kColumns, class LeftOf, class Matrix>
+FMHA_DEVICE void add_step_across(Fragment<kColumns> (&sums)[kGroups], LeftOf left_of,
+                                 LanePlace<Matrix> right, int depth) {
+  constexpr int kPerWord = std::is_same_v<Right, Element> ? 1 : 2;
+#pragma unroll
+  for (int column = 0; column < kColumns; column += 16) {
+    uint32_t words[4];
+    load_right<Element, Right, true>(words, right.plus(depth, column / kPerWord));
+    add_16_columns<Element>(sums, column, left_of, words);
+  }
+}
+
 }  // namespace detail
 
 // Where `add_products_along` reads a left operand: 16 rows from `row`, and each later group 64 on.
 template <class Matrix>
 FMHA_DEVICE LanePlace<Matrix> left_rows(const Matrix& matrix, int row, int panel = 0) {
   const uint32_t lane = anew(lane_index());
-  return {matrix, int(row + lane % 16), int(panel * kPanelColumns + lane / 16 * 8)};
+  return {matrix, row + lane % 16, panel * kPanelColumns + lane / 16 * 8};
 }
 
 // sums += left * right^T, with the rows of `right` from `first_row` on. For a `Right` of 8 bits,
@@ -81,6 +106,29 @@ FMHA_DEVICE void add_products_along(Fragment<kColumns> (&sums)[kGroups], LanePla
   }
 }
 
+// The same for a 16-bit `right`, 16 deep at a time, which holds half as much of `left` in
+// registers.
+template <class Element, int kDepth, int kGroups, int kColumns, class Left, class Matrix>
+FMHA_DEVICE void add_shallow_products_along(Fragment<kColumns> (&sums)[kGroups],
+                                            LanePlace<Left> left, const Matrix& right) {
+  const uint32_t lane = anew(lane_index());
+  const LanePlace place(right, lane / 16 * 8 + lane % 8, lane & 8);
+#pragma unroll
+  for (int depth = 0; depth < kDepth; depth += 16) {
+    uint32_t lefts[kGroups][4];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      load_matrices<false>(lefts[group], left.plus(group * 64, depth));
+    }
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t words[4];
+      load_matrices<false>(words, place.plus(column, depth));
+      detail::add_16_columns<Element>(sums, column, [&](int group) { return lefts[group]; }, words);
+    }
+  }
+}
+
 // sums += left * right, with the columns of `right` from `first_column` on, which is a multiple of
 // `kColumns`. A `Right` of 8 bits leaves the sums in need of `restore_columns`.
 template <class Right, class Element, int kGroups, int kColumns, int kDepth, class Matrix>
@@ -92,18 +140,28 @@ FMHA_DEVICE void add_products_across(Fragment<kColumns> (&sums)[kGroups],
   const LanePlace place(right, lane_index() % 16, first_column / kPerWord + own_column);
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 16) {
+    detail::add_step_across<Element, Right>(
+        sums, [&](int group) { return left[group].words + depth / 4; }, place, depth);
+  }
+}
+
+// sums += left^T * right, with both in shared memory. The rows of `sums` are the columns of `left`
+// from `first_row` on.
+template <class Element, int kGroups, int kColumns, class Left, class Right>
+FMHA_DEVICE void add_transposed_products(Fragment<kColumns> (&sums)[kGroups], const Left& left,
+                                         int first_row, const Right& right, int first_column) {
+  const uint32_t lane = anew(lane_index());
+  const LanePlace rows(left, lane / 16 * 8 + lane % 8, first_row + (lane & 8));
+  const LanePlace columns(right, lane % 16, first_column + lane / 16 * 8);
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
-      uint32_t words[4];
-      detail::load_right<Element, Right, true>(words, place.plus(depth, column / kPerWord));
+  for (int depth = 0; depth < Right::kRows; depth += 16) {
+    uint32_t lefts[kGroups][4];
 #pragma unroll
-      for (int index = 0; index < 2 * kGroups; ++index) {
-        const int group = index % kGroups, half = index / kGroups;
-        detail::multiply_add<Element>(sums[group].values + column / 2 + 4 * half,
-                                      left[group].words + depth / 4, words[2 * half],
-                                      words[2 * half + 1]);
-      }
+    for (int group = 0; group < kGroups; ++group) {
+      load_matrices<true>(lefts[group], rows.plus(depth, kWarpRows * group));
     }
+    detail::add_step_across<Element, Element>(
+        sums, [&](int group) { return lefts[group]; }, columns, depth);
   }
 }
 
@@ -122,19 +180,6 @@ FMHA_DEVICE void restore_columns(Fragment<kColumns>& sums) {
       const float high = __shfl_sync(kAllLanes, old[slot % 2 * 2 + 1], source, 4);
       sums.at(row, first + slot) = quad_lane() % 2 ? high : low;
     }
-  }
-}
-
-// The transpose of 16 columns of `matrix`, from `first_column` on.
-template <class Element, class Matrix>
-FMHA_DEVICE void load_transposed(PackedFragment<Element, Matrix::kRows>& target,
-                                 const Matrix& matrix, int first_column) {
-  const uint32_t lane = anew(lane_index());
-  const LanePlace place(matrix, lane / 16 * 8 + lane % 8, first_column + (lane & 8));
-#pragma unroll
-  for (int row = 0; row < Matrix::kRows; row += 16) {
-    load_matrices<true>(reinterpret_cast<uint32_t (&)[4]>(target.words[row / 4]),
-                        place.plus(row, 0));
   }
 }
 

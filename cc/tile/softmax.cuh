@@ -73,6 +73,33 @@ class OnlineSoftmax {
     return {{added[0], added[1]}, fmaxf(added[0], added[1]) > kLargestWeight};
   }
 
+  // e4m3 has so little room that a sum of more than 16 terms would often fail for no reason.
+  template <class Exponent, int kColumns>
+  FMHA_DEVICE Attempt attempt(Exponent exponent, ByteFragment<kColumns>& weights) const {
+    constexpr int kSums = kColumns / 64;
+    float added[kSums][kLaneRows];
+#pragma unroll
+    for (int four = 0; four < kColumns / 16; ++four) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) {
+        float terms[4], &sum = added[four % kSums][row];
+#pragma unroll
+        for (int index = 0; index < 4; ++index) {
+          terms[index] = fast_exp2(exponent(row, 4 * four + index, shift_[row]));
+          sum = four < kSums && index == 0 ? terms[0] : sum + terms[index];
+        }
+        weights.at(row, four) = pack_e4m3(terms[0], terms[1], terms[2], terms[3]);
+      }
+    }
+    Attempt result = {{added[0][0], added[0][1]}, fmaxf(added[0][0], added[0][1]) > kLargestE4m3};
+#pragma unroll
+    for (int index = 1; index < kSums; ++index) {
+      result.sums[0] += added[index][0], result.sums[1] += added[index][1];
+      result.fails |= fmaxf(added[index][0], added[index][1]) > kLargestE4m3;
+    }
+    return result;
+  }
+
   FMHA_DEVICE void accept(const Attempt& attempt) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) sum_[row] += attempt.sums[row];
@@ -96,30 +123,6 @@ class OnlineSoftmax {
           return fmaf(scores.at(row, slot), scale_log2_, -shift);
         },
         weights);
-  }
-
-  // e4m3 has so little room that attempts would often fail, so its blocks are tested beforehand.
-  // `factors` turn the rows' scores, of which the lane's `largest` are given, into exponents.
-  FMHA_DEVICE bool would_saturate_e4m3(const float (&largest)[kLaneRows],
-                                       const float (&factors)[kLaneRows]) const {
-    constexpr float kLargestExponent = 8.8f;  // Of 448.
-    bool saturates = false;
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      // Under a negative factor the largest score says nothing.
-      const float headroom = factors[row] < 0.f ? -INFINITY : kLargestExponent;
-      saturates |= fmaf(largest[row], factors[row], -shift_[row]) > headroom;
-    }
-    return saturates;
-  }
-
-  // Turns scores into weights, in place.
-  template <int kColumns>
-  FMHA_DEVICE void weigh_with_old_peaks(Fragment<kColumns>& scores,
-                                        const float (&factors)[kLaneRows]) {
-    float added[kLaneRows];
-    exponentiate(scores, factors, shift_, added);
-    sum_[0] += added[0], sum_[1] += added[1];
   }
 
   // Then attempts are of no use.
@@ -158,8 +161,8 @@ class OnlineSoftmax {
  private:
   // Finite, so that differences of peaks are never inf - inf.
   static constexpr float kNoPeak = -FLT_MAX;
-  // Fits float16. The test is on sums, which bound their terms.
-  static constexpr float kLargestWeight = 32768.f;
+  // The first fits float16. The tests are on sums, which bound their terms.
+  static constexpr float kLargestWeight = 32768.f, kLargestE4m3 = 448.f;
   // score * scale - shift is one instruction, but the shift is a rounded peak * scale. Beyond this
   // size the rounding shows in the exponent, and the peak is subtracted from the score instead.
   static constexpr float kLargestShift = 65536.f;
@@ -179,9 +182,18 @@ class OnlineSoftmax {
         even = fmaxf(even, scores.at(row, slot));
         odd = fmaxf(odd, scores.at(row, slot + 1));
       }
-      const float largest = quad_maximum(fmaxf(even, odd));
+      float largest = quad_maximum(fmaxf(even, odd));
+      if constexpr (kGain > 0) largest += margin_for(even - largest, odd - largest);
       peak_[row] = largest > peak_[row] ? largest : peak_[row];
     }
+  }
+
+  // Where weights have little room above the peak, a flat row would keep passing it. So the peak
+  // becomes the log-sum-exp of the quad's eight maxima, which are given less their largest. That is
+  // still at most the row's `lse`, so a weight that underflows is as small a share of the total.
+  FMHA_DEVICE float margin_for(float even, float odd) const {
+    const float sum = quad_sum(fast_exp2(even * scale_log2_) + fast_exp2(odd * scale_log2_));
+    return __fdividef(__log2f(fmaxf(sum, 1.f)), scale_log2_);  // NaN, without any key, gives 0.
   }
 
   template <int kColumns>
@@ -204,19 +216,12 @@ class OnlineSoftmax {
         scores.at(1, slot) -= base[1];
       }
     }
-    exponentiate(scores, {scale_log2_, scale_log2_}, shift, sums);
-  }
-
-  template <int kColumns>
-  static FMHA_DEVICE void exponentiate(Fragment<kColumns>& scores,
-                                       const float (&factors)[kLaneRows],
-                                       const float (&shift)[kLaneRows], float (&sums)[kLaneRows]) {
 #pragma unroll
-    for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot) {
+    for (int slot = 0; slot < kSlots; ++slot) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         float& score = scores.at(row, slot);
-        score = fast_exp2(fmaf(score, factors[row], -shift[row]));
+        score = fast_exp2(fmaf(score, scale_log2_, -shift[row]));
         sums[row] = slot == 0 ? score : sums[row] + score;
       }
     }

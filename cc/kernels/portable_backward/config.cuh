@@ -21,6 +21,10 @@ struct Config {
   static constexpr bool kRemembersVisibleKeys = false;  // No register is left for it.
   static constexpr Scores kScores = kVariant.scores;
   static constexpr bool kHasStretches = kScores != Scores::kPlain;
+  // The others have registers only for the rounded weights.
+  static constexpr bool kKeepsExactWeights = kSize == 64 && !kHasStretches;
+  // Of the query gradient, that a warp computes at a time.
+  static constexpr int kSumColumns = kSize == 64 ? 32 : 64;
 
   using Tile =
       std::conditional_t<kHasStretches, MaskedBackwardTile<kBlockQueries, kTileKeys>, BackwardTile>;

@@ -49,7 +49,7 @@ class Worker {
   using Square = Fragment<kChunkSide>;
   using PackedSquare = PackedFragment<Element, kChunkSide>;
   static constexpr int kStrips = Config::kStrips, kStripColumns = Config::kStripColumns;
-  static constexpr int kStripPanels = Config::Strip::kCount;
+  static constexpr int kStripPanels = Config::Strip::kCount, kSumColumns = Config::kSumColumns;
 
   // The warp's. It is worked out where it is needed, which spares a register.
   static FMHA_DEVICE int first_row() { return anew(threadIdx.x) / kWarpThreads * kWarpRows; }
@@ -83,6 +83,7 @@ class Worker {
       add_products_along<Element, Element, kStripColumns>(
           scores, left_rows(shared_.keys, first_row(), strip * kStripPanels), stream.take(strip));
     }
+    if constexpr (!Config::kKeepsValues) __syncwarp();  // Or ptxas reads this early, and spills.
     const BackwardStep place = stream.step();
     VisibleKeys<Config::kBands> visible;
     Pairs<Config, Step> pairs(problem_, step, tile, place, tile.interior.contains(place.block),
@@ -109,7 +110,11 @@ class Worker {
       }
     }
     if constexpr (Config::kKeepsKeys) {
-      pairs.through_softmax(gradients[0], weights);
+      if constexpr (Config::kKeepsExactWeights) {
+        pairs.through_softmax(gradients[0], scores[0]);
+      } else {
+        pairs.through_softmax(gradients[0], weights);
+      }
       finish_step(tile, stream, gradients[0]);
     }
   }
@@ -128,9 +133,8 @@ class Worker {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       add_products_across<Element>(key_gradient_[strip], by_key, stream.take(2 * kStrips + strip));
-#pragma unroll
-      for (int panel = strip * kStripPanels; panel < (strip + 1) * kStripPanels; ++panel) {
-        if (panel < problem_.scratch.band_chunks) add_query_gradient(band, panel);
+      if (const int end = (strip + 1) * kStripColumns; end % (2 * kSumColumns) == 0) {
+        add_query_gradient(band, end - 2 * kSumColumns);
       }
     }
     if (in_order) {
@@ -163,21 +167,22 @@ class Worker {
     }
   }
 
-  // Here a warp has 16 queries. Each of its additions covers one cache line.
-  FMHA_DEVICE void add_query_gradient(int64_t band, int panel) const {
-    PackedSquare by_query[1];
-    load_transposed(by_query[0], shared_.score_gradients, first_row());
-    float* const sums = problem_.scratch.chunk(band, panel) + anew(threadIdx.x);
+  // Here the warps are two by two: the squarer a warp's share, the less it reads. Each of its
+  // additions covers one cache line.
+  FMHA_DEVICE void add_query_gradient(int64_t band, int first_column) const {
+    const int warp = anew(threadIdx.x) / kWarpThreads;
+    const int first_query = warp % 2 * 2 * kWarpRows,
+              column = first_column + warp / 2 * kSumColumns;
+    if (!any_lane(column < problem_.scratch.band_chunks * kChunkSide)) return;
+    Fragment<kSumColumns> terms[2] = {};
+    add_transposed_products<Element>(terms, shared_.score_gradients, first_query, shared_.keys,
+                                     column);
+    float* const sums = problem_.scratch.chunk(band, 0) + column * kChunkSide +
+                        warp % 2 * 2 * kWarpThreads + lane_index();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Fragment<kChunkSide / 2> terms[1] = {};
-      add_products_across<Element>(terms, by_query, shared_.keys,
-                                   (2 * panel + half) * kChunkSide / 2);
-#pragma unroll
-      for (int index = 0; index < kChunkSide / 4; ++index) {
-        add_if(true, sums + (half * kChunkSide / 4 + index) * kWarpgroupThreads,
-               terms[0].values[index]);
-      }
+    for (int index = 0; index < kSumColumns; ++index) {
+      add_if(true, sums + index / 2 * kWarpgroupThreads + index % 2 * kWarpThreads,
+             terms[index % 2].values[index / 2]);
     }
   }
 

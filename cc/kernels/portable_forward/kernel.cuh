@@ -94,29 +94,73 @@ class Worker {
     BlockLoader<Config> loader(problem_, tile_, shared_);
     const Shortcut kept = find_shortcut();
 #pragma unroll 1
-    for (int block = tile_.blocks.count - 1; block >= 0; --block) run_block(loader, kept, block);
+    for (int block = tile_.blocks.count - 1; block >= 0; --block) {
+      if constexpr (Config::kIsWide) {
+        run_wide_block(loader, kept, block);
+      } else {
+        run_narrow_block(loader, kept, block);
+      }
+    }
   }
 
-  FMHA_DEVICE void run_block(BlockLoader<Config>& loader, const Shortcut& shortcut, int block) {
-    Fragment<kOwnKeys> products[kSlabs] = {};
+  // After a failed attempt the products are made again, so the weights can take their registers.
+  // Both branches do that. Each is the form in which ptxas fits its head sizes without a spill.
+  FMHA_DEVICE void run_wide_block(BlockLoader<Config>& loader, const Shortcut& kept, int block) {
     Weights weights[kSlabs];
-    multiply_keys(products, loader.keys_of(block));
-    if constexpr (Config::kIsWide) {
-      weigh(shortcut, block, products, weights);
-      add_products_across<Stored>(out_, weights, loader.values_of(block));
+    const auto& keys = loader.keys_of(block);
+    const Shortcut shortcut = kept_or_found(kept);
+    bool may_try = Weigher<Config>::may_try(weighers_, shortcut.blocks.contains(block));
+    if constexpr (Config::kHeadSize == 64) {
+      Fragment<kKeys> products[kSlabs];
+      if (may_try) multiply_keys(products, keys);
+      if (!may_try || !try_quickly(shortcut, block, products, weights)) {
+        multiply_keys(products, keys);
+        weigh(block, products, weights);
+      }
     } else {
-      // Repeating the softmax of so few rows costs less than agreeing on its peaks.
-      put(products[0]);
-      const auto& values = loader.values_of(block);
-      Fragment<kKeys> all[] = {take()};
-      weigh(shortcut, block, all, weights);
-      add_products_across<Stored>(out_, weights, values, share() * kOwnColumns);
+#pragma unroll 1
+      for (;; may_try = false) {
+        Fragment<kKeys> products[kSlabs];
+        multiply_keys(products, keys);
+        if (!any_lane(may_try)) {
+          weigh(block, products, weights);
+          break;
+        }
+        if (try_quickly(shortcut, block, products, weights)) break;
+      }
     }
+    add_products_across<Stored>(out_, weights, loader.values_of(block));
+  }
+
+  // Repeating the softmax of so few rows costs less than agreeing on its peaks.
+  FMHA_DEVICE void run_narrow_block(BlockLoader<Config>& loader, const Shortcut& shortcut,
+                                    int block) {
+    Fragment<kOwnKeys> own[1];
+    multiply_keys(own, loader.keys_of(block));
+    put(own[0]);
+    const auto& values = loader.values_of(block);
+    Fragment<kKeys> products[] = {take()};
+    Weights weights[1];
+    if (!Weigher<Config>::may_try(weighers_, shortcut.blocks.contains(block)) ||
+        !try_quickly(shortcut, block, products, weights)) {
+      weigh(block, products, weights);
+    }
+    add_products_across<Stored>(out_, weights, values, share() * kOwnColumns);
+  }
+
+  // The widest output leaves no registers to keep it.
+  FMHA_DEVICE Shortcut kept_or_found(const Shortcut& kept) const {
+    return kOwnColumns == kMaxHeadSize && !kIsPlain ? find_shortcut() : kept;
   }
 
   FMHA_DEVICE void multiply_keys(Fragment<kOwnKeys> (&products)[kSlabs],
                                  const typename Config::KeyBlock& keys) const {
+#pragma unroll
+    for (auto& slab : products) slab = {};
     const auto queries = left_rows(shared_.queries, first_row());
+    if constexpr (kSlabs > 1) {
+      return add_shallow_products_along<Element, Config::kHeadSize>(products, queries, keys);
+    }
     if constexpr (Config::kKeyBytes == 1 && !Config::kIsLatent) {
       if (problem_.key_type == DataType::kInt8) {
         return add_products_along<Element, Int8, Config::kHeadSize>(products, queries, keys,
@@ -147,14 +191,14 @@ class Worker {
     return all;
   }
 
-  FMHA_DEVICE void weigh(const Shortcut& kept, int block, Fragment<kKeys> (&products)[kSlabs],
+  FMHA_DEVICE bool try_quickly(const Shortcut& shortcut, int block,
+                               Fragment<kKeys> (&products)[kSlabs], Weights (&weights)[kSlabs]) {
+    return Weigher<Config>::try_quickly(weighers_, shortcut.factor_at(problem_, block), products,
+                                        weights);
+  }
+
+  FMHA_DEVICE void weigh(int block, Fragment<kKeys> (&products)[kSlabs],
                          Weights (&weights)[kSlabs]) {
-    // The widest output leaves no registers to keep it.
-    const Shortcut shortcut = kOwnColumns == kMaxHeadSize ? find_shortcut() : kept;
-    if (Weigher<Config>::try_quickly(weighers_, shortcut.blocks.contains(block),
-                                     shortcut.factor_at(problem_, block), products, weights)) {
-      return;
-    }
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       weighers_[slab].find_logits(place(slab, block), products[slab]);

@@ -132,8 +132,9 @@ class BlockLoader {
 
   // Eight lanes copy the same rows, so each finds one of them for all.
   FMHA_DEVICE int own_key(int block) const {
+    const uint32_t thread = anew(threadIdx.x);
     return tile_.blocks.first_key_of(block, Config::kBlockKeys) +
-           copied_row(threadIdx.x % kOwnRows);
+           copied_row(thread % kOwnRows, thread);
   }
 
   FMHA_DEVICE void wait_and_start(bool values) {

@@ -80,7 +80,7 @@ class ByteConsumer {
   struct Weighing : Config {
     static constexpr Scores kOptions = Scores::kMasked;
     static constexpr bool kHasScales = true, kMayLackRows = false;
-    static constexpr int kGain = 7;  // Leaves a stale peak room to be 3.5 times too low.
+    static constexpr int kGain = 7;  // Leaves a sum of weights room to be 3.5 times the peak's.
   };
 
   struct Products {
@@ -88,16 +88,6 @@ class ByteConsumer {
     using Number = std::conditional_t<kAreIntegers, int, float>;
 
     std::conditional_t<kAreIntegers, uint32_t, float> values[kKeys / 2];
-
-    // Among the lane's own.
-    FMHA_DEVICE float largest_in(int row) const {
-      Number even = values[2 * row], odd = values[2 * row + 1];
-#pragma unroll
-      for (int index = 2 * row + 4; index < kKeys / 2; index += 4) {
-        even = max(even, Number(values[index])), odd = max(odd, Number(values[index + 1]));
-      }
-      return max(even, odd);
-    }
 
     FMHA_DEVICE Fragment<kKeys> as_floats() const {
       Fragment<kKeys> scores;
@@ -141,18 +131,16 @@ class ByteConsumer {
       issue_scores_and_values(products);
       const float own_factor = factor;
       factor = next_factor();
+      const bool is_open = any_lane(shortcut.blocks.contains(stream_.block()));
       stream_.template wait_for_scores<1>(products);
-      const bool is_quick =
-          weigher_.may_weigh_quickly(shortcut.blocks.contains(stream_.block()), own_factor,
-                                     {products.largest_in(0), products.largest_in(1)});
-      if (__builtin_expect(is_quick, true)) {
-        finish_values();
-        Fragment<kKeys> scores = products.as_floats();
-        weigher_.weigh_quickly(own_factor, scores, weights_);
-      } else {
-        Fragment<kKeys> scores = products.as_floats();
+      Fragment<kKeys> scores = products.as_floats();
+      finish_values();
+      if (!is_open || !weigher_.try_quickly(own_factor, scores, weights_)) {
+        if constexpr (Products::kAreIntegers && !kHasSharedTotals) {
+          // The widest output leaves no room to keep the floats through an attempt.
+          wgmma::pin(products.values), scores = products.as_floats();
+        }
         weigher_.find_logits(place(), scores);
-        finish_values();
         weigher_.weigh(place(), scores, out_, weights_);
         // That needed their registers.
         shortcut = Weigher<Weighing>::shortcut(place()), factor = next_factor();

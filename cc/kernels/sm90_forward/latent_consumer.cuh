@@ -58,8 +58,8 @@ class LatentConsumer {
 
       Weights weights[1];
       RowFactors shrink;
-      if (!Weigher<Weighing>::try_quickly(weigher, shortcut.blocks.contains(block), shortcut.scale,
-                                          scores, weights)) {
+      if (!Weigher<Weighing>::may_try(weigher, shortcut.blocks.contains(block)) ||
+          !Weigher<Weighing>::try_quickly(weigher, shortcut.scale, scores, weights)) {
         weigher[0].find_logits(place(block), scores[0]);
         weigher[0].weigh(place(block), scores[0], shrink, weights[0]);
       }

@@ -55,7 +55,8 @@ class Weigher {
   };
 
   FMHA_DEVICE void start_tile(const Place& at) {
-    softmax_.set_scale(at.problem.options.factor_left(1.f));
+    softmax_.set_scale(Config::kOptions == Scores::kPlain ? 1.f
+                                                          : at.problem.options.factor_left(1.f));
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       softmax_.reset(row, at.is_live(row));
@@ -82,46 +83,41 @@ class Weigher {
     return {is_open ? at.interior : Range{}, tile.scale, first_key, first_scale};
   }
 
-  // Weighs a block for each of a few weighers, all or none, with the `factor` of their shortcuts.
-  // If that fails, only `weights` have changed, and the blocks need the two steps below.
-  template <int kCount, class Weights>
-  static FMHA_DEVICE bool try_quickly(Weigher (&weighers)[kCount], bool is_open, float factor,
-                                      Fragment<kKeys> (&products)[kCount],
-                                      Weights (&weights)[kCount]) {
+  // Whether a block that the shortcut has, if `is_open`, is worth an attempt.
+  template <int kCount>
+  static FMHA_DEVICE bool may_try(const Weigher (&weighers)[kCount], bool is_open) {
     bool fails = !is_open;
 #pragma unroll
     for (const Weigher& weigher : weighers) fails |= weigher.softmax_.lacks_a_peak();
-    if (any_lane(fails)) return false;
+    return !any_lane(fails);
+  }
+
+  // Weighs a block of the shortcut against the old peaks, with its `factor`. If that fails, only
+  // `weights` has changed, and the block needs the two steps below.
+  template <class Weights>
+  FMHA_DEVICE bool try_quickly(float factor, Fragment<kKeys>& products, Weights& weights) {
+    const auto result = attempt(factor, products, weights);
+    if (__builtin_expect(any_lane(result.fails), false)) return false;
+    softmax_.accept(result);
+    return true;
+  }
+
+  // The same for a few weighers, all or none.
+  template <int kCount, class Weights>
+  static FMHA_DEVICE bool try_quickly(Weigher (&weighers)[kCount], float factor,
+                                      Fragment<kKeys> (&products)[kCount],
+                                      Weights (&weights)[kCount]) {
     typename Softmax::Attempt attempts[kCount];
+    bool fails = false;
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      const Weigher& weigher = weighers[index];
-      const auto exponent = [&](int row, int slot, float shift) {
-        return fmaf(products[index].at(row, slot), weigher.to_exponent(row, factor), -shift);
-      };
-      attempts[index] = weigher.softmax_.attempt(exponent, weights[index]);
+      attempts[index] = weighers[index].attempt(factor, products[index], weights[index]);
+      fails |= attempts[index].fails;
     }
-    fails = false;
-#pragma unroll
-    for (const auto& attempt : attempts) fails |= attempt.fails;
     if (any_lane(fails)) return false;
 #pragma unroll
     for (int index = 0; index < kCount; ++index) weighers[index].softmax_.accept(attempts[index]);
     return true;
-  }
-
-  // The same for weights in e4m3, in two parts.
-
-  FMHA_DEVICE bool may_weigh_quickly(bool is_open, float factor,
-                                     const float (&largest)[kLaneRows]) const {
-    return !any_lane(!is_open | softmax_.would_saturate_e4m3(
-                                    largest, {to_exponent(0, factor), to_exponent(1, factor)}));
-  }
-
-  FMHA_DEVICE void weigh_quickly(float factor, Fragment<kKeys>& products,
-                                 ByteFragment<kKeys>& weights) {
-    softmax_.weigh_with_old_peaks(products, {to_exponent(0, factor), to_exponent(1, factor)});
-    weights.round_from(products);
   }
 
   // Products become masked logits, in place.
@@ -209,8 +205,13 @@ class Weigher {
     float own_[kKeys / kWarpThreads];
   };
 
-  FMHA_DEVICE float to_exponent(int row, float factor) const {
-    return (Config::kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
+  template <class Weights>
+  FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& products, Weights& weights) const {
+    const auto exponent = [&](int row, int slot, float shift) {
+      const float to_exponent = (Config::kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
+      return fmaf(products.at(row, slot), to_exponent, -shift);
+    };
+    return softmax_.attempt(exponent, weights);
   }
 
   FMHA_DEVICE float factor_of(const Place& at, int row) const {
