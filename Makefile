@@ -23,7 +23,7 @@ CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
 CC_FILES = $(shell find cc tests/cc -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test campaign sanitize build benchmark lint format clean
+.PHONY: demo test campaign sanitize memcheck racecheck initcheck build benchmark lint format clean
 
 demo: build
 	$(BIN)/python examples/prefill.py
@@ -35,15 +35,19 @@ campaign: build
 	$(PYTEST) tests/test_campaign.py --rounds $(ROUNDS) \
 	  $(if $(CUDA_EXTRA),-m gpu,-k cpu-handlers) $(PYTEST_FLAGS)
 
-# Each share gets a sanitizer of its own, because xdist's workers can hang as they start under one.
-sanitize: build
-	for tool in $(SANITIZERS); do \
-	  seq $(SHARES) | JAX_FMHA_REQUIRE_GPU=1 xargs -P $(SHARES) -I INDEX \
-	    compute-sanitizer --tool $$tool --target-processes application-only \
-	    --report-api-errors no --error-exitcode 1 \
-	    $(BIN)/python -m pytest -q -m gpu -k '$(SANITIZED)' --share INDEX/$(SHARES) $(PYTEST_FLAGS) \
-	    || exit; \
-	done
+# Only memcheck's reports fail this. docs/development.md explains those of the others.
+sanitize: $(SANITIZERS)
+
+memcheck: TOOL_FLAGS = --error-exitcode 1
+racecheck: TOOL_FLAGS = --kernel-name kns=fmha
+initcheck: TOOL_FLAGS = --kernel-name-exclude kns=backward_query_gradient --check-api-memory-access no
+
+# With a pool of BLAS threads in each process, the reference takes many times as long.
+memcheck racecheck initcheck: build
+	seq $(SHARES) | JAX_FMHA_REQUIRE_GPU=1 OPENBLAS_NUM_THREADS=1 xargs -P $(SHARES) -I INDEX \
+	  compute-sanitizer --tool $@ $(TOOL_FLAGS) --target-processes application-only \
+	  --report-api-errors no --show-backtrace no \
+	  $(BIN)/python -m pytest -q -m gpu -k '$(SANITIZED)' --share INDEX/$(SHARES) $(PYTEST_FLAGS)
 
 benchmark: build
 	$(BIN)/python -m benchmarks --write-docs

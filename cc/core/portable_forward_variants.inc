@@ -12,7 +12,7 @@ FMHA_PORTABLE_VARIANT(narrow_d128_8_bit,     128, 128, Shape::kNarrow, 1,   128,
 FMHA_PORTABLE_VARIANT(narrow_d256_8_bit,     256, 256, Shape::kNarrow, 1,    64,  2,     2,        true)
 FMHA_PORTABLE_VARIANT(wide_d64,               64,  64, Shape::kWide,   2,    64,  2,     3,        false, Scores::kPlain)
 FMHA_PORTABLE_VARIANT(wide_d64_general,       64,  64, Shape::kWide,   1,    64,  2,     2,        false)
-FMHA_PORTABLE_VARIANT(wide_d128,             128, 128, Shape::kWide,   2,    64,  2,     2,        false, Scores::kPlain)
+FMHA_PORTABLE_VARIANT(wide_d128,             128, 128, Shape::kWide,   2,    64,  1,     2,        false, Scores::kPlain)
 FMHA_PORTABLE_VARIANT(wide_d128_general,     128, 128, Shape::kWide,   1,    64,  2,     2,        false)
 FMHA_PORTABLE_VARIANT(wide_d256,             256, 256, Shape::kWide,   1,    64,  1,     2,        false, Scores::kPlain)
 FMHA_PORTABLE_VARIANT(wide_d256_general,     256, 256, Shape::kWide,   1,    64,  1,     2,        false)

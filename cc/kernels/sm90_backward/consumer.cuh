@@ -190,7 +190,16 @@ class Consumer {
     step_.release_queries();
     wgmma::wait<0>(value_gradient_.values, weights.words);
     step_.release_out_gradient();
-    run_chunks<0>([] {});
+
+    Chunk first, second;
+    step_.wait_for_score_gradients();
+    step_.issue_query_gradient(first, 0);
+    step_.issue_query_gradient(second, kConsumers);
+    wgmma::wait<1>(first.values);
+    step_.stage_query_gradient(first, 0);
+    wgmma::wait<0>(second.values);
+    step_.stage_query_gradient(second, kConsumers);
+    step_.finish_chunks();
   }
 
   FMHA_DEVICE void step_for_keys(StepPairs pairs) {
@@ -205,28 +214,21 @@ class Consumer {
     pairs.through_softmax(gradients, weights);
     score_gradients.round_from(gradients);
     step_.share_score_gradients(score_gradients);
-    step_.issue_key_gradient(key_gradient_, score_gradients);
-    run_chunks<1>([&] {
-      wgmma::pin(key_gradient_.values), wgmma::pin(score_gradients.words);
-      step_.release_queries();
-    });
-  }
 
-  // A role's one or two chunks of the query gradient. `then` runs once earlier products are done.
-  template <int kFirst, class Then>
-  FMHA_DEVICE void run_chunks(Then then) {
-    constexpr bool kHasSecond = kFirst + kConsumers < Config::kChunks;
+    // The key gradient runs while the first chunk is staged.
     Chunk first, second;
     step_.wait_for_score_gradients();
-    step_.issue_query_gradient(first, kFirst);
-    wgmma::wait<1>();
-    then();
-    if constexpr (kHasSecond) step_.issue_query_gradient(second, kFirst + kConsumers);
-    wgmma::wait<kHasSecond>(first.values);
-    step_.stage_query_gradient(first, kFirst);
+    step_.issue_query_gradient(first, 1);
+    step_.issue_key_gradient(key_gradient_, score_gradients);
+    wgmma::wait<1>(first.values);
+    step_.stage_query_gradient(first, 1);
+    constexpr bool kHasSecond = Config::kChunks > 1 + kConsumers;
+    if constexpr (kHasSecond) step_.issue_query_gradient(second, 1 + kConsumers);
+    wgmma::wait<kHasSecond>(key_gradient_.values, score_gradients.words);
+    step_.release_queries();
     if constexpr (kHasSecond) {
       wgmma::wait<0>(second.values);
-      step_.stage_query_gradient(second, kFirst + kConsumers);
+      step_.stage_query_gradient(second, 1 + kConsumers);
     }
     step_.finish_chunks();
   }

@@ -43,7 +43,6 @@ class PageLoader {
         const BoxOrigin origin = own_box(first_key);
         look_up_boxes(first_key - Block::kRows);
         load_boxes(target, origin, pipeline.acquire(cursor));
-        if (kPrefetches && block > 0) prefetch_boxes(first_key - Block::kRows);
         continue;
       }
       if (has_boxes) look_up_rows(first_key);
@@ -65,8 +64,6 @@ class PageLoader {
  private:
   // Then registers are too few for the pages of two blocks.
   static constexpr bool kIsNarrow = Block::kCount == 1;
-  // A buffer of latents comes free too shortly before it is needed to go to memory.
-  static constexpr bool kPrefetches = Block::kColumns > kMaxHeadSize;
   static constexpr int kLaneKeys = Block::kRows / kWarpThreads;
   static_assert(Block::kRows % kWarpThreads == 0 && Block::kRows % Pages::kLargestBox == 0);
 
@@ -87,11 +84,6 @@ class PageLoader {
   FMHA_DEVICE BoxOrigin own_box(int first_key) const {
     return {pages_.in_all_pools(pool_.index, page_[0]), pages_.slot_of(first_key + box_row()),
             tile_.place.key_head};
-  }
-
-  FMHA_DEVICE void prefetch_boxes(int first_key) const {
-    if (box_row() < Block::kRows) prefetch_panels<Block>(pool_.map, own_box(first_key));
-    __syncwarp();
   }
 
   FMHA_DEVICE void load_boxes(Block& target, BoxOrigin origin, Barrier& full) const {
