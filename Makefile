@@ -10,7 +10,6 @@ KERNELS_FROM ?=
 PYTEST_FLAGS ?=
 # Of the random campaign, with 90 cases each.
 ROUNDS ?= 25
-SANITIZERS ?= memcheck racecheck initcheck
 SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts or bad_offsets or bad_metadata
 # How many processes share those tests.
 SHARES ?= 8
@@ -36,7 +35,7 @@ campaign: build
 	  $(if $(CUDA_EXTRA),-m gpu,-k cpu-handlers) $(PYTEST_FLAGS)
 
 # Only memcheck's reports fail this. docs/development.md explains those of the others.
-sanitize: $(SANITIZERS)
+sanitize: memcheck racecheck initcheck
 
 memcheck: TOOL_FLAGS = --error-exitcode 1
 racecheck: TOOL_FLAGS = --kernel-name kns=fmha

@@ -92,7 +92,7 @@ def cpu_handlers(monkeypatch, emulator):
 
 
 def _implementation(request):
-    if request.param == "cpu-handlers":
+    if request.param.startswith("cpu-handlers"):
         request.getfixturevalue("cpu_handlers")
     return "xla" if request.param == "xla" else "cuda"
 
@@ -103,6 +103,20 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 @pytest.fixture(params=["xla", "cpu-handlers", GPU])
 def implementation(request):
     return _implementation(request)
+
+
+@pytest.fixture(
+    params=[
+        "xla",
+        "cpu-handlers",
+        "cpu-handlers-whole",
+        GPU,
+        pytest.param("cuda-whole", marks=pytest.mark.gpu),
+    ]
+)
+def choices(request):
+    """A small problem gets small tiles or split keys, unless it is reproducible."""
+    return {"implementation": _implementation(request), "reproducible": "whole" in request.param}
 
 
 @pytest.fixture(params=["cpu-handlers", GPU])

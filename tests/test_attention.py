@@ -16,9 +16,13 @@ from tests.reference import Naive, assert_attention
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 
 
-def check(implementation, inputs, **options):
+def check(implementation, inputs, reproducible=False, **options):
     results = dot_product_attention(
-        *inputs, return_lse=True, implementation=implementation, **options
+        *inputs,
+        return_lse=True,
+        implementation=implementation,
+        reproducible=reproducible,
+        **options,
     )
     assert results[0].dtype == inputs[0].dtype
     assert_attention(results, *inputs, **options)
@@ -61,10 +65,9 @@ def test_every_variant(kernels, variant, dtype):
 @pytest.mark.parametrize(
     ("queries", "keys"), [(1, 1023), (63, 64), (65, 127), (129, 65), (257, 257), (1023, 1)]
 )
-def test_lengths_around_tile_edges(implementation, emulator, queries, keys, size):
-    emulator(multiprocessors=1)  # Then it takes the wide tiles, where a GPU takes the small.
+def test_lengths_around_tile_edges(choices, queries, keys, size):
     inputs = attention_inputs((1,), queries, keys, (2, 1), (size, size), spread=3)
-    check(implementation, inputs, is_causal=True, first_query_position=keys - queries)
+    check(inputs=inputs, is_causal=True, first_query_position=keys - queries, **choices)
 
 
 @pytest.mark.parametrize(
@@ -88,10 +91,9 @@ def test_batch_axes(implementation, batch):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_each_option_takes_effect(implementation, emulator, options):
-    emulator(multiprocessors=2)
+def test_each_option_takes_effect(choices, options):
     inputs = attention_inputs((2,), 530, 600, (2, 1), (128, 64), jnp.float16, 3)
-    out, _ = check(implementation, with_dead_data(inputs, np.nan, **options), **options)
+    out, _ = check(inputs=with_dead_data(inputs, np.nan, **options), **choices, **options)
     assert np.abs(np.asarray(out, np.float64) - Naive(*inputs).out).max() > 0.5
 
 
@@ -112,12 +114,11 @@ def test_a_traced_scale_of_any_sign(implementation, size):
 @DTYPES
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("slope", [-2, -0.07, 0.07, 2])
-def test_logits_that_climb_or_fall_along_the_keys(implementation, emulator, dtype, size, slope):
-    emulator(multiprocessors=1)
+def test_logits_that_climb_or_fall_along_the_keys(choices, dtype, size, slope):
     query, key, value = attention_inputs((1,), 130, 900, (1, 1), (size, size), dtype)
     query[..., 0] = np.where(np.arange(130) % 5, 1, -1)[:, None]  # One warp needs both paths.
     key[..., 0] = slope * size**0.5 * np.arange(900)[:, None]
-    check(implementation, (query, key, value))
+    check(inputs=(query, key, value), **choices)
 
 
 @settings(max_examples=20)

@@ -13,8 +13,8 @@ from tests.reference import assert_attention
 
 
 @pytest.fixture
-def attend(implementation):
-    return functools.partial(dot_product_attention, return_lse=True, implementation=implementation)
+def attend(choices):
+    return functools.partial(dot_product_attention, return_lse=True, **choices)
 
 
 @pytest.mark.parametrize("filler", [np.nan, np.inf, 3e4])

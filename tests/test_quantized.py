@@ -116,6 +116,20 @@ def test_logits_that_climb_towards_the_first_key(implementation):
     check(implementation, quantized((query, key, value)))
 
 
+@pytest.mark.parametrize("keys", [3, 6, 1030])
+def test_equal_weights_are_not_rounded(implementation, keys):
+    query, value = np.zeros((2, 1, 128), E4M3), np.ones((keys, 1, 128), E4M3)
+    options = {"reproducible": True, "out_dtype": jnp.float32, "implementation": implementation}
+    np.testing.assert_allclose(dot_product_attention(query, value, value, **options), 1, 1e-3)
+
+
+@pytest.mark.parametrize("scale", [-1e6, 1e20])
+def test_huge_logits(implementation, scale):
+    query, key, value = attention_inputs((), 3, 700, (1, 1), dtype=E4M3)
+    query[:], key[:, :, 0], key[300, :, 0] = np.eye(64)[0], 8, 8 + np.sign(scale)
+    check(implementation, (query, key, value), scale=scale)
+
+
 @pytest.mark.parametrize("spread", [0, 1])
 @pytest.mark.parametrize("size", [128, 256])
 def test_long_sums_keep_their_mean(implementation, size, spread, request):

@@ -190,10 +190,12 @@ class OnlineSoftmax {
 
   // Where weights have little room above the peak, a flat row would keep passing it. So the peak
   // becomes the log-sum-exp of the quad's eight maxima, which are given less their largest. That is
-  // still at most the row's `lse`, so a weight that underflows is as small a share of the total.
+  // no more than the row's `lse`, so a weight that underflows is as small a share of the total. The
+  // margin is a whole number of bits, which keeps the largest weight exact.
   FMHA_DEVICE float margin_for(float even, float odd) const {
     const float sum = quad_sum(fast_exp2(even * scale_log2_) + fast_exp2(odd * scale_log2_));
-    return __fdividef(__log2f(fmaxf(sum, 1.f)), scale_log2_);  // NaN, without any key, gives 0.
+    const float bits = rintf(__log2f(fmaxf(sum, 1.f)));  // NaN, without any key, gives 0.
+    return __fdividef(bits, scale_log2_);
   }
 
   template <int kColumns>
