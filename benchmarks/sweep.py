@@ -37,7 +37,7 @@ def shapes() -> Iterator[Attention]:
         workload = Attention(
             name,
             batch,
-            (tokens | 1) + (name == "train/"),  # The peers cannot train at odd lengths.
+            (tokens | 1) + (name == "train/"),  # cuDNN cannot train at odd lengths.
             (group * key_heads, key_heads),
             (size, size),
             Target(TARGET),
