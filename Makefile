@@ -24,8 +24,9 @@ CC_FILES = $(shell find cc tests/cc -name '*.h' -o -name '*.cc' -o -name '*.cu' 
 
 .PHONY: demo test campaign sanitize memcheck racecheck initcheck build benchmark lint format clean
 
+# The tests need JAX's CUDA plugin, which prints a traceback where it finds no GPU.
 demo: build
-	$(BIN)/python examples/prefill.py
+	$(if $(CUDA_EXTRA),,JAX_PLATFORMS=cpu) $(BIN)/python examples/prefill.py
 
 test: build
 	$(PYTEST) $(PYTEST_FLAGS)

@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")  # PyTorch needs 
 import jax
 from tqdm import tqdm
 
+from benchmarks import timing
 from benchmarks.report import Run, write_docs
 from benchmarks.table import WORKLOADS
 
@@ -30,8 +31,7 @@ def measure(pattern: str, save: Path | None) -> Run:
     workloads = [workload for workload in WORKLOADS if re.search(pattern, workload.name)]
     if not workloads:
         sys.exit(f"No workload matches {pattern!r}.")
-    if jax.default_backend() != "gpu":
-        sys.exit("The benchmark needs a GPU, and JAX has found none.")
+    timing.require_gpu()
     run = Run(jax.devices()[0].device_kind, installed_versions(), {})
     for workload in (progress := tqdm(workloads, leave=False, disable=None)):
         progress.set_description(workload.name)

@@ -10,8 +10,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
 
 import jax
 import jax.numpy as jnp
-import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jax_fmha
 from benchmarks import timing
@@ -23,6 +21,9 @@ MEAN_TARGET, ROW_TARGET = 1.00, 0.90
 
 
 def flash_attention_2(workload: Attention, inputs: list[jax.Array]) -> timing.Call:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
     tensors = [torch.from_dlpack(each).transpose(1, 2) for each in jax.block_until_ready(inputs)]
     leaves = [each.requires_grad_(workload.trains) for each in tensors[:3]]
 
@@ -56,6 +57,7 @@ def ratio(workload: Attention) -> float:
 
 
 def main() -> None:
+    timing.require_gpu()
     print(f"|Workload|{OURS}|FA2|Ratio|\n|---|---:|---:|---:|")
     ratios = [
         ratio(each)

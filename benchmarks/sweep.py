@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("first", type=int, nargs="?", default=0)
     parser.add_argument("end", type=int, nargs="?", default=COUNT)
     arguments = parser.parse_args()
+    timing.require_gpu()
     print(f"|Index|Pass|Shape|{OURS}|Best peer|Ratio|\n|---:|---|---|---:|---:|---:|")
     ratios = []
     for index, workload in itertools.islice(enumerate(shapes()), arguments.first, arguments.end):

@@ -1,6 +1,7 @@
 """Times calls as the sum of their kernels' durations, as CUPTI reports them."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,11 @@ BURST_SECONDS = 0.006
 FEWEST_CALLS, MOST_CALLS = 3, 15
 
 Call = Callable[[], Any]
+
+
+def require_gpu() -> None:
+    if jax.default_backend() != "gpu":
+        sys.exit("The benchmark needs a GPU, and JAX has found none.")
 
 
 def kernel_seconds(call: Call, count: int = 1) -> list[float]:

@@ -68,6 +68,7 @@ def report_host_times() -> None:
 
 
 def main() -> None:
+    timing.require_gpu()
     report_host_times()
     for workload in WORKLOADS:
         if workload.name in HEADLINES and isinstance(workload, Attention):

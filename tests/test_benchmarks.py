@@ -50,6 +50,7 @@ def without_a_gpu(cpu_handlers, emulator, monkeypatch):
     monkeypatch.setattr(workload, "_noise", lambda: jnp.asarray(normal(2**20)))
     monkeypatch.setattr(workload, "SEED_DISTANCE", 2**17 + 1)
     monkeypatch.setattr(attention.Attention, "cudnn", stand_in)
+    monkeypatch.setattr(timing, "require_gpu", lambda: None)
     monkeypatch.setattr(timing, "median_seconds", lambda calls, **_: dict.fromkeys(calls, 1e-6))
     monkeypatch.setattr(ceilings, "measure", lambda name: {name: 1000.0})
 

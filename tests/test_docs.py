@@ -1,23 +1,64 @@
 """The docs' code runs, and their pictures are the library's own output."""
 
+import inspect
 import re
 
+import jax.numpy as jnp
 import pytest
 
+import jax_fmha
 from docs import draw_masks
 from tests.programs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    f"{page.name}:{index}": block
-    for page in PAGES
-    for index, block in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
-}
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+def blocks(language):
+    return {
+        f"{page.name}:{index}": block
+        for page in PAGES
+        for index, block in enumerate(
+            re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+        )
+    }
+
+
+@pytest.mark.parametrize("name", blocks("python"))
 def test_code_blocks(name):
-    exec(compile(BLOCKS[name], name, "exec"), {"__name__": "__main__"})
+    exec(compile(blocks("python")[name], name, "exec"), {"__name__": "__main__"})
+
+
+def test_no_other_language_escapes_the_checks():
+    """`.ci/run_shell_blocks.py` runs those in sh."""
+    checked = sum(len(blocks(language)) for language in ("python", "sh", "cpp", "text"))
+    assert sum(page.read_text().count("```") for page in PAGES) == 2 * checked
+
+
+def test_quoted_cpp_is_in_the_source():
+    source = "".join(path.read_text() for path in (ROOT / "tests" / "cc").rglob("*.cc"))
+    assert all(block.strip() in source for block in blocks("cpp").values())
+
+
+def test_signatures_are_the_functions_own():
+    text = re.sub(r"#.*", "", "".join(blocks("text").values()))
+    names = set(jax_fmha.__all__)
+    found = [each for each in re.findall(r"(\w+)\(([^()]*)\)", text) if each[0] in names]
+    assert len(found) > 15
+    for name, parameters in found:
+        shown = inspect.signature(eval(f"lambda {' '.join(parameters.split())}: 0", {"jnp": jnp}))
+        real = inspect.signature(getattr(jax_fmha, name)).parameters.values()
+        real = [each.replace(annotation=each.empty) for each in real]
+        if "options" in shown.parameters:
+            real = [
+                each
+                for each in real
+                if each.name in shown.parameters or each.kind < each.KEYWORD_ONLY
+            ]
+        assert inspect.Signature(
+            each for each in real if each.name != "options"
+        ) == inspect.Signature(
+            each for each in shown.parameters.values() if each.name != "options"
+        ), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
