@@ -50,9 +50,9 @@ struct PortableBackwardVariant {
   int residents;
   Scores scores;
 
-  bool takes(const ForwardProblem& problem, bool for_slopes = false) const {
+  bool takes(const ForwardProblem& problem) const {
     return larger(problem.head_size, problem.value_size) <= size &&
-           for_slopes == (role == Role::kSlopes) && serves(scores, problem.options.kind());
+           serves(scores, problem.options.kind());
   }
 };
 
