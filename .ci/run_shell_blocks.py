@@ -51,7 +51,7 @@ def main(scratch: Path) -> None:
         elif command == "python -m jax_fmha":
             run(command, clone, prints="sm90_forward: d64\n", PATH=path)
         elif "benchmark" in command:
-            # tests/test_benchmarks.py runs what lies behind this refusal, on the emulator.
+            # tests/test_benchmarks.py emulates the rest, but for `portable`, which needs PyTorch.
             run(command, prints="needs a GPU", fails=True)
         elif command.startswith("ncu "):
             run(command[command.index(".venv/") :])  # What it profiles.
