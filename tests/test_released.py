@@ -25,20 +25,23 @@ def program(query, key, value, lengths):
     common = {"is_causal": True, "implementation": "cuda"}
     tokens = jnp.arange(144)
 
-    def train(query, key, value, bias):
+    def train(query, key, value, bias, slopes):
         return jax_fmha.dot_product_attention(
             *(query, key, value, bias, (tokens[:, None] + tokens) % 7 > 0),
             key_value_seq_lengths=lengths,
             segment_ids=jnp.stack([tokens // 100] * 2),
             logits_soft_cap=9.0,
-            alibi_slopes=jax_fmha.alibi_slopes(4),
+            alibi_slopes=slopes,
             sinks=jnp.ones(4),
             dropout_rate=0.1,
             dropout_rng=jax.random.key(0),
             **common,
         )
 
-    out, pull_back = jax.vjp(train, query, key, value, jnp.sin(tokens)[None].astype(query.dtype))
+    learned = (
+        each.astype(query.dtype) for each in (jnp.sin(tokens)[None], jax_fmha.alibi_slopes(4))
+    )
+    out, pull_back = jax.vjp(train, query, key, value, *learned)
     pools = [each.reshape(18, 16, 2, 64) for each in (key, value)]
     table = jnp.arange(18).reshape(2, 9)
     states = [

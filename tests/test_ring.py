@@ -111,7 +111,8 @@ def test_beside_an_axis_that_is_not_manual(on_cpu_devices, types):
         return (out, lse) if types[0] == AUTO else jax.sharding.reshard((out, lse), P())
 
     with use_mesh(types):
-        check(on_cpu_devices, inputs, function=by_batch, is_causal=True, sinks=EVERYTHING["sinks"])
+        options = {name: EVERYTHING[name] for name in ("is_causal", "alibi_slopes", "sinks")}
+        check(on_cpu_devices, inputs, function=by_batch, **options)
 
 
 def test_the_gradient_of_a_traced_scale_alone(on_cpu_devices):

@@ -9,9 +9,10 @@ import pytest
 
 from jax_fmha import alibi_slopes, dot_product_attention, merge_states
 from tests import dropout_reference
+from tests.forms import ring_under_vmap, whole_ring
 from tests.inputs import attention_inputs, cotangents_for, normal
 from tests.options import both_passes, check, random_mask
-from tests.reference import assert_attention, assert_gradients
+from tests.reference import Naive, assert_attention, assert_gradients
 
 SLOPES, SINKS = np.float32([0.5, 0.01, 0, -0.02]), np.float32([3, -2, 8, 0])
 DROPOUT = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(5)}
@@ -90,6 +91,20 @@ def test_the_lowest_finite_bias(implementation, dtype):
     assert all(np.isfinite(each).all() for each in jax.tree.leaves(gradients))
 
 
+def test_the_lowest_finite_bias_multiplies_the_slopes_gradient_only_by_the_keys(implementation):
+    inputs, bias = attention_inputs((), 1, 300), np.full((1, 300), np.finfo(np.float32).min)
+    out_gradient, lse_gradient = cotangents_for(*inputs)
+    *_, learned = both_passes(
+        dot_product_attention,
+        inputs,
+        (np.zeros_like(out_gradient), np.ones_like(lse_gradient)),
+        bias=bias,
+        alibi_slopes=SLOPES,
+        implementation=implementation,
+    )
+    assert (np.abs(learned["alibi_slopes"]) <= 1.01 * np.arange(300).sum()).all()
+
+
 def test_a_shared_bias_has_a_reproducible_gradient(kernels):
     inputs, bias = attention_inputs((5,), 130, 260), normal((130, 260), np.float32)
     first, second = (check(kernels, inputs, True, bias=bias, alibi_slopes=SLOPES) for _ in range(2))
@@ -100,6 +115,39 @@ def test_dropout_on_a_lone_key_leaves_its_score_no_gradient(implementation):
     inputs = attention_inputs((2,), 300, 40, (1, 1), (128, 128), jnp.float16)
     options = {"dropout_rate": 0.6, "dropout_rng": jax.random.key(0)}
     check(implementation, inputs, key_value_seq_lengths=[1, 35], **options)
+
+
+def test_dropout_on_a_dominant_key_far_from_the_first_block(implementation):
+    """The naive formula rounds its weight to one, and so gives its score no gradient."""
+    query, key, value = attention_inputs((8,), 1, 300, (1, 1))
+    query[...], key[..., 0] = np.arange(64) == 0, -10
+    key[:, 5, 0, 0], key[:, 256:, 0, 0] = np.linspace(9, 10.3, 8), [0] + [-10] * 43
+    check(
+        implementation, (query, key, (value * 32).astype(value.dtype)), True, scale=1.0, **DROPOUT
+    )
+
+
+FAR = {"alibi_slopes": SLOPES / 8, "first_query_position": [900, -9]}
+SLOPE_CASES = {
+    "far keys": (dot_product_attention, FAR),
+    "other options": (
+        dot_product_attention,
+        {**FAR, **DROPOUT, "sinks": SINKS - 9, "is_causal": True, "query_seq_lengths": [70, 99]},
+    ),
+    "a ring": (
+        whole_ring(functools.partial(ring_under_vmap, shards=2), 2, "contiguous"),
+        {"alibi_slopes": SLOPES, "sinks": SINKS},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SLOPE_CASES)
+def test_the_slopes_gradient_does_not_show_the_inputs_rounding_step(implementation, name):
+    function, options = SLOPE_CASES[name]
+    inputs = attention_inputs((2,), 100, 200, spread=2)
+    *_, learned = check(implementation, inputs, function=function, **options)
+    exact = Naive(*inputs, **options).gradients(*cotangents_for(*inputs))[5]
+    np.testing.assert_allclose(learned["alibi_slopes"], exact, atol=2e-5 * np.abs(exact).max())
 
 
 def test_a_traced_scale_under_a_cap(implementation):

@@ -36,12 +36,6 @@ FMHA_DEVICE float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
-FMHA_DEVICE float warp_sum(float value) {
-#pragma unroll
-  for (int bit = 1; bit < kWarpThreads; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
-  return value;
-}
-
 // For shared memory. One thread would take a register for each word.
 template <class T>
 FMHA_DEVICE void copy_with_warp(T& target, const T& source) {

@@ -54,8 +54,8 @@ struct BackwardScratch {
   }
 };
 
-// Which gradients of its keys a kernel, or a part of one, keeps.
-enum class Role { kBoth, kValues, kKeys };
+// Which gradients of its keys a kernel, or a part of one, keeps. One for the slopes keeps neither.
+enum class Role { kBoth, kValues, kKeys, kSlopes };
 
 // Its rows are keys. It has one column if the bias is the same for all queries, or else whole
 // groups in the order of `statistic_index`, so that a lane adds to four sums at once.
@@ -68,9 +68,15 @@ struct BiasGradient {
   AxisMap sharers;  // Numbers the key heads, counted through the batch, that add to the same sums.
 };
 
-struct BackwardProblem {
-  static constexpr int kSlopeKeys = 16;
+// A query row's sums over its keys, of weights that are not rounded. The last two let the caller
+// take the rounding of the output out of the first.
+struct SlopeTerms {
+  float of_slope;   // The gradient.
+  float of_logits;  // Their gradients.
+  float distance;   // Each times its weight.
+};
 
+struct BackwardProblem {
   ForwardProblem forward;     // Its results are inputs here.
   const void* out_gradient;   // Like `out`, in the inputs' type.
   const float* lse_gradient;  // Like `lse`. Null if it is zero.
@@ -82,13 +88,10 @@ struct BackwardProblem {
   void* key_gradient;    // [batch, keys, key heads, splits, head size]
   void* value_gradient;  // [batch, keys, key heads, splits, value size], in the type of the keys'.
   BiasGradient bias_gradient;
-  float*
-      slope_gradient;  // [batch, slope_rows(), query heads], or null. Each row is a warp's share.
+  SlopeTerms* slope_terms;  // Like `lse`, or null.
   BackwardScratch scratch;
   RowRanges ranges;    // For a ragged batch without a table of rows.
   BlockSights sights;  // With a table of rows.
-
-  FMHA_HOST_DEVICE int slope_rows() const { return divide_rounding_up(forward.keys, kSlopeKeys); }
 
   // With `ranges`, this only bounds the live rows.
   FMHA_HOST_DEVICE Visibility visibility(int element) const {

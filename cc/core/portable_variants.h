@@ -50,9 +50,9 @@ struct PortableBackwardVariant {
   int residents;
   Scores scores;
 
-  bool takes(const ForwardProblem& problem) const {
+  bool takes(const ForwardProblem& problem, bool for_slopes = false) const {
     return larger(problem.head_size, problem.value_size) <= size &&
-           serves(scores, problem.options.kind());
+           for_slopes == (role == Role::kSlopes) && serves(scores, problem.options.kind());
   }
 };
 

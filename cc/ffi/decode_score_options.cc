@@ -146,11 +146,11 @@ void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* prob
     gradient.shape = decode_pair_shape(call, axes, buffer, &gradient.sharers);
   }
   if (call.attribute<bool>("has_slope_gradient")) {
-    const Buffer buffer = call.next_result("slope_gradient");
-    call.require(forward.options.slopes != nullptr, "slope_gradient needs slopes");
+    const Buffer buffer = call.next_result("slope_terms");
+    call.require(forward.options.slopes != nullptr, "slope_terms need slopes");
     call.require_layout(buffer, ffi::F32,
-                        joined(axes.split, {axes.shared, problem->slope_rows(), axes.group_heads}));
-    problem->slope_gradient = static_cast<float*>(buffer.data);
+                        joined(axes.of_rows(), {sizeof(SlopeTerms) / sizeof(float)}));
+    problem->slope_terms = static_cast<SlopeTerms*>(buffer.data);
   }
 }
 

@@ -44,18 +44,21 @@ Status prepare_rows(const BackwardProblem& problem, int block_queries, int tile_
   return launch(prepare::block_sights_image(), sights.blocks(), &sights, stream);
 }
 
+Status prepare_bands(const prepare::BandParameters& bands, int tile_keys, const Device& device,
+                     cudaStream_t stream) {
+  FMHA_RETURN_IF_FAILED(
+      prepare_rows(bands.problem, bands.block_bands * kChunkSide, tile_keys, device, stream));
+  return launch(prepare::statistics_image(bands.problem.forward), bands.blocks(), &bands, stream);
+}
+
 // Runs `attend` between the kernels that every backward pass needs.
 template <class Attend>
 Status launch_between_bands(const prepare::BandParameters& bands, int tile_keys,
                             const Device& device, cudaStream_t stream, Attend attend) {
   const BackwardProblem& problem = bands.problem;
   const ForwardProblem& forward = problem.forward;
-  const int64_t slope_sums = int64_t{forward.batch} * problem.slope_rows() * forward.query_heads;
-  FMHA_RETURN_IF_FAILED(clear(problem.slope_gradient, slope_sums, stream));
   FMHA_RETURN_IF_FAILED(clear(problem.bias_gradient.values, problem.bias_gradient.count, stream));
-  FMHA_RETURN_IF_FAILED(
-      prepare_rows(problem, bands.block_bands * kChunkSide, tile_keys, device, stream));
-  FMHA_RETURN_IF_FAILED(launch(prepare::statistics_image(forward), bands.blocks(), &bands, stream));
+  FMHA_RETURN_IF_FAILED(prepare_bands(bands, tile_keys, device, stream));
   FMHA_RETURN_IF_FAILED(attend());
   return launch(prepare::query_gradient_image(forward),
                 bands.blocks() * problem.scratch.band_chunks, &bands, stream);
@@ -77,6 +80,15 @@ Status launch_on_hopper(const BackwardProblem& problem, const Device& device, cu
                               [&] { return launch(kernel->image, blocks, &parameters, stream); });
 }
 
+Status launch_tiles(const portable_backward::Instance& kernel, const BackwardProblem& problem,
+                    const Device& device, cudaStream_t stream) {
+  const int residents = device.residents(kernel.image, kernel.variant->residents);
+  const portable_backward::Parameters parameters = {
+      problem, BackwardSchedule::of(problem, PortableBackwardVariant::kTileKeys, residents)};
+  return launch(kernel.image, smaller(parameters.schedule.order.tile_count(), residents),
+                &parameters, stream);
+}
+
 Status launch_portable(const BackwardProblem& problem, const Device& device, cudaStream_t stream) {
   using Variant = PortableBackwardVariant;
   const auto& instances = portable_backward::instances(problem.forward.input_type);
@@ -87,26 +99,37 @@ Status launch_portable(const BackwardProblem& problem, const Device& device, cud
                         last->variant->scores == first->variant->scores;
   if (!is_whole) return not_built("portable backward", problem.forward);
 
-  const auto run = [&](const portable_backward::Instance& kernel, const BackwardProblem& own) {
-    const int residents = device.residents(kernel.image, kernel.variant->residents);
-    const portable_backward::Parameters parameters = {
-        own, BackwardSchedule::of(own, Variant::kTileKeys, residents)};
-    return launch(kernel.image, smaller(parameters.schedule.order.tile_count(), residents),
-                  &parameters, stream);
-  };
   const prepare::BandParameters bands(problem, Variant::kBlockQueries, first->variant->scores,
                                       true);
   return launch_between_bands(bands, Variant::kTileKeys, device, stream, [&] {
     if (first != last) {
       BackwardProblem for_values = problem;
       for_values.bias_gradient.values = nullptr;  // Or it would take the other kernel's turns.
-      FMHA_RETURN_IF_FAILED(run(*first, for_values));
+      FMHA_RETURN_IF_FAILED(launch_tiles(*first, for_values, device, stream));
       FMHA_RETURN_IF_FAILED(clear(problem.scratch.tiles_taken, 1, stream));
     }
     const int64_t sums = int64_t{bands.blocks()} * problem.scratch.band_chunks * kChunkElements;
     FMHA_RETURN_IF_FAILED(clear(problem.scratch.sums, sums, stream));
-    return run(*last, problem);
+    return launch_tiles(*last, problem, device, stream);
   });
+}
+
+// A pass of its own, since the others have no registers for weights that are not rounded.
+Status launch_for_slopes(BackwardProblem problem, const Device& device, cudaStream_t stream) {
+  using Variant = PortableBackwardVariant;
+  const ForwardProblem& forward = problem.forward;
+  const auto* kernel =
+      first_that_takes(portable_backward::instances(forward.input_type), forward, true);
+  if (!kernel) return not_built("portable backward", forward);
+  problem.bias_gradient.values = nullptr;  // It has no turns to take at those.
+
+  const int64_t rows = int64_t{forward.batch} * forward.queries * forward.query_heads;
+  FMHA_RETURN_IF_FAILED(
+      clear(problem.slope_terms, rows * sizeof(SlopeTerms) / sizeof(float), stream));
+  const prepare::BandParameters bands(problem, Variant::kBlockQueries, kernel->variant->scores,
+                                      true);
+  FMHA_RETURN_IF_FAILED(prepare_bands(bands, Variant::kTileKeys, device, stream));
+  return launch_tiles(*kernel, problem, device, stream);
 }
 
 }  // namespace
@@ -114,6 +137,7 @@ Status launch_portable(const BackwardProblem& problem, const Device& device, cud
 Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
+  if (problem.slope_terms) FMHA_RETURN_IF_FAILED(launch_for_slopes(problem, device, stream));
   return (device.uses_hopper_kernels ? launch_on_hopper : launch_portable)(problem, device, stream);
 }
 

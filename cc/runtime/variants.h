@@ -17,11 +17,11 @@ std::vector<std::string> variant_names(const std::vector<Instance>& instances) {
 }
 
 // Null if there is none.
-template <class Instance>
+template <class Instance, class... Details>
 const Instance* first_that_takes(const std::vector<Instance>& instances,
-                                 const ForwardProblem& problem) {
+                                 const ForwardProblem& problem, Details... details) {
   for (const Instance& instance : instances) {
-    if (instance.variant->takes(problem)) return &instance;
+    if (instance.variant->takes(problem, details...)) return &instance;
   }
   return nullptr;
 }

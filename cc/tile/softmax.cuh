@@ -27,9 +27,12 @@ struct RowSummaries {
   }
 };
 
+// It fits float16.
+inline constexpr int kWidestWeight = 32768;
+
 // With `kHasBias` a score may be any float: models hide keys with the lowest one. A peak's weight
 // is 2^kGain, for types that have little range below one.
-template <bool kHasBias, int kGain = 0>
+template <bool kHasBias, int kGain = 0, int kLargestWeight = kWidestWeight>
 class OnlineSoftmax {
  public:
   // The scale must be positive.
@@ -50,7 +53,7 @@ class OnlineSoftmax {
   }
 
   // A block weighed against the peaks as they are. If that fails for any lane, the block must go
-  // through `update`.
+  // through `update`. The tests are on sums, which bound their terms.
   struct Attempt {
     float sums[kLaneRows];
     bool fails;
@@ -161,8 +164,7 @@ class OnlineSoftmax {
  private:
   // Finite, so that differences of peaks are never inf - inf.
   static constexpr float kNoPeak = -FLT_MAX;
-  // The first fits float16. The tests are on sums, which bound their terms.
-  static constexpr float kLargestWeight = 32768.f, kLargestE4m3 = 448.f;
+  static constexpr float kLargestE4m3 = 448.f;
   // score * scale - shift is one instruction, but the shift is a rounded peak * scale. Beyond this
   // size the rounding shows in the exponent, and the peak is subtracted from the score instead.
   static constexpr float kLargestShift = 65536.f;

@@ -74,9 +74,9 @@ def _jvp(
     given = call.tree.unflatten(map(unless_zero, tangents))._asdict()
     moving = {name: given[name] for name in DIFFERENTIABLE if given[name] is not None}
     options = call.options
-    if options.dropout is not None or "slopes" in moving:
+    if options.dropout is not None:
         # The backward pass subtracts out . out_gradient from terms that it should cancel. Dropout's
-        # factor makes even a lone value round, and distances magnify what is left over.
+        # factor makes even a lone value round.
         options = dataclasses.replace(options, out_dtype=working_dtype(options.out_dtype))
     results = forward.primitive.bind(*primals, call=dataclasses.replace(call, options=options))
     out, lse = (checkpoint_name(result, RESIDUAL_NAME) for result in results)

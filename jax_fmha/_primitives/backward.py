@@ -9,12 +9,17 @@ import jax.numpy as jnp
 from jax_fmha._primitives import attention_call
 from jax_fmha._primitives.backward_call import Cotangents, Request, call_backward
 from jax_fmha._primitives.operation import Operation
+from jax_fmha._primitives.row_gradients import (
+    gradient_of_row_bias,
+    matters,
+    sink_terms,
+    slope_correction,
+)
 from jax_fmha._primitives.sharding import ResultType
-from jax_fmha._problem import working_dtype
+from jax_fmha._problem import Options, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.states import share_of
-from jax_fmha._xla.visibility import indices
 
 
 class Backward(Operation[Cotangents, Request]):
@@ -29,7 +34,8 @@ class Backward(Operation[Cotangents, Request]):
                 return ResultType(shape, dtype, options.bias_summed_axes)
             return ResultType(shape, array.dtype)
 
-        return list(map(result_type, options.names))
+        of_rows = ResultType(operands.lse.shape[-2:], jnp.dtype(jnp.float32))
+        return [*map(result_type, options.names), *(of_rows for _ in options.row_sums)]
 
     def obstacle(self, operands: Cotangents, options: Request) -> str | None:
         return attention_call.obstacle(operands.inputs, options.options)
@@ -53,12 +59,16 @@ class Backward(Operation[Cotangents, Request]):
         # Differentiating by what is added gives each gradient its own shape, not the input's.
         zeros = [
             jnp.zeros(result.along_batch(batch_shape, 1) + result.shape, result.dtype)
-            for result in self.result_types(operands, options)
+            for result in self.result_types(operands, options)[: len(options.names)]
         ]
         _, pull_back = jax.vjp(attend, *vary_together(*zeros, inputs.query)[:-1])
         lse_gradient = operands.lse_gradient
         lse_gradient = jnp.zeros_like(operands.lse) if lse_gradient is None else lse_gradient
-        return pull_back((spanning(operands.out_gradient.astype(dtype)), spanning(lse_gradient)))
+        gradients = pull_back(
+            (spanning(operands.out_gradient.astype(dtype)), spanning(lse_gradient))
+        )
+        row_sums = _row_sums(operands, own_options) if options.row_sums else []
+        return [*gradients, *(spanning(each.astype(jnp.float32)) for each in row_sums)]
 
     def with_kernels(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         inputs = operands.inputs
@@ -74,11 +84,15 @@ class Backward(Operation[Cotangents, Request]):
             terms = jnp.where(query == 0, 0, query * inputs.query.astype(query.dtype))
             gradients["scale"] = terms.sum((-3, -2, -1))
             gradients["query"] = query * inputs.scale[..., None, None, None]
+        if "slopes" in options.names and not options.is_part:
+            gradients["slopes"] += slope_correction(operands, gradients)
         if "sinks" in options.names:
             gradients["sinks"] = sink_terms(operands).sum(-2)
         if "bias" in options.names and "bias" not in gradients:
-            gradients["bias"] = _gradient_of_row_bias(operands, options)
-        types = zip(options.names, self.result_types(operands, options), strict=True)
+            gradients["bias"] = gradient_of_row_bias(operands, options)
+        types = zip(
+            options.names + options.row_sums, self.result_types(operands, options), strict=True
+        )
         return [gradients[name].astype(result.dtype) for name, result in types]
 
 
@@ -88,7 +102,7 @@ def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Arra
     sizes = jnp.abs(out_gradient).max(-1, initial=0)
     if operands.lse_gradient is not None:
         sizes = jnp.maximum(sizes, jnp.abs(operands.lse_gradient))
-    largest = jnp.where(_matters(operands), sizes, 0).max((-2, -1))
+    largest = jnp.where(matters(operands), sizes, 0).max((-2, -1))
     largest = largest.max(request.bias_summed_axes, keepdims=True)
     factor = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(largest)[1], -120, 120))
 
@@ -100,39 +114,26 @@ def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Arra
     )
     operands = operands._replace(out_gradient=out_gradient, lse_gradient=lse_gradient)
     gradients = call_backward(operands, request, wide=True)
-    return {name: gradient * spread(gradient) for name, gradient in gradients.items()}
+    return {
+        name: each if name == "distances" else each * spread(each)
+        for name, each in gradients.items()
+    }
 
 
-def _matters(operands: Cotangents) -> jax.Array:
-    """`bool[*b, T, G]`: the rows whose cotangents count."""
-    matters, lengths = operands.lse != -jnp.inf, operands.inputs.query_lengths
-    if lengths is None:
-        return matters
-    return matters & (indices(matters.shape[-2], lengths.ndim + 1) < lengths[..., None])[..., None]
-
-
-def _lse_gradient(operands: Cotangents) -> jax.Array | float:
-    return 0.0 if operands.lse_gradient is None else operands.lse_gradient
-
-
-def sink_terms(operands: Cotangents) -> jax.Array:
-    """Each row's gradient of its sink, which is a key like any other but for its value of zero."""
-    assert operands.inputs.sinks is not None
-    out, out_gradient = (each.astype(jnp.float32) for each in (operands.out, operands.out_gradient))
-    delta = jnp.where(out == 0, 0, out * out_gradient).sum(-1) - _lse_gradient(operands)
-    weights = jnp.exp(operands.inputs.sinks[..., None, :] - operands.lse)
-    return jnp.where(_matters(operands), -weights * delta, 0)
-
-
-def _gradient_of_row_bias(operands: Cotangents, request: Request) -> jax.Array:
-    """A bias that is the same for all keys. With the sink's, a row's gradients add up to lse's."""
-    assert operands.inputs.bias is not None
-    rows = jnp.where(_matters(operands), _lse_gradient(operands), 0)
-    if operands.inputs.sinks is not None:
-        rows -= sink_terms(operands)
-    shape = request.bias_gradient_shape(operands)
-    gradient = jnp.broadcast_to(rows, operands.batch_shape + rows.shape[-2:]).mT[..., None]
-    return gradient.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+def _row_sums(operands: Cotangents, options: Options) -> list[jax.Array]:
+    """A part's `ROW_SUMS`, in plain JAX."""
+    inputs = operands.inputs
+    assert inputs.slopes is not None
+    (out, lse), (_, lse_change) = jax.jvp(
+        lambda slopes: attention(inputs._replace(slopes=slopes), options),
+        (inputs.slopes,),
+        (jnp.ones_like(inputs.slopes),),
+    )
+    difference, share = share_of((out, lse), (operands.out, operands.lse))
+    logit_sums = (difference * operands.out_gradient.astype(out.dtype)).sum(-1)
+    if operands.lse_gradient is not None:
+        logit_sums += share * operands.lse_gradient
+    return [logit_sums, -share * lse_change]
 
 
 backward = Backward("backward")

@@ -16,9 +16,11 @@ from jax_fmha._primitives.custom_call import Result, custom_call
 from jax_fmha._problem import Inputs, Options
 
 _TILE_KEYS = 128
-_WARP_KEYS = 16
 _BIAS_GROUP = 16
 _ENOUGH_TILES = 512  # A few waves on any GPU. The real one may be unknown until the program runs.
+
+ROW_SUMS = ("logit_sums", "distances")
+"""What corrects the slopes' gradient: `SlopeTerms` in cc/core/backward_problem.h."""
 
 
 class Cotangents(NamedTuple):
@@ -42,6 +44,11 @@ class Request:
     names: tuple[str, ...]  # Fields of `Inputs`.
     bias_summed_axes: tuple[int, ...]  # Batch axes, counted from the last.
     is_part: bool = False  # Then `out` and `lse` are of more keys than the inputs hold.
+
+    @property
+    def row_sums(self) -> tuple[str, ...]:
+        """Further results. The slopes' correction needs those of all parts."""
+        return ROW_SUMS if self.is_part and "slopes" in self.names else ()
 
     def bias_gradient_shape(self, operands: Cotangents) -> tuple[int, ...]:
         assert operands.inputs.bias is not None
@@ -75,7 +82,7 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
         columns = 1 if shape[-2] == 1 else queries + -queries % _BIAS_GROUP
         results["bias"] = arrangement.pairs_result((*shape[:-2], keys, columns), jnp.float32)
     if "slopes" in request.names:
-        results["slopes"] = arrangement.result((-(-keys // _WARP_KEYS), group_heads), jnp.float32)
+        results["slopes"] = arrangement.result((queries, group_heads, 3), jnp.float32)
 
     out = operands.out if operands.out.dtype == dtype else operands.out.astype(jnp.float32)
     out_gradient = operands.out_gradient.astype(dtype)
@@ -103,7 +110,9 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
     if "bias" in named:
         gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]))[..., :queries].mT
     if "slopes" in named:
-        gradients["slopes"] = arrangement.restore(named["slopes"]).sum(-2)
+        terms, *sums = jnp.unstack(arrangement.restore(named["slopes"]), axis=-1)
+        gradients |= dict(zip(ROW_SUMS, sums, strict=True))
+        gradients["slopes"] = jnp.where(gradients["distances"] == 0, 0, terms).sum(-2)
     return gradients
 
 

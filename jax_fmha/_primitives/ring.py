@@ -19,10 +19,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
 from jax_fmha._primitives.attention_derivatives import DIFFERENTIABLE, RESIDUAL_NAME, summed_to
-from jax_fmha._primitives.backward import backward, sink_terms
+from jax_fmha._primitives.backward import backward
 from jax_fmha._primitives.backward_call import Cotangents, Request
 from jax_fmha._primitives.forward import forward
 from jax_fmha._primitives.operation import Implementation
+from jax_fmha._primitives.row_gradients import sink_terms, slope_correction
 from jax_fmha._problem import Inputs, Options, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.states import combine_two
@@ -243,7 +244,8 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
     def add_part(sums: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
         operands = Cotangents(own, *_chunk(saved, row))
         results = backward(operands, request, schedule.axis, schedule.implementation)
-        parts, (of_queries, of_keys, others) = dict(zip(names, results, strict=True)), sums
+        parts = dict(zip(names + request.row_sums, results, strict=True))
+        of_queries, of_keys, others = sums
 
         def plus_parts(totals: Arrays) -> Arrays:
             return {
@@ -269,11 +271,15 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
         of_keys = schedule.ring.shifted(of_keys, -schedule.shifts[-1])
         return schedule.join(of_queries | of_keys) | others
 
-    empty = *schedule.cut((zeros("query"), zeros("key", "value"))), zeros("scale", "slopes")
+    of_rows = zeros("query") | dict.fromkeys(request.row_sums, _zeros_like(lse, lse.dtype))
+    empty = *schedule.cut((of_rows, zeros("key", "value"))), zeros("scale", "slopes")
     sums = schedule.ring.with_axis_bound(go_round) if names else {}
+    whole = Cotangents(inputs, out, lse, out_gradient, lse_gradient)
     if "sinks" in wanted:
-        sums["sinks"] = sink_terms(Cotangents(inputs, out, lse, out_gradient, lse_gradient)).sum(-2)
-    gradients = {name: summed_to(sums[name], jax.typeof(getattr(inputs, name))) for name in sums}
+        sums["sinks"] = sink_terms(whole).sum(-2)
+    if "slopes" in wanted:
+        sums["slopes"] += summed_to(slope_correction(whole, sums), jax.typeof(sums["slopes"]))
+    gradients = {name: summed_to(sums[name], jax.typeof(getattr(inputs, name))) for name in wanted}
     return (Inputs(**dict.fromkeys(Inputs._fields) | gradients),)  # type: ignore[arg-type]
 
 

@@ -16,8 +16,10 @@ struct Config {
   static constexpr int kStripColumns = kVariant.strip, kStrips = kSize / kStripColumns;
   static constexpr int kStages = kVariant.stages;
   static constexpr int kResidents = kVariant.residents;
-  static constexpr bool kKeepsValues = kVariant.role != Role::kKeys;
-  static constexpr bool kKeepsKeys = kVariant.role != Role::kValues;
+  static constexpr Role kRole = kVariant.role;
+  static constexpr bool kKeepsValues = kRole == Role::kBoth || kRole == Role::kValues;
+  static constexpr bool kKeepsKeys = kRole == Role::kBoth || kRole == Role::kKeys;
+  static constexpr bool kReadsValues = kRole != Role::kValues;
   static constexpr bool kRemembersVisibleKeys = false;  // No register is left for it.
   static constexpr Scores kScores = kVariant.scores;
   static constexpr bool kHasStretches = kScores != Scores::kPlain;
@@ -42,7 +44,7 @@ struct StepSources {
 template <class Config>
 struct SharedMemory {
   Panels<Config::kTileKeys, Config::kSize> keys;
-  Panels<Config::kTileKeys, Config::kKeepsKeys ? Config::kSize : 8> values;
+  Panels<Config::kTileKeys, Config::kReadsValues ? Config::kSize : 8> values;
   typename Config::Strip strips[Config::kStages];
   // They pass through here because the query gradient needs them transposed, and from all keys.
   Panels<Config::kTileKeys, Config::kBlockQueries> score_gradients;

@@ -4,6 +4,7 @@
 // sums.
 #pragma once
 
+#include "kernels/portable_backward/slopes.cuh"
 #include "kernels/portable_backward/streams.cuh"
 #include "tile/backward/pairs.cuh"
 #include "tile/backward/results.cuh"
@@ -104,7 +105,7 @@ class Worker {
         pairs.drop(kept[0]);
         add_products_across<Element>(value_gradient_[strip], kept, out_gradient);
       }
-      if constexpr (Config::kKeepsKeys) {
+      if constexpr (Config::kReadsValues) {
         add_products_along<Element, Element, kStripColumns>(
             gradients, left_rows(shared_.values, first_row(), strip * kStripPanels), out_gradient);
       }
@@ -116,6 +117,13 @@ class Worker {
         pairs.through_softmax(gradients[0], weights);
       }
       finish_step(tile, stream, gradients[0]);
+    } else if constexpr (Config::kRole == Role::kSlopes) {
+      pairs.back_to_logits(gradients[0], scores[0]);
+      const SlopeSums<Config> sums(shared_, pairs, scores[0], gradients[0]);
+      in_turn(tile, place, [&](int64_t) {
+        __syncthreads();
+        sums.add_to(problem_, tile, place);
+      });
     }
   }
 
@@ -123,20 +131,28 @@ class Worker {
     PackedSquare by_key[1];
     by_key[0].round_from(gradients);
     share(by_key[0]);
-    const BackwardStep& place = stream.step();
+    in_turn(tile, stream.step(), [&](int64_t band) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        add_products_across<Element>(key_gradient_[strip], by_key,
+                                     stream.take(2 * kStrips + strip));
+        if (const int end = (strip + 1) * kStripColumns; end % (2 * kSumColumns) == 0) {
+          add_query_gradient(band, end - 2 * kSumColumns);
+        }
+      }
+    });
+  }
+
+  // Where sums must repeat, tiles add to a band's one after another. All threads must meet in `add`
+  // before the first adds.
+  template <class Add>
+  FMHA_DEVICE void in_turn(const Tile& tile, const BackwardStep& place, Add add) {
     const int64_t band = problem_.band_index(tile.batch, tile.first_head + place.head, place.block);
     const bool in_order = problem_.forward.reproducible;
     if (in_order && anew(threadIdx.x) == 0)
       wait_for_count(problem_.scratch.additions + band, turn_at(tile, place.block));
     __syncwarp();
-
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      add_products_across<Element>(key_gradient_[strip], by_key, stream.take(2 * kStrips + strip));
-      if (const int end = (strip + 1) * kStripColumns; end % (2 * kSumColumns) == 0) {
-        add_query_gradient(band, end - 2 * kSumColumns);
-      }
-    }
+    add(band);
     if (in_order) {
       __threadfence();
       __syncthreads();

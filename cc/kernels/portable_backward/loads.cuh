@@ -39,7 +39,7 @@ FMHA_DEVICE void load_keys_and_values(const ForwardProblem& problem, const Backw
                    tile.visibility.live_keys());
   };
   load(shared.keys, problem.key, problem.key_batch, problem.head_size);
-  if constexpr (Config::kKeepsKeys)
+  if constexpr (Config::kReadsValues)
     load(shared.values, problem.value, problem.value_batch, problem.value_size);
 }
 

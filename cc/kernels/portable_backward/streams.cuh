@@ -134,10 +134,11 @@ class WholeStream : public StepLoader<Config> {
 
  private:
   static constexpr int kOutStage = 2;
-  static_assert(Config::kStages == 3 && Config::kKeepsKeys);
+  static_assert(Config::kStages == 3);
 };
 
 template <class Config>
-using Stream = std::conditional_t<Config::kStrips == 1, WholeStream<Config>, RingStream<Config>>;
+using Stream = std::conditional_t<Config::kStrips == 1 && Config::kKeepsKeys, WholeStream<Config>,
+                                  RingStream<Config>>;
 
 }  // namespace fmha::portable_backward

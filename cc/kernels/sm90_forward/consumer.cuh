@@ -29,6 +29,9 @@ class Consumer {
   // where registers allow.
   static constexpr bool kReadsKeysEarly =
       Config::kHasStretches && Config::kSlabs < 3 && !kIsGeneral;
+  // Under dropout, the backward pass gets the output unrounded. The rounding of a weight that is
+  // nearly all of its row would then be its largest error, so such a weight must be the peak.
+  static constexpr int kLargestWeight = may_have(Scores::kDropout, kScores) ? 64 : kWidestWeight;
   static_assert(!kHasChanges || !Config::kWeighsEarly);
 
   // The steps of the stream.
@@ -236,7 +239,7 @@ class Consumer {
 
   PackedFragment<Element, kBlockKeys> weights_;
   Fragment<Config::kValueSize> out_;
-  OnlineSoftmax<kHasChanges> softmax_;
+  OnlineSoftmax<kHasChanges, 0, kLargestWeight> softmax_;
   BlockOptions<Config> options_;
   RowKeys first_keys_;
 };

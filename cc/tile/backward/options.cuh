@@ -99,17 +99,33 @@ class StepOptions {
     return options_.factor_left(tile_.scale, Config::kScores);
   }
 
-  // Adds the logits' gradient to those of the bias and the slopes, and takes it through the cap.
+  // Adds the logits' gradient to the bias's, and takes it through the cap.
   FMHA_DEVICE void through_changes(StepScores& gradients) {
     if (has(Scores::kBias) && problem_.bias_gradient.values) add_bias_gradient(gradients);
-    if (has(Scores::kSlopes) && problem_.slope_gradient) add_slope_gradient(gradients);
     if (has(Scores::kSoftCap)) through_cap(gradients);
+  }
+
+  template <class Visit>
+  FMHA_DEVICE void for_each_distance(Visit visit) const {
+    const float keys[kLaneRows] = {float(row_in_warp(0)), float(row_in_warp(1))};
+#pragma unroll
+    for (int half = 0; half < kQueries / 32; ++half) {
+      const float own = facts_of(own_token(half)).position - first_key();
+#pragma unroll
+      for (int slot = 0; slot < 8; ++slot) {
+        const float position = __shfl_sync(kAllLanes, own, column_of_slot(slot, quad_lane()));
+#pragma unroll
+        for (int row = 0; row < kLaneRows; ++row) {
+          visit(row, 8 * half + slot, fabsf(position - keys[row]));
+        }
+      }
+    }
   }
 
  private:
   static constexpr int kQueries = Config::kBlockQueries;
   using Bits = PairBits<kQueries>;
-  static_assert(Dropout::kGroupKeys == kWarpRows && BackwardProblem::kSlopeKeys == kWarpRows);
+  static_assert(Dropout::kGroupKeys == kWarpRows);
 
   FMHA_DEVICE bool has(Scores option) const { return options_.has(option, Config::kScores); }
   FMHA_DEVICE int first_token() const { return place_.block * kQueries; }
@@ -202,23 +218,6 @@ class StepOptions {
     __syncwarp();
   }
 
-  template <class Visit>
-  FMHA_DEVICE void for_each_distance(Visit visit) const {
-    const float keys[kLaneRows] = {float(row_in_warp(0)), float(row_in_warp(1))};
-#pragma unroll
-    for (int half = 0; half < kQueries / 32; ++half) {
-      const float own = facts_of(own_token(half)).position - first_key();
-#pragma unroll
-      for (int slot = 0; slot < 8; ++slot) {
-        const float position = __shfl_sync(kAllLanes, own, column_of_slot(slot, quad_lane()));
-#pragma unroll
-        for (int row = 0; row < kLaneRows; ++row) {
-          visit(row, 8 * half + slot, fabsf(position - keys[row]));
-        }
-      }
-    }
-  }
-
   // One lane makes all of a tile's additions to a sum, so they come in a fixed order.
   FMHA_DEVICE void add_bias_gradient(StepScores& gradients) const {
     const PairShape& shape = problem_.bias_gradient.shape;
@@ -245,17 +244,6 @@ class StepOptions {
       }
       __syncwarp();
     }
-  }
-
-  FMHA_DEVICE void add_slope_gradient(StepScores& gradients) const {
-    float sum = 0.f;
-    for_each_distance([&](int row, int slot, float distance) {
-      sum = fmaf(gradients.at(row, slot), -distance, sum);
-    });
-    const int64_t row = int64_t{tile_.batch} * problem_.slope_rows() + first_key() / kWarpRows;
-    float* const heads = problem_.slope_gradient + row * problem_.forward.query_heads;
-    add_if(first_key() < problem_.forward.keys && lane_index() == 0,
-           heads + tile_.first_head + place_.head, warp_sum(sum));
   }
 
   const BackwardProblem& problem_;

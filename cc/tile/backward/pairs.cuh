@@ -77,6 +77,13 @@ class Pairs {
   // The gradient of the dropped weights becomes that of the scaled scores, in place.
   template <class Weights>
   FMHA_DEVICE void through_softmax(StepScores& gradients, Weights& weights) {
+    back_to_logits(gradients, weights);
+    if constexpr (kHasChanges) options_.through_changes(gradients);
+  }
+
+  // The same, as far as the logits.
+  template <class Weights>
+  FMHA_DEVICE void back_to_logits(StepScores& gradients, Weights& weights) {
     const auto subtract_and_weigh = [&](float factor) {
       for_each_slot(&BandStatistics::deltas, [&](int row, int slot, float delta) {
         gradients.at(row, slot) =
@@ -93,7 +100,11 @@ class Pairs {
     } else {
       subtract_and_weigh(1.f);
     }
-    if constexpr (kHasChanges) options_.through_changes(gradients);
+  }
+
+  template <class Visit>
+  FMHA_DEVICE void for_each_distance(Visit visit) const {
+    options_.for_each_distance(visit);
   }
 
  private:

@@ -1,0 +1,55 @@
+"""The gradients that follow from a few numbers for each query row."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_fmha._primitives.backward_call import Cotangents, Request
+from jax_fmha._xla.visibility import indices
+
+_LARGEST_LSE = 1e6  # Beyond it, float32 is too coarse for the weights to add up to one.
+
+
+def matters(operands: Cotangents) -> jax.Array:
+    """`bool[*b, T, G]`: the rows whose cotangents count."""
+    is_seeing, lengths = operands.lse != -jnp.inf, operands.inputs.query_lengths
+    if lengths is None:
+        return is_seeing
+    is_live = indices(is_seeing.shape[-2], lengths.ndim + 1) < lengths[..., None]
+    return is_seeing & is_live[..., None]
+
+
+def sink_terms(operands: Cotangents) -> jax.Array:
+    """Each row's gradient of its sink, which is a key like any other but for its value of zero."""
+    assert operands.inputs.sinks is not None
+    out, out_gradient = (each.astype(jnp.float32) for each in (operands.out, operands.out_gradient))
+    delta = jnp.where(out == 0, 0, out * out_gradient).sum(-1) - _lse_gradient(operands)
+    weights = jnp.exp(operands.inputs.sinks[..., None, :] - operands.lse)
+    return jnp.where(matters(operands), -weights * delta, 0)
+
+
+def gradient_of_row_bias(operands: Cotangents, request: Request) -> jax.Array:
+    """Of a bias that is the same for all keys."""
+    rows, shape = _logit_sums(operands), request.bias_gradient_shape(operands)
+    gradient = jnp.broadcast_to(rows, operands.batch_shape + rows.shape[-2:]).mT[..., None]
+    return gradient.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
+
+
+def slope_correction(operands: Cotangents, row_sums: dict[str, jax.Array]) -> jax.Array:
+    """What the slopes' gradient lacks because the output was rounded.
+
+    That error shifts all the gradients of a row's logits, each by its weight. So it shows in their
+    sum, and the row's mean distance magnifies it.
+    """
+    errors, distances = row_sums["logit_sums"] - _logit_sums(operands), row_sums["distances"]
+    applies = matters(operands) & (distances != 0) & (jnp.abs(operands.lse) < _LARGEST_LSE)
+    return jnp.where(applies, errors * distances, 0).sum(-2)
+
+
+def _logit_sums(operands: Cotangents) -> jax.Array:
+    """With the sink's, the gradients of a row's logits add up to lse's."""
+    rows = jnp.where(matters(operands), _lse_gradient(operands), 0)
+    return rows if operands.inputs.sinks is None else rows - sink_terms(operands)
+
+
+def _lse_gradient(operands: Cotangents) -> jax.Array | float:
+    return 0.0 if operands.lse_gradient is None else operands.lse_gradient
