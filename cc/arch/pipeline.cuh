@@ -106,6 +106,24 @@ class Turns<1> {
   FMHA_DEVICE void pass() const {}
 };
 
+// Stands for __syncthreads() once warp 0 has initialised the barriers. A short call's time is
+// mostly that to its first load, so warp 0 waits for no one, and the first warpgroup for no other.
+template <int kThreads>
+FMHA_DEVICE void start_after_first_warp(int warp) {
+  using cutlass::arch::NamedBarrier;
+  constexpr int kLoaders = 6, kOthers = 7;  // Clear of those that computing warpgroups use.
+  constexpr int kOtherThreads = kThreads - kWarpgroupThreads + kWarpThreads;
+  __syncwarp();
+  if (warp == 0) {
+    NamedBarrier::arrive(kWarpgroupThreads, kLoaders);
+    NamedBarrier::arrive(kOtherThreads, kOthers);
+  } else if (warp < kWarpgroupWarps) {
+    NamedBarrier::sync(kWarpgroupThreads, kLoaders);
+  } else {
+    NamedBarrier::sync(kOtherThreads, kOthers);
+  }
+}
+
 // Needed between ordinary accesses to shared memory and those of TMA or the tensor cores.
 FMHA_DEVICE void fence_for_async_units() { cutlass::arch::fence_view_async_shared(); }
 

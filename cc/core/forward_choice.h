@@ -17,26 +17,24 @@ inline double estimate_forward_time(const ForwardProblem& problem, const Forward
   constexpr int kSampledTiles = 8;
 
   const ForwardSchedule schedule = schedule_forward(problem, variant.slabs, multiprocessors);
-  // The host cannot read lengths and positions that are arrays: assume full sequences whose queries
-  // are the last tokens.
-  const int position = problem.first_query_positions.values
-                           ? problem.keys - problem.queries
-                           : problem.first_query_positions.constant;
-  const Visibility visibility = Visibility::of(problem.queries, problem.keys, problem.queries,
-                                               problem.keys, position, problem.window);
+  const Visibility visibility = problem.assumed_visibility();
   const int pack_tiles = divide_rounding_up(problem.queries, schedule.tile_tokens);
   const int samples = smaller(pack_tiles, kSampledTiles);
-  const int half_block = variant.block_keys / 2;
-  double tile_keys = kTileOverheadKeys;
-  for (int sample = 0; sample < samples; ++sample) {
-    const int rank = static_cast<int>(int64_t{pack_tiles} * (2 * sample + 1) / (2 * samples));
+  const int tiles = schedule.order.tile_count();
+  // All but a multiprocessor's first tile can start with half a block.
+  const int step = variant.block_keys / (tiles > multiprocessors ? 2 : 1);
+  const auto keys_at = [&](int rank) {
     const int first = schedule.first_token + rank * schedule.token_step;
     const Range keys = visibility.keys_of_any({first, first + schedule.tile_tokens});
-    tile_keys += double(KeyBlocks::covering(keys, half_block).count) * half_block / samples;
+    return kTileOverheadKeys + double(KeyBlocks::covering(keys, step).count) * step;
+  };
+  double mean = 0, longest = keys_at(0);
+  for (int sample = 0; sample < samples; ++sample) {
+    const double keys = keys_at(int64_t{pack_tiles} * (2 * sample + 1) / (2 * samples));
+    mean += keys / samples, longest = larger(longest, keys);
   }
-  const double waves = std::ceil(double(schedule.order.tile_count()) / multiprocessors);
-  return waves * tile_keys * variant.slabs * (variant.head_size + variant.value_size) /
-         variant.speed;
+  return estimate_makespan(tiles, mean, longest, multiprocessors) * variant.slabs *
+         (variant.head_size + variant.value_size) / variant.speed;
 }
 
 // The plan evens out the waves, so only the rows that a sequence's tiles compute are left to count.

@@ -110,6 +110,19 @@ struct ForwardProblem {
     return reproducible && is_planned ? 1 : divide_rounding_up(queries, sequences.value());
   }
 
+  // Whether the host can tell which keys each query sees.
+  bool has_known_work() const {
+    return is_dense() && !options.rows && !query_lengths.values && !key_lengths.values &&
+           !first_query_positions.values;
+  }
+
+  // Where it cannot, full sequences whose queries are the last tokens.
+  Visibility assumed_visibility() const {
+    const bool has_position = is_dense() && !first_query_positions.values;
+    return Visibility::of(queries, keys, queries, keys,
+                          has_position ? first_query_positions.constant : keys - queries, window);
+  }
+
   FMHA_HOST_DEVICE Span span_at(int element, int index) const {
     const auto range = [&](const Offsets& offsets, int tokens) {
       return offsets.values ? Range{offsets.at(element, index), offsets.at(element, index + 1)}

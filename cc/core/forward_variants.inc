@@ -17,10 +17,12 @@ FMHA_FORWARD_VARIANT(d64_short,         64,  64,  2,   128,  2,     2,          
 FMHA_FORWARD_VARIANT(d64_small,         64,  64,  1,   128,  4,     2,          false,  340, false)
 FMHA_FORWARD_VARIANT(d96,               96,  96,  3,    96,  3,     1,          false,  730, false)
 FMHA_FORWARD_VARIANT(d128,             128, 128,  2,   128,  3,     1,          true,   820, false)
-FMHA_FORWARD_VARIANT(d128_small,       128, 128,  1,   128,  3,     2,          true,   480, false)
+FMHA_FORWARD_VARIANT(d128_small,       128, 128,  1,   128,  3,     2,          true,   440, false)
 FMHA_FORWARD_VARIANT(d192_128,         192, 128,  2,   128,  2,     1,          false,  820, false)
 FMHA_FORWARD_VARIANT(d192,             192, 192,  2,    96,  2,     1,          false,  820, false)
+FMHA_FORWARD_VARIANT(d192_small,       192, 192,  1,    96,  2,     1,          false,  580, false)
 FMHA_FORWARD_VARIANT(d256,             256, 256,  2,    64,  2,     1,          false,  845, false)
+FMHA_FORWARD_VARIANT(d256_small,       256, 256,  1,    64,  3,     1,          false,  580, false)
 
 FMHA_FORWARD_VARIANT(d64_planned,       64,  64,  3,   128,  4,     2,          false,  670, true)
 FMHA_FORWARD_VARIANT(d64_decode,        64,  64,  1,   128,  4,     2,          false,  400, true)

@@ -1,6 +1,8 @@
 // The order in which a persistent kernel starts its tiles.
 #pragma once
 
+#include <cmath>
+
 #include "core/integers.h"
 
 namespace fmha {
@@ -44,6 +46,14 @@ class SectionOrder {
 // end long after all others.
 FMHA_HOST_DEVICE int columns_for_waves(int waves, int ranks, int multiprocessors) {
   return divide_rounding_up(waves * multiprocessors, ranks);
+}
+
+// About when the last tile ends, if the longest start first.
+inline double estimate_makespan(double tiles, double mean, double longest, int multiprocessors) {
+  const double waves = tiles / multiprocessors;
+  // The more that tiles differ, the better the short ones fill the last wave.
+  const double gap = larger(mean - 1.5 * (longest - mean), 0.);
+  return larger(longest, waves * mean + (std::ceil(waves) - waves) * gap);
 }
 
 }  // namespace fmha

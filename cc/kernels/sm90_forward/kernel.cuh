@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     shared.rows[slab][row_in_slab] =
         parameters.schedule.row_in_tile(slab, row_in_slab, parameters.problem.query_heads);
   }
-  __syncthreads();
+  start_after_first_warp<Config::kThreads>(warp);
 
   if (warp < kWarpgroupWarps) {
     if constexpr (Config::kConsumers > 1)

@@ -6,10 +6,8 @@
 
 namespace fmha::sm90_forward {
 
-template <class Tile>
-FMHA_DEVICE BoxOrigin queries_of(const ForwardProblem& problem, const Tile& tile) {
-  const TilePlace place = tile.place;
-  return {place.batch, tile.first_query + place.first_token,
+FMHA_DEVICE BoxOrigin queries_at(const ForwardProblem& problem, TilePlace place, int first_query) {
+  return {place.batch, first_query + place.first_token,
           place.first_head + place.key_head * problem.query_gap};
 }
 
@@ -24,8 +22,10 @@ FMHA_DEVICE void load_slabs(const typename Config::Parameters& parameters,
   };
   if constexpr (Config::kQueryStages == 1) {
     // The only buffer comes free just before it is needed again: too late to go to memory.
-    for (int slab = 0; slab < Config::kSlabs; ++slab) {
-      prefetch_panels<typename Config::QuerySlab>(parameters.query, origin_of(slab));
+    if (cursor.count() > 0) {
+      for (int slab = 0; slab < Config::kSlabs; ++slab) {
+        prefetch_panels<typename Config::QuerySlab>(parameters.query, origin_of(slab));
+      }
     }
   }
 #pragma unroll 1
@@ -39,11 +39,19 @@ template <class Config>
 FMHA_DEVICE void load_queries(const typename Config::Parameters& parameters,
                               SharedMemory<Config>& shared) {
   Cursor<Config::kQueryStages> cursor;
-  for (typename TileQueue<Config>::Position position;; position.advance()) {
+  typename TileQueue<Config>::Position position;
+  if constexpr (!Config::kIsPlanned) {
+    // After the first announcement, they would queue behind all stages of keys and values.
+    const TilePlace place = parameters.schedule.place_of(blockIdx.x);
+    load_slabs(parameters, shared, queries_at(parameters.problem, place, 0), cursor);
+    cursor.advance();
+    position.advance();
+  }
+  for (;; position.advance()) {
     const auto& tile = shared.tiles.wait_for(position);
     if (!tile.exists()) return;
     const bool is_first = tile.starts_its_rows();
-    const BoxOrigin origin = queries_of(parameters.problem, tile);
+    const BoxOrigin origin = queries_at(parameters.problem, tile.place, tile.first_query);
     // No one waits for this thread during later stretches, so the ring could otherwise lap it.
     if constexpr (Config::kHasStretches) shared.next_tile_wanted.arrive();
     if (!is_first) continue;
