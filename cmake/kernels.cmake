@@ -31,10 +31,11 @@ add_library(
   kernels STATIC
   cc/kernels/merge/finish.cu
   cc/kernels/merge/kernel.cu
-  cc/kernels/prepare/bands.cu
   cc/kernels/prepare/block_sights.cu
+  cc/kernels/prepare/gradients.cu
   cc/kernels/prepare/plan.cu
   cc/kernels/prepare/row_ranges.cu
+  cc/kernels/prepare/statistics.cu
   cc/kernels/quantize/kernel.cu)
 add_family(kernels portable_forward cc/core/portable_forward_variants.inc)
 add_family(kernels portable_backward cc/core/portable_backward_variants.inc)

@@ -25,7 +25,7 @@ def gradients(implementation, **options):
     return jax.jit(lambda inputs, cotangents: jax.vjp(attend, *inputs)[1](cotangents))
 
 
-def check(implementation, inputs, **options):
+def check(implementation, inputs, reproducible=False, **options):
     """Rows that see nothing get NaN for their cotangents, which must not matter."""
     query, key, _ = inputs
     masks = {name: value for name, value in options.items() if name != "scale"}
@@ -33,7 +33,7 @@ def check(implementation, inputs, **options):
     cotangents = cotangents_for(*inputs)
     for cotangent in cotangents:
         cotangent[empty] = np.nan
-    results = gradients(implementation, **options)(inputs, cotangents)
+    results = gradients(implementation, reproducible=reproducible, **options)(inputs, cotangents)
     assert_gradients(results, inputs, cotangents, **options)
     return results
 
@@ -74,10 +74,20 @@ def test_groups_whole_and_in_parts(implementation, batch, heads):
     check(implementation, attention_inputs((batch,), 9, 130, heads, (8, 8)))
 
 
+@pytest.mark.parametrize("sizes", [(40, 8), (128, 128), (136, 256)])
+@pytest.mark.parametrize("options", [{}, {"logits_soft_cap": 9.0}], ids=str)
+def test_many_queries_on_few_keys(kernels, sizes, options):
+    """Their tokens are shared out among tiles."""
+    inputs = attention_inputs((1,), 1500, 77, (2, 1), sizes)
+    cotangents = cotangents_for(*inputs)
+    results = gradients(kernels, **options)(inputs, cotangents)
+    assert_gradients(results, inputs, cotangents, **options)
+
+
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_each_option(implementation, options):
+def test_each_option(choices, options):
     inputs = attention_inputs((2,), 530, 600, (2, 1), (128, 64), jnp.float16)
-    check(implementation, with_dead_data(inputs, np.nan, **options), **options)
+    check(inputs=with_dead_data(inputs, np.nan, **options), **choices, **options)
 
 
 @settings(max_examples=15)
@@ -215,7 +225,9 @@ def test_arrays_of_over_2_to_the_31_elements():
     @functools.partial(jax.jit, static_argnums=1)
     def gradient_of_last(element, others):
         many = jnp.pad(element, [(others, 0), (0, 0), (0, 0), (0, 0)])
-        attend = functools.partial(dot_product_attention, is_causal=True, implementation="cuda")
+        attend = functools.partial(
+            dot_product_attention, is_causal=True, reproducible=True, implementation="cuda"
+        )
         return [gradient[-1:] for gradient in jax.vjp(attend, many, many, many)[1](many)]
 
     pairs = zip(gradient_of_last(element, 4103), gradient_of_last(element, 0), strict=True)

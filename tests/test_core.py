@@ -128,7 +128,8 @@ def test_backward_tiles_visit_what_is_seen_and_take_their_turns_in_order(
     queries, keys = data.draw(st.integers(1, 700)), data.draw(st.integers(1, 700))
     position = data.draw(st.integers(-800, 800) | st.sampled_from([-INT_MAX - 1, INT_MAX]))
     lengths = [data.draw(st.just(size) | st.integers(-1, size + 1)) for size in (queries, keys)]
-    splits, size = data.draw(st.sampled_from([1, 2])), data.draw(st.sampled_from([64, 4096]))
+    head_shares, token_shares = data.draw(st.integers(1, 2)), data.draw(st.integers(1, 5))
+    size = data.draw(st.sampled_from([64, 4096]))
     problem = _on_cpu.Problem(3, queries, keys, 4, 2, size, size, left, right, position, *lengths)
     visible = visible_pairs(
         (),
@@ -140,18 +141,36 @@ def test_backward_tiles_visit_what_is_seen_and_take_their_turns_in_order(
         key_value_seq_lengths=lengths[1],
     )
 
-    tiles = problem.backward_tiles(splits, block_queries, tile_keys)
-    assert len({tile[:4] for tile in tiles}) == len(tiles) == 3 * 2 * splits * -(-keys // tile_keys)
-    additions = collections.Counter()
+    tiles = problem.backward_tiles(head_shares, token_shares, block_queries, tile_keys)
+    visited, additions = collections.defaultdict(list), collections.Counter()
     for element, key_head, first_head, first_key, blocks in tiles:
         assert key_head == first_head // 2
-        pairs = visible[:, first_key : first_key + tile_keys]
-        assert {block for block, *_ in blocks} == set(np.flatnonzero(pairs.any(1)) // block_queries)
+        visited[element, first_head, first_key] += [block for block, *_ in blocks]
         for block, is_interior, turn in blocks:
-            rows = pairs[block * block_queries : (block + 1) * block_queries]
+            rows = visible[block * block_queries :][:block_queries, first_key:][:, :tile_keys]
             assert is_interior == (rows.sum() == block_queries * tile_keys)
             assert turn == additions[element, first_head, block]
             additions[element, first_head, block] += 1
+    assert len(tiles) == len(visited) * token_shares
+    assert len(visited) == 3 * 2 * head_shares * -(-keys // tile_keys)
+    for (*_, first_key), blocks in visited.items():
+        rows = np.flatnonzero(visible[:, first_key : first_key + tile_keys].any(1))
+        assert sorted(blocks) == sorted(set(rows // block_queries))
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000), st.integers(1, 16), st.integers(1, 300))
+def test_a_backward_pass_keeps_to_its_scratch(queries, keys, group, parts):
+    heads, tokens = _on_cpu.Problem(1, queries, keys, group, 1, 64, 64).backward_splits(parts)
+    assert group % heads == 0
+    assert 1 <= heads * tokens <= parts
+
+
+def test_a_backward_pass_is_cut_only_while_multiprocessors_are_idle():
+    def splits(batch, keys):
+        return _on_cpu.Problem(batch, 4096, keys, 8, 8, 64, 64).backward_splits(32)
+
+    assert splits(1, 77) == (1, 16)
+    assert splits(1, 2048) == splits(16, 77) == (1, 1)
 
 
 def test_a_lane_finds_its_statistics_four_at_a_time():

@@ -76,22 +76,39 @@ struct SlopeTerms {
   float distance;   // Each times its weight.
 };
 
+// The gradients of keys and values: [batch, keys, key heads, parts, head or value size].
+struct KeyArrays {
+  DataType type;
+  void *keys, *values;
+};
+
+// To make more tiles, a key head's query heads and their tokens are cut into so many shares. Each
+// pair of shares makes a part of its gradients.
+struct Splits {
+  int heads = 1, tokens = 1;
+
+  FMHA_HOST_DEVICE int parts() const { return heads * tokens; }
+};
+
 struct BackwardProblem {
   ForwardProblem forward;     // Its results are inputs here.
   const void* out_gradient;   // Like `out`, in the inputs' type.
   const float* lse_gradient;  // Like `lse`. Null if it is zero.
 
-  // A key head's query heads may be split into groups that get a gradient each, to make more tiles.
-  int splits;
-  DataType query_gradient_type, key_gradient_type;
-  void* query_gradient;  // Like `query`. Not yet multiplied by a scale that is an array.
-  void* key_gradient;    // [batch, keys, key heads, splits, head size]
-  void* value_gradient;  // [batch, keys, key heads, splits, value size], in the type of the keys'.
+  DataType query_gradient_type;
+  void* query_gradient;     // Like `query`. Not yet multiplied by a scale that is an array.
+  KeyArrays key_gradients;  // With one part.
+  KeyArrays key_parts;      // Scratch in float32, with room for `most_parts`.
+  int most_parts = 1;
   BiasGradient bias_gradient;
   SlopeTerms* slope_terms;  // Like `lse`, or null.
   BackwardScratch scratch;
   RowRanges ranges;    // For a ragged batch without a table of rows.
   BlockSights sights;  // With a table of rows.
+
+  // The launch decides these.
+  Splits splits;
+  bool clears_sums = false;  // Beforehand, so that no tile need overwrite them.
 
   // With `ranges`, this only bounds the live rows.
   FMHA_HOST_DEVICE Visibility visibility(int element) const {

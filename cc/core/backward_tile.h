@@ -20,8 +20,9 @@ struct BackwardStep {
 
 struct BackwardSchedule {
   SectionOrder order;
-  Divisor batch_columns, splits;
-  int column_heads;  // The query heads that a tile goes through.
+  Divisor batch_columns, key_head_columns, token_shares;
+  int column_heads, share_blocks;  // The most that a tile goes through.
+  KeyArrays results;
   // Taking one head after another keeps tiles that share sums close in time, so the sums stay in
   // L2. But with unequal tiles, the shorter would catch up at each head and wait for the longer.
   bool head_by_head;
@@ -36,10 +37,20 @@ struct BackwardSchedule {
     return !(last_block & last_head);
   }
 
-  static BackwardSchedule of(const BackwardProblem& problem, int tile_keys, int multiprocessors) {
+  // Those of `blocks` that are in a column's share of the tokens.
+  FMHA_HOST_DEVICE Range share_of(Range blocks, int column) const {
+    const int first = token_shares.divide(column).remainder * share_blocks;
+    const Range share = blocks.within({first, first + share_blocks});
+    return {share.begin, larger(share.begin, share.end)};
+  }
+
+  static BackwardSchedule of(const BackwardProblem& problem, int block_queries, int tile_keys,
+                             int multiprocessors) {
     const ForwardProblem& forward = problem.forward;
-    const int batch_columns = forward.key_heads * problem.splits;
-    const int column_heads = forward.query_heads / batch_columns;
+    const Splits splits = problem.splits;
+    const int batch_columns = forward.key_heads * splits.parts();
+    const int column_heads = forward.group_heads / splits.heads;
+    const int blocks = divide_rounding_up(forward.queries, block_queries);
     const int ranks = divide_rounding_up(forward.keys, tile_keys);
     // A section's columns keep the tiles of one column apart in time, and all that the GPU touches
     // in that time must fit in L2. Only tiles that each wait for the one before need a distance.
@@ -50,7 +61,13 @@ struct BackwardSchedule {
         smaller(left, right) == Window::kUnbounded || left + right < forward.queries / 2;
     const int last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, multiprocessors);
     return {SectionOrder(forward.batch * batch_columns, ranks, section_columns, last_columns),
-            Divisor(batch_columns), Divisor(problem.splits), column_heads, equal_tiles};
+            Divisor(batch_columns),
+            Divisor(splits.parts()),
+            Divisor(splits.tokens),
+            column_heads,
+            divide_rounding_up(blocks, splits.tokens),
+            splits.parts() > 1 ? problem.key_parts : problem.key_gradients,
+            equal_tiles};
   }
 };
 
@@ -95,8 +112,8 @@ struct alignas(16) BackwardTile {
     const Division batch_and_column = schedule.batch_columns.divide(place.column);
     batch = batch_and_column.quotient;
     column = batch_and_column.remainder;
-    key_head = schedule.splits.divide(column).quotient;
-    first_head = column * schedule.column_heads;
+    key_head = schedule.key_head_columns.divide(column).quotient;
+    first_head = schedule.token_shares.divide(column).quotient * schedule.column_heads;
     gap_heads = key_head * problem.forward.query_gap;
     first_key = place.rank * tile_keys;
     scale = problem.forward.scales.at(batch);
@@ -119,7 +136,8 @@ struct alignas(16) BackwardTile {
     if (end_key <= first_key) return;
     const Range first = queries_of(first_key), last = queries_of(end_key - 1);
     if (!queries_of_key && last.end <= first.begin) return;
-    blocks = {first.begin / block_queries, divide_rounding_up(last.end, block_queries)};
+    blocks = schedule.share_of(
+        {first.begin / block_queries, divide_rounding_up(last.end, block_queries)}, column);
     // Unlike dead queries in the forward pass, dead keys would add to the others' results.
     if (end_key == first_key + tile_keys) {
       interior = KeyBlocks{}.inside({last.begin, first.end}, block_queries);

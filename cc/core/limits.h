@@ -16,5 +16,7 @@ inline constexpr int kMaxHeads = 1 << 20;
 inline constexpr int64_t kMaxRows = 2'000'000'000;
 // Rows of the parts of split sequences, so that the plan counts them exactly in floats.
 inline constexpr int64_t kMaxPartRows = 1 << 24;
+// Rows of the parts of key gradients, so that an int counts the threads which add them up.
+inline constexpr int64_t kMaxKeyPartRows = 1 << 24;
 
 }  // namespace fmha

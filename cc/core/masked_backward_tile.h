@@ -35,7 +35,8 @@ struct MaskedBackwardTile : BackwardTile {
     if (!take_place(index, problem, schedule, kTileKeys)) return;
     const ForwardProblem& forward = problem.forward;
     const ScoreOptions& options = forward.options;
-    left = problem.sights.hulls[int64_t{batch} * problem.sights.key_tiles + rank()].blocks();
+    left = schedule.share_of(
+        problem.sights.hulls[int64_t{batch} * problem.sights.key_tiles + rank()].blocks(), column);
     visibility = problem.bounds(batch);
     live_keys = visibility.live_keys();
     first_in_group = first_head - key_head * forward.group_heads;
@@ -79,13 +80,13 @@ struct MaskedBackwardTile : BackwardTile {
  private:
   FMHA_HOST_DEVICE void find_bias_turn(const BackwardProblem& problem, int batch_key_head) {
     const BiasGradient& gradient = problem.bias_gradient;
-    const int split = column - key_head * problem.splits;
+    const int split = column - key_head * problem.splits.heads;
     int64_t part = gradient.shape.key_heads.at(batch_key_head);
     bias_turn = gradient.sharers.at(batch_key_head);
     if (gradient.shape.group_heads == 1) {
-      bias_turn = bias_turn * problem.splits + split;
+      bias_turn = bias_turn * problem.splits.heads + split;
     } else {
-      part = part * problem.splits + split;
+      part = part * problem.splits.heads + split;
     }
     bias_turns = problem.sights.bias_turns + part * problem.sights.key_tiles + rank();
   }

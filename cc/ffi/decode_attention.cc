@@ -39,21 +39,35 @@ void decode_gradients(Call& call, const Axes& axes, BackwardProblem* problem) {
   const Buffer query = call.next_result("query_gradient");
   const Buffer key = call.next_result("key_gradient");
   const Buffer value = call.next_result("value_gradient");
-  const int64_t splits = key.size(-2);
-  call.require(splits > 0 && axes.group_heads % splits == 0,
-               "the parts of key_gradient must divide the group of query heads");
-  const Shape key_rows = joined(axes.split, {axes.shared, forward.keys, splits});
+  const Shape key_rows = joined(axes.split, {axes.shared, forward.keys});
 
-  problem->splits = splits;
   problem->query_gradient_type =
       decode_wide_or_narrow(call, query, joined(axes.of_rows(), {forward.head_size}), forward);
-  problem->key_gradient_type =
-      decode_wide_or_narrow(call, key, joined(key_rows, {forward.head_size}), forward);
+  problem->query_gradient = query.data;
+  problem->key_gradients = {
+      decode_wide_or_narrow(call, key, joined(key_rows, {forward.head_size}), forward), key.data,
+      value.data};
   call.require_layout(value, key.type, joined(key_rows, {forward.value_size}));
   call.require_alignment(value);
-  problem->query_gradient = query.data;
-  problem->key_gradient = key.data;
-  problem->value_gradient = value.data;
+}
+
+void decode_key_parts(Call& call, const Axes& axes, BackwardProblem* problem) {
+  const ForwardProblem& forward = problem->forward;
+  problem->most_parts = call.attribute<int32_t>("parts");
+  call.require(problem->most_parts > 0, "parts must be positive");
+  if (problem->most_parts <= 1) return;
+  const int64_t rows = int64_t{forward.batch} * forward.key_heads * forward.keys;
+  call.require(rows <= kMaxKeyPartRows, "parts must be 1 with so many keys");
+  const Buffer parts = call.next_result("key_parts");
+  const int64_t row_words = forward.head_size + forward.value_size;
+  call.require_layout(
+      parts, ffi::F32,
+      joined(axes.split, {axes.shared, forward.keys, problem->most_parts, row_words}));
+  call.require_alignment(parts);
+  if (!call.ok()) return;
+  float* const keys = static_cast<float*>(parts.data);
+  problem->key_parts = {DataType::kFloat32, keys,
+                        keys + rows * problem->most_parts * forward.head_size};
 }
 
 }  // namespace
@@ -132,6 +146,7 @@ Status decode(Call& call, BackwardProblem* problem) {
                         joined(axes.split, {axes.shared, 1 + axes.queries + forward.keys, 2}));
     problem->ranges = RowRanges::of(forward, ranges.data);
   }
+  decode_key_parts(call, axes, problem);
   return call.finish();
 }
 

@@ -1,3 +1,4 @@
+#include "core/backward_choice.h"
 #include "kernels/portable_backward/instances.h"
 #include "kernels/prepare/instances.h"
 #include "kernels/sm90_backward/instances.h"
@@ -56,40 +57,55 @@ template <class Attend>
 Status launch_between_bands(const prepare::BandParameters& bands, int tile_keys,
                             const Device& device, cudaStream_t stream, Attend attend) {
   const BackwardProblem& problem = bands.problem;
-  const ForwardProblem& forward = problem.forward;
   FMHA_RETURN_IF_FAILED(clear(problem.bias_gradient.values, problem.bias_gradient.count, stream));
   FMHA_RETURN_IF_FAILED(prepare_bands(bands, tile_keys, device, stream));
   FMHA_RETURN_IF_FAILED(attend());
-  return launch(prepare::query_gradient_image(forward),
-                bands.blocks() * problem.scratch.band_chunks, &bands, stream);
+  return launch(prepare::gradients_image(problem.forward), bands.gradient_blocks(), &bands, stream);
 }
 
-Status launch_on_hopper(const BackwardProblem& problem, const Device& device, cudaStream_t stream) {
+Status launch_on_hopper(BackwardProblem problem, const Device& device, cudaStream_t stream) {
   const auto* kernel =
       first_that_takes(sm90_backward::instances(problem.forward.input_type), problem.forward);
   if (!kernel) return not_built("backward", problem.forward);
   const BackwardVariant& variant = *kernel->variant;
+  const int block_queries = variant.block_queries, tile_keys = variant.tile_keys();
+  problem.splits = choose_splits(problem, block_queries, tile_keys, device.multiprocessors);
+  problem.clears_sums = clearing_sums_pays(problem, tile_keys, device.multiprocessors);
   sm90_backward::Parameters parameters{};
   parameters.problem = problem;
-  parameters.schedule = BackwardSchedule::of(problem, variant.tile_keys(), device.multiprocessors);
+  parameters.schedule =
+      BackwardSchedule::of(problem, block_queries, tile_keys, device.multiprocessors);
   FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant, &parameters));
 
   const int blocks = smaller(parameters.schedule.order.tile_count(), device.multiprocessors);
-  const prepare::BandParameters bands(problem, variant.block_queries, variant.scores, false);
-  return launch_between_bands(bands, variant.tile_keys(), device, stream,
+  const prepare::BandParameters bands(problem, block_queries, variant.scores, false);
+  return launch_between_bands(bands, tile_keys, device, stream,
                               [&] { return launch(kernel->image, blocks, &parameters, stream); });
+}
+
+int residents_of(const portable_backward::Instance& kernel, const Device& device) {
+  return device.residents(kernel.image, kernel.variant->residents);
+}
+
+Splits portable_splits(const portable_backward::Instance& kernel, const BackwardProblem& problem,
+                       const Device& device) {
+  using Variant = PortableBackwardVariant;
+  return choose_splits(problem, Variant::kBlockQueries, Variant::kTileKeys,
+                       residents_of(kernel, device));
 }
 
 Status launch_tiles(const portable_backward::Instance& kernel, const BackwardProblem& problem,
                     const Device& device, cudaStream_t stream) {
-  const int residents = device.residents(kernel.image, kernel.variant->residents);
+  using Variant = PortableBackwardVariant;
+  const int residents = residents_of(kernel, device);
   const portable_backward::Parameters parameters = {
-      problem, BackwardSchedule::of(problem, PortableBackwardVariant::kTileKeys, residents)};
+      problem,
+      BackwardSchedule::of(problem, Variant::kBlockQueries, Variant::kTileKeys, residents)};
   return launch(kernel.image, smaller(parameters.schedule.order.tile_count(), residents),
                 &parameters, stream);
 }
 
-Status launch_portable(const BackwardProblem& problem, const Device& device, cudaStream_t stream) {
+Status launch_portable(BackwardProblem problem, const Device& device, cudaStream_t stream) {
   using Variant = PortableBackwardVariant;
   const auto& instances = portable_backward::instances(problem.forward.input_type);
   const auto* first = first_that_takes(instances, problem.forward);
@@ -99,6 +115,8 @@ Status launch_portable(const BackwardProblem& problem, const Device& device, cud
                         last->variant->scores == first->variant->scores;
   if (!is_whole) return not_built("portable backward", problem.forward);
 
+  problem.splits = portable_splits(*last, problem, device);
+  problem.clears_sums = true;
   const prepare::BandParameters bands(problem, Variant::kBlockQueries, first->variant->scores,
                                       true);
   return launch_between_bands(bands, Variant::kTileKeys, device, stream, [&] {
@@ -108,8 +126,6 @@ Status launch_portable(const BackwardProblem& problem, const Device& device, cud
       FMHA_RETURN_IF_FAILED(launch_tiles(*first, for_values, device, stream));
       FMHA_RETURN_IF_FAILED(clear(problem.scratch.tiles_taken, 1, stream));
     }
-    const int64_t sums = int64_t{bands.blocks()} * problem.scratch.band_chunks * kChunkElements;
-    FMHA_RETURN_IF_FAILED(clear(problem.scratch.sums, sums, stream));
     return launch_tiles(*last, problem, device, stream);
   });
 }
@@ -122,6 +138,7 @@ Status launch_for_slopes(BackwardProblem problem, const Device& device, cudaStre
       first_that_takes(portable_backward::instances(forward.input_type), forward, true);
   if (!kernel) return not_built("portable backward", forward);
   problem.bias_gradient.values = nullptr;  // It has no turns to take at those.
+  problem.splits = portable_splits(*kernel, problem, device);
 
   const int64_t rows = int64_t{forward.batch} * forward.queries * forward.query_heads;
   FMHA_RETURN_IF_FAILED(

@@ -15,9 +15,10 @@ from jax_fmha._primitives.attention_call import padded, padded_size
 from jax_fmha._primitives.custom_call import Result, custom_call
 from jax_fmha._problem import Inputs, Options
 
-_TILE_KEYS = 128
+_TILE_KEYS, _BLOCK_QUERIES = 128, 64
 _BIAS_GROUP = 16
-_ENOUGH_TILES = 512  # A few waves on any GPU. The real one may be unknown until the program runs.
+# A few waves, and two, on any GPU. The real one may be unknown until the program runs.
+_ENOUGH_TILES, _FEW_TILES = 512, 288
 
 ROW_SUMS = ("logit_sums", "distances")
 """What corrects the slopes' gradient: `SlopeTerms` in cc/core/backward_problem.h."""
@@ -65,18 +66,14 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
     keys, value_size = inputs.value.shape[-2:]
     dtype, arrangement = inputs.query.dtype, Arrangement(inputs, batch_shape)
 
-    # A tile goes through all query heads of its group, unless that leaves too few tiles.
-    tiles = math.prod(batch_shape) * -(-keys // _TILE_KEYS)
-    divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
-    splits = next((each for each in divisors if tiles * each >= _ENOUGH_TILES), group_heads)
     query_dtype = dtype if inputs.scale is None and not wide else jnp.float32
-    key_dtype = dtype if splits == 1 and not wide else jnp.float32
+    key_dtype = jnp.float32 if wide else dtype
     results = {
         "query": arrangement.result(
             (queries, group_heads, padded_size(head_size, inputs)), query_dtype
         ),
-        "key": arrangement.result((keys, splits, padded_size(head_size, inputs)), key_dtype),
-        "value": arrangement.result((keys, splits, padded_size(value_size, inputs)), key_dtype),
+        "key": arrangement.result((keys, padded_size(head_size, inputs)), key_dtype),
+        "value": arrangement.result((keys, padded_size(value_size, inputs)), key_dtype),
     }
     if "bias" in request.names and (shape := request.bias_gradient_shape(operands))[-1] > 1:
         columns = 1 if shape[-2] == 1 else queries + -queries % _BIAS_GROUP
@@ -90,12 +87,19 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
     arrays, attributes = attention_call.arguments(
         inputs, request.options, arrangement, transposes_bias=True
     )
+    scratch = _scratch(inputs, request.options, arrangement)
+    if (parts := _parts_to_hold(operands, request.options)) > 1:
+        row = padded_size(head_size, inputs) + padded_size(value_size, inputs)
+        scratch.append(
+            arrangement.scratch((arrangement.shared_size, keys, parts, row), jnp.float32)
+        )
     values = custom_call(
         BACKWARD_TARGET,
         [*arrays, *(arrangement.operand(array) for array in saved if array is not None)],
-        [*results.values(), *_scratch(inputs, request.options, arrangement)],
+        [*results.values(), *scratch],
         arrangement.split_rank,
         **attributes,
+        parts=np.int32(parts),
         has_lse_gradient=operands.lse_gradient is not None,
         has_bias_gradient="bias" in results,
         has_slope_gradient="slopes" in results,
@@ -104,8 +108,8 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
     named = dict(zip(results, values, strict=False))
     gradients = {
         "query": arrangement.restore(named["query"])[..., :head_size],
-        "key": arrangement.restore(named["key"]).sum(-2, key_dtype)[..., :head_size],
-        "value": arrangement.restore(named["value"]).sum(-2, key_dtype)[..., :value_size],
+        "key": arrangement.restore(named["key"])[..., :head_size],
+        "value": arrangement.restore(named["value"])[..., :value_size],
     }
     if "bias" in named:
         gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]))[..., :queries].mT
@@ -114,6 +118,16 @@ def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict
         gradients |= dict(zip(ROW_SUMS, sums, strict=True))
         gradients["slopes"] = jnp.where(gradients["distances"] == 0, 0, terms).sum(-2)
     return gradients
+
+
+def _parts_to_hold(operands: Cotangents, options: Options) -> int:
+    """Of the key gradients. With few tiles, the kernels share out a group's heads, then tokens."""
+    queries, group_heads = operands.inputs.query.shape[-3:-1]
+    tiles = math.prod(operands.batch_shape) * -(-operands.inputs.keys // _TILE_KEYS)
+    divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
+    heads = next((each for each in divisors if tiles * each >= _ENOUGH_TILES), group_heads)
+    tokens = min(_FEW_TILES // (tiles * heads), -(-queries // _BLOCK_QUERIES))
+    return heads * (1 if options.reproducible else max(tokens, 1))
 
 
 def _in_order(sums: jax.Array) -> jax.Array:

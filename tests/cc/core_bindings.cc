@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "core/backward_choice.h"
 #include "core/fragment_layout.h"
 #include "on_cpu.h"
 
@@ -69,11 +70,11 @@ std::vector<std::pair<int, int>> plan(ForwardProblem problem, const std::vector<
   return listed;
 }
 
-nb::list backward_tiles(const ForwardProblem& forward, int splits, int block_queries,
-                        int tile_keys) {
+nb::list backward_tiles(const ForwardProblem& forward, int head_shares, int token_shares,
+                        int block_queries, int tile_keys) {
   BackwardProblem problem{forward};
-  problem.splits = splits;
-  const auto schedule = BackwardSchedule::of(problem, tile_keys, kMultiprocessors);
+  problem.splits = {head_shares, token_shares};
+  const auto schedule = BackwardSchedule::of(problem, block_queries, tile_keys, kMultiprocessors);
   nb::list tiles;
   for (int index = 0;; ++index) {
     BackwardTile tile;
@@ -130,6 +131,15 @@ void bind_core(nb::module_& module) {
       .def("backward_variant",
            [](const ForwardProblem& problem) { return choose_backward_variant(problem).name; })
       .def("backward_tiles", backward_tiles)
+      .def("backward_splits",
+           [](const ForwardProblem& forward, int most_parts) {
+             BackwardProblem problem{forward};
+             problem.most_parts = most_parts;
+             const BackwardVariant& variant = choose_backward_variant(forward);
+             const Splits splits = choose_splits(problem, variant.block_queries,
+                                                 variant.tile_keys(), kMultiprocessors);
+             return std::pair(splits.heads, splits.tokens);
+           })
       .def("forward_tiles",
            [](const ForwardProblem& problem, int slabs, int block_keys, int multiprocessors) {
              return (slabs == 2 ? forward_tiles<2> : forward_tiles<3>)(problem, block_keys,

@@ -40,11 +40,14 @@ struct SightParameters {
 KernelImage block_sights_image();
 
 struct BandParameters {
+  static constexpr int kGradientThreads = 128;
+
   BackwardProblem problem;
   Divisor query_heads, head_bands, band_chunks;
-  int block_bands;
+  Divisor row_threads;  // Those that add up the parts of a key and its value.
+  int block_bands, sum_blocks;
   float shift_unit;  // What turns lse into a shift.
-  // Then all sums were cleared, and a thread's lie a block's width apart, not four side by side.
+  // Then a thread's sums lie a block's width apart, not four side by side.
   bool is_portable;
 
   BandParameters(const BackwardProblem& problem, int block_queries, Scores scores, bool is_portable)
@@ -52,17 +55,29 @@ struct BandParameters {
         query_heads(problem.forward.query_heads),
         head_bands(problem.scratch.head_bands),
         band_chunks(problem.scratch.band_chunks),
+        row_threads((problem.forward.head_size + problem.forward.value_size) / 8),
         block_bands(block_queries / kChunkSide),
+        sum_blocks(blocks() * band_chunks.value()),
         shift_unit(may_have(Scores::kBias, scores) ? 1.f : static_cast<float>(M_LOG2E)),
         is_portable(is_portable) {}
 
   int blocks() const { return problem.forward.batch * query_heads.value() * head_bands.value(); }
+
+  int gradient_blocks() const {
+    if (problem.splits.parts() == 1) return sum_blocks;
+    return sum_blocks + divide_rounding_up(key_rows() * row_threads.value(), kGradientThreads);
+  }
+
+  // Only for a pass with parts, which has few.
+  FMHA_HOST_DEVICE int key_rows() const {
+    return problem.forward.batch * problem.forward.keys * problem.forward.key_heads;
+  }
 };
 
 // Fills in the statistics, and clears the counts.
 KernelImage statistics_image(const ForwardProblem& problem);
 
-// Turns the float32 sums into the query gradient.
-KernelImage query_gradient_image(const ForwardProblem& problem);
+// Turns the float32 sums and parts into gradients.
+KernelImage gradients_image(const ForwardProblem& problem);
 
 }  // namespace fmha::prepare

@@ -17,7 +17,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   const int warp = warp_index();
   if (warp == 0 && cute::elect_one_sync()) shared.initialize();
-  __syncthreads();
+  if (warp == 1 && cute::elect_one_sync()) {
+    prefetch_tensor_map(parameters.key), prefetch_tensor_map(parameters.query);
+    prefetch_tensor_map(parameters.value), prefetch_tensor_map(parameters.out_gradient);
+  }
+  start_after_first_warp<Config::kThreads>(warp);
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();

@@ -77,7 +77,7 @@ FMHA_DEVICE void load_keys_and_values(const Parameters& parameters, SharedMemory
                             tile.key_head};
     const BoxOrigin values = {problem.value_batch.element_for(tile.batch), keys.token, keys.head};
     // The only buffers come free just before they are needed again: too late to go to memory.
-    if (cute::elect_one_sync()) {
+    if (cursor.count() > 0 && cute::elect_one_sync()) {
       prefetch_panels<typename Config::Keys>(parameters.key, keys);
       prefetch_panels<typename Config::Values>(parameters.value, values);
     }
@@ -114,7 +114,7 @@ FMHA_DEVICE int turn_of(const BackwardProblem& problem, const typename Config::T
     return !claims_sums(problem.scratch.additions + band_of<Config>(problem, tile, step), staged,
                         phase);
   } else {
-    return tile.turn_at(step.block, Config::kBlockQueries, Config::kTileKeys);
+    return tile.turn_at(step.block, Config::kBlockQueries, Config::kTileKeys) + problem.clears_sums;
   }
 }
 

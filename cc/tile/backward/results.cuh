@@ -15,13 +15,13 @@ struct KeyGradients {
 
   template <int kColumns>
   FMHA_DEVICE void store_keys(Fragment<kColumns>& sums, int first_column = 0) const {
-    store(sums, problem.key_gradient, problem.forward.head_size, first_column, tile.scale);
+    store(sums, schedule.results.keys, problem.forward.head_size, first_column, tile.scale);
   }
 
   template <int kColumns>
   FMHA_DEVICE void store_values(Fragment<kColumns>& sums, int first_column = 0) const {
     store(
-        sums, problem.value_gradient, problem.forward.value_size, first_column,
+        sums, schedule.results.values, problem.forward.value_size, first_column,
         may_have(Scores::kDropout, Config::kScores) ? problem.forward.options.dropout.factor : 1.f);
   }
 
@@ -38,7 +38,7 @@ struct KeyGradients {
     for (int row = 0; row < kLaneRows; ++row) {
       const int key = tile.first_key + key_of(row);
       const int64_t index = (int64_t{tile.batch} * keys + key) * schedule.batch_columns.value();
-      store_row<typename Config::Element>(problem.key_gradient_type, array,
+      store_row<typename Config::Element>(schedule.results.type, array,
                                           (index + tile.column) * size + first_column,
                                           key < keys ? size - first_column : 0, sums, row);
     }
