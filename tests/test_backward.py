@@ -42,7 +42,8 @@ def check(implementation, inputs, reproducible=False, **options):
 @pytest.mark.parametrize("variant", SIZES)
 def test_every_variant(kernels, variant, dtype):
     assert _on_cpu.Problem(1, 1, 1, 1, 1, *SIZES[variant]).backward_variant() == variant
-    inputs = attention_inputs((), 385, 385, (36, 36), SIZES[variant], dtype, 2)
+    heads = 50 if variant == "d64" else 36  # Too many for their sums to be cleared.
+    inputs = attention_inputs((), 385, 385, (heads, heads), SIZES[variant], dtype, 2)
     check(kernels, inputs, is_causal=True)
 
 

@@ -173,6 +173,12 @@ def test_a_backward_pass_is_cut_only_while_multiprocessors_are_idle():
     assert splits(1, 2048) == splits(16, 77) == (1, 1)
 
 
+def test_unknown_work_is_not_cut_into_a_second_wave():
+    problem = _on_cpu.Problem(1, 2048, 2048, 8, 8, 128, 128, right=0)
+    assert problem.backward_splits(2) == (1, 2)
+    assert problem.with_rows(False, False, False, False).backward_splits(2) == (1, 1)
+
+
 def test_a_lane_finds_its_statistics_four_at_a_time():
     for lane, slot in np.ndindex(4, 16):
         index = _on_cpu.statistic_index(_on_cpu.column_of_slot(slot, lane))

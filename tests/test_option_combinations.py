@@ -66,6 +66,21 @@ def test_every_variant(kernels, emulator, queries, sizes, changes, dtype):
     check(kernels, attention_inputs((), queries, 700, (4, 2), sizes, dtype, 2), **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "changes"),
+    [(64, {}), (128, {}), (128, {"dropout_rate": 0.2})]
+    + [(size, {"logits_soft_cap": 9.0}) for size in (64, 128, 192, 256)],
+    ids=str,
+)
+def test_every_variant_with_too_many_sums_to_clear(size, changes):
+    """Tiles then claim them. The emulator gets there above, with its few multiprocessors."""
+    inputs = attention_inputs((), 300, 400, (72, 36), (size, size), spread=2)
+    if "dropout_rate" in changes:
+        changes = changes | {"dropout_rng": jax.random.key(0)}
+    check("cuda", inputs, mask=random_mask((300, 400), 128), **changes)
+
+
 def test_all_options_of_sequences_at_once(implementation):
     batch = Batch(MIXED, spare=30)
     options = {

@@ -31,11 +31,12 @@ class BackwardEstimate {
   }
 
   int blocks() const { return blocks_; }
+  double tiles_with(Splits splits) const { return whole_tiles_ * splits.parts(); }
 
   double steps_with(Splits splits) const {
     // Loading a tile and storing its gradients, and then adding up a wave's parts.
     constexpr double kTileSteps = 2, kPartSteps = 1.5;
-    const double tiles = whole_tiles_ * splits.parts(), heads = group_heads_ / splits.heads;
+    const double tiles = tiles_with(splits), heads = group_heads_ / splits.heads;
     const double mean = heads * mean_ / splits.tokens + kTileSteps;
     const double longest =
         heads * smaller(longest_, divide_rounding_up(blocks_, splits.tokens)) + kTileSteps;
@@ -70,6 +71,10 @@ inline Splits choose_splits(const BackwardProblem& problem, int block_queries, i
     if (forward.group_heads % heads != 0) continue;
     const int most_tokens = smaller(problem.most_parts / heads, estimate.blocks());
     for (int tokens = 1; tokens <= most_tokens; ++tokens) {
+      // Shares of unknown work may be empty, so they only take multiprocessors that would be idle.
+      if (tokens > 1 && !forward.has_known_work() &&
+          estimate.tiles_with({heads, tokens}) > residents)
+        break;
       const double steps = estimate.steps_with({heads, tokens});
       if (steps < best_steps) best = {heads, tokens}, best_steps = steps;
     }

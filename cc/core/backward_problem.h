@@ -32,7 +32,7 @@ struct BackwardScratch {
 
   float* sums;                 // [bands, band_chunks, kChunkElements]
   BandStatistics* statistics;  // [bands]
-  int* additions;              // [bands]: how many key tiles have announced their additions.
+  int* additions;              // [bands]: how many turns at the sums have been announced.
   int* tiles_taken;
 
   static BackwardScratch of(const ForwardProblem& problem, void* memory) {

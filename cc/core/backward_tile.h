@@ -1,8 +1,9 @@
 // The tiles of the backward pass. A tile owns some keys of one head, and goes through the blocks of
-// queries that see them, from the last to the first, for each query head of its group.
+// queries that see them, from the last to the first, for each query head of its group; or through
+// one share of those blocks and heads.
 //
-// All key tiles that a block of queries sees add to its gradient. The first overwrites the sums, so
-// they need no clearing, and the others wait for it. For sums that repeat bit for bit, each waits
+// All key tiles that a block of queries sees add to its gradient. Unless the sums were cleared, the
+// first overwrites them, and the others wait for it. For sums that repeat bit for bit, each waits
 // for the one before. Either way a tile waits only for tiles that started before it, which rules
 // out deadlock. And since those go through the blocks in the same direction, they are mostly ahead.
 #pragma once

@@ -1,7 +1,8 @@
 // One stretch of a backward tile whose rows come from a table. A tile is announced once for each.
 //
 // The tiles that visit a block of queries need not be consecutive here. So whichever comes first
-// overwrites the block's sums, and for sums that repeat, each looks for the visitor before it.
+// overwrites the block's sums, unless they were cleared. For sums that repeat, each looks for the
+// visitor before it.
 #pragma once
 
 #include "core/backward_tile.h"
@@ -78,6 +79,7 @@ struct MaskedBackwardTile : BackwardTile {
   }
 
  private:
+  // Where sums must repeat, tokens are not shared out.
   FMHA_HOST_DEVICE void find_bias_turn(const BackwardProblem& problem, int batch_key_head) {
     const BiasGradient& gradient = problem.bias_gradient;
     const int split = column - key_head * problem.splits.heads;

@@ -114,6 +114,7 @@ FMHA_DEVICE int turn_of(const BackwardProblem& problem, const typename Config::T
     return !claims_sums(problem.scratch.additions + band_of<Config>(problem, tile, step), staged,
                         phase);
   } else {
+    // Clearing has taken the first turn.
     return tile.turn_at(step.block, Config::kBlockQueries, Config::kTileKeys) + problem.clears_sums;
   }
 }
