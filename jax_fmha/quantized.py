@@ -68,8 +68,8 @@ def sage_attention(query: ArrayLike, key: ArrayLike, value: ArrayLike, **options
     """`dot_product_attention` with 16 bits in and out, and 8 inside (Zhang et al., 2024).
 
     The first product is in int8, after the keys' mean is taken out, and the second in e4m3. `lse`
-    is that of the keys as given. There is no gradient. Padding counts to neither the mean nor the
-    scales, and each segment has its own.
+    is that of the keys as given. There is no gradient. With a bias, a mask, segment ids, key ranges
+    or global keys it stays in 16 bits, so that no document's scales depend on another's.
 
     Args:
       **options: Those of `dot_product_attention`, `bias` and `mask` included.

@@ -1,7 +1,6 @@
 """Boundaries of consecutive runs, such as a ragged batch's sequences."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +19,17 @@ def rising(offsets: jax.Array, capacity: int) -> jax.Array:
     return jnp.where(index[None] <= index[:, None], offsets[None], 0).max(1)
 
 
-def count_leading(holds: Callable[[jax.Array], jax.Array], size: int, like: jax.Array) -> jax.Array:
-    """For how many of `size` indices a condition holds, if those come first. It is elementwise.
+def count_up_to(offsets: jax.Array, values: jax.Array) -> jax.Array:
+    """How many offsets are at most each value.
 
     `jnp.searchsorted` would be a loop of kernels, and fails inside `shard_map` on JAX 0.10.
     """
-    counts = jnp.zeros_like(like)
-    for bit in reversed(range(size.bit_length())):
+    counts = jnp.zeros_like(values)
+    for bit in reversed(range(len(offsets).bit_length())):
         more = counts + (1 << bit)
-        counts = jnp.where((more <= size) & holds(more - 1), more, counts)
+        holds = (more <= len(offsets)) & (offsets.at[more - 1].get(mode="clip") <= values)
+        counts = jnp.where(holds, more, counts)
     return counts
-
-
-def count_up_to(offsets: jax.Array, values: jax.Array) -> jax.Array:
-    """How many offsets are at most each value."""
-    return count_leading(lambda at: offsets.at[at].get(mode="clip") <= values, len(offsets), values)
 
 
 def sequence_of(offsets: jax.Array, rows: jax.Array) -> jax.Array:
