@@ -19,7 +19,7 @@ from jax_fmha._primitives import sharding
 from jax_fmha._primitives.merge import MAX_SEPARATE_PARTS, MergeOptions, Parts, merge
 from jax_fmha._primitives.operation import Implementation
 from jax_fmha._problem import working_dtype
-from jax_fmha._xla.states import weighted_mean
+from jax_fmha._xla.states import maximum_across, weighted_mean
 
 Arrays = ArrayLike | Sequence[ArrayLike]
 _Checked = jax.Array | list[jax.Array]  # Stacked on axis 0, or separate.
@@ -117,7 +117,7 @@ def merge_states_across(
     merged, lse = weighted_mean(
         out.astype(dtype),
         lse.astype(dtype),
-        functools.partial(jax.lax.pmax, axis_name=axis_name),
+        functools.partial(maximum_across, axis_name),
         functools.partial(jax.lax.psum, axis_name=axis_name),
         lambda values: values,
     )

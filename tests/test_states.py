@@ -9,9 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_fmha import dot_product_attention, merge_state, merge_states, sum_states
+from jax_fmha import (
+    dot_product_attention,
+    merge_state,
+    merge_states,
+    merge_states_across,
+    sum_states,
+)
 from tests.inputs import attention_inputs, normal, states
-from tests.reference import assert_attention, assert_merged, assert_rounded
+from tests.reference import assert_attention, assert_merged, assert_rounded, distance
 
 DTYPES = [jnp.float16, jnp.bfloat16, jnp.float32]
 
@@ -185,6 +191,29 @@ def test_gradients(implementation, form):
     moved = ((clean - (weights[..., None] * clean).sum(0)) * cotangents[0]).sum(-1)
     np.testing.assert_allclose(out_gradient, weights[..., None] * cotangents[0], atol=1e-5)
     np.testing.assert_allclose(lse_gradient, weights * (moved + cotangents[1]), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["stacked", "offsets", "across"])
+def test_gradients_beside_an_attention_sink(implementation, form):
+    """The heaviest part's output is the result but for 1e-6, and so its gradient that small."""
+    outs, lses = normal((3, 20, 2, 64)), np.zeros((3, 20, 2), np.float32)
+    lses[1] = 14
+    cotangent = normal(outs.shape[1:], seed=7)
+    merge = functools.partial(merge_states, implementation=implementation)
+    across = functools.partial(merge_states_across, axis_name="parts")
+    forms = {
+        "stacked": merge,
+        "offsets": functools.partial(merge, offsets=[0, 3]),
+        "across": jax.vmap(jax.jit(across), axis_name="parts", out_axes=None),
+    }
+
+    def loss(lses):
+        return (forms[form](outs, lses)[0] * cotangent).astype(jnp.float32).sum()
+
+    weights = np.exp(lses - np.logaddexp.reduce(lses.astype(float)))
+    products = (outs.astype(float) * cotangent.astype(float)).sum(-1)
+    exact = weights * (products - (weights * products).sum(0))
+    assert distance(jax.jit(jax.grad(loss))(lses), exact) < 1e-5 * distance(exact)
 
 
 def test_higher_derivatives_and_sums(implementation):

@@ -1,7 +1,7 @@
 """Combines attention states."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -23,7 +23,9 @@ def weighted_mean(
     `maximum` and `add` reduce over each result's parts, and `spread` gives each part its result's
     value. An empty part has no effect and gets no gradient, even if its output is NaN.
     """
-    peak = maximum(lax.stop_gradient(lses))
+    # The peak's gradient is zero but for rounding, and cancels that in the heaviest part's, which
+    # beside an attention sink is a small difference of large terms.
+    peak = maximum(lses)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights = jnp.exp(lses - spread(shift))
     outs = jnp.where((lses == -jnp.inf)[..., None], 0, outs)
@@ -31,6 +33,19 @@ def weighted_mean(
     divisor = jnp.where(total == 0, 1, total)
     out = add(weights[..., None] * outs) / divisor[..., None]
     return out, jnp.where(total == 0, -jnp.inf, shift + jnp.log(divisor))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def maximum_across(axis_name: Hashable, values: jax.Array) -> jax.Array:
+    """`lax.pmax`, which has no derivative of its own."""
+    return lax.pmax(values, axis_name)
+
+
+@maximum_across.defjvp
+def _maximum_jvp(axis_name: Hashable, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    peak = maximum_across(axis_name, *primals)
+    is_peak = (primals[0] == peak).astype(peak.dtype)
+    return peak, lax.psum(is_peak * tangents[0], axis_name) / lax.psum(is_peak, axis_name)
 
 
 def combine_stacked(outs: jax.Array, lses: jax.Array | None) -> tuple[jax.Array, ...]:
