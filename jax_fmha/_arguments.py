@@ -140,13 +140,14 @@ def integers_in_place(
     return integers(name, value) if is_on_device(value) else host_integers(name, value, low, high)
 
 
-def page_ids(name: str, value: Any) -> Int32s:
-    """Dead ones may be anything, so those beyond int32 just lie outside every pool."""
+def saturated(name: str, value: Any) -> Int32s:
+    """The same for bounds and page ids, where any value beyond int32 means what its limit does."""
     if is_on_device(value):
         return integers(name, value)
     array = any_host_integers(name, value)
-    fits = (array >= _INT32.min) & (array <= _INT32.max)
-    return np.where(fits, np.where(fits, array, 0).astype(np.int32), _INT32.max)
+    is_low, is_high = array < _INT32.min, array > _INT32.max
+    fitting = np.where(is_low | is_high, 0, array).astype(np.int32)
+    return np.where(is_low, _INT32.min, np.where(is_high, _INT32.max, fitting))
 
 
 def any_host_integers(name: str, value: Any) -> np.ndarray[Any, Any]:
@@ -154,7 +155,8 @@ def any_host_integers(name: str, value: Any) -> np.ndarray[Any, Any]:
         array = np.asarray(value)
     except ValueError as error:
         raise TypeError(f"{name} must be an array, but is {describe(value)}") from error
-    # An empty list has a floating dtype, and an int beyond 64 bits that of an object.
+    if array.dtype.kind == "f":  # As is an empty list, or one with ints on both sides of 2**63.
+        array = np.asarray(value, object)
     if array.dtype.kind not in "iu" and not all(map(is_integer, array.flat)):
         raise TypeError(f"{name} must hold integers, but is {describe(value)}")
     return array

@@ -76,7 +76,7 @@ def key_range_bounds(ranges: Any) -> list[Any]:
     """The start and the end, each of which stays on the host if it is there."""
     if not isinstance(ranges, tuple | list) or len(ranges) != 2:
         raise TypeError(f"key_ranges must be a pair (start, end), but is {describe(ranges)}")
-    return [_arguments.integers_in_place(f"key_ranges[{i}]", each) for i, each in enumerate(ranges)]
+    return [_arguments.saturated(f"key_ranges[{i}]", each) for i, each in enumerate(ranges)]
 
 
 def per_row(name: str, array: Array, rows: Shape) -> Array:
@@ -114,7 +114,10 @@ def segment_ids(
             f"{columns[-1]} keys, but is {describe(ids)}"
         )
     names = ("segment_ids[0]", "segment_ids[1]") if is_pair else ("segment_ids",) * 2
-    sides = zip(names, ids if is_pair else (ids, ids), (rows, columns), strict=True)
+    ids = ids if is_pair else (ids, ids)
+    if not _arguments.is_on_device(ids):
+        ids = _relabelled(*map(_arguments.any_host_integers, names, ids))
+    sides = zip(names, ids, (rows, columns), strict=True)
     query_ids, key_ids = (
         _per_token(name, _labels(name, each), shape) for name, each, shape in sides
     )
@@ -148,6 +151,18 @@ def _nested_shape(value: Any) -> Shape:
     if isinstance(value, tuple | list) and value:
         return (len(value), *_nested_shape(value[0]))
     return np.shape(value)
+
+
+def _relabelled(query_ids: Any, key_ids: Any) -> tuple[Any, Any]:
+    """Host ids beyond int32, such as hashes, become their ranks among those of both sides."""
+    sides = query_ids, key_ids
+    if all(((each >= -(2**31)) & (each < 2**31)).all() for each in sides):
+        return sides
+    # NumPy would join int64 and uint64 as floats.
+    dtype = query_ids.dtype if query_ids.dtype == key_ids.dtype else object
+    ranks = np.unique(np.concatenate(sides, None, dtype=dtype), return_inverse=True)[1]
+    first, second = np.split(ranks, [query_ids.size])
+    return first.reshape(query_ids.shape), second.reshape(key_ids.shape)
 
 
 def _labels(name: str, value: Any) -> jax.Array:

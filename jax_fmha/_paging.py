@@ -76,7 +76,7 @@ def checked_metadata(
 
     `rows` are the axes of the queries before their heads, if those are known.
     """
-    table = _arguments.page_ids("page_table", page_table)
+    table = _arguments.saturated("page_table", page_table)
     if table.ndim != 2:
         raise ValueError(f"page_table must have shape [B, M], but has {table.shape}")
     sequences, capacity = len(table), table.shape[1] * pool.page_size

@@ -93,13 +93,18 @@ def write_pages(
         masks=MaskOptions((0, 0)),
         rows_name="tokens",
     )
+    is_nan = None if scales is None else scales.is_nan
     if 0 not in (pages.size, tokens.size, metadata.table.size):
+        if is_nan is not None:
+            is_nan = _write(is_nan, jnp.isnan(tokens).any(-1, keepdims=True), metadata, pool)
         if tokens.dtype != pages.dtype or scales is not None:
             tokens = _quantized.scaled_down(
                 tokens, None if scales is None else scales.values[0], pages.dtype
             )
         pages = _write(pages, tokens, metadata, pool)
-    return dataclasses.replace(given, values=pages) if isinstance(given, Quantized) else pages
+    if isinstance(given, Quantized):
+        return dataclasses.replace(given, values=pages, is_nan=is_nan)
+    return pages
 
 
 def _checked_pages(pages: Any, page_layout: Any) -> tuple[jax.Array, Scales | None, Pool]:
@@ -138,7 +143,7 @@ def check_metadata(
     *_, pool = _checked_pages(pages, page_layout)
     window = _arguments.window(local_window_size, _arguments.flag("is_causal", is_causal))
     masks = MaskOptions(window, key_ranges, global_keys)
-    sequences = _arguments.page_ids("page_table", page_table).shape[:1]
+    sequences = _arguments.saturated("page_table", page_table).shape[:1]
     rows = _query_rows(query_tokens, key_ranges, sequences if query_offsets is None else None)
     metadata = checked_metadata(
         pool, page_table, key_value_seq_lengths, query_offsets, rows=rows, masks=masks

@@ -1,5 +1,6 @@
 """Quantizing, and attention that does so inside."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -27,7 +28,7 @@ def quantize(
 
     Args:
       x: `[*B, tokens, heads, size]`, or any array with heads along `head_axis`.
-      dtype: float8_e4m3fn or int8.
+      dtype: float8_e4m3fn or int8. int8 has no NaN, so the rows with one are marked in `is_nan`.
       head_axis: With None there is one scale in all, as a pool of latents needs.
       block_size: With None there is one scale for each head, which is 1 if it holds only zeros.
         Otherwise there is one for each head of so many tokens of each batch element.
@@ -43,7 +44,7 @@ def quantize(
         if block_size is not None:
             raise ValueError(f"block_size must be None with head_axis=None, but is {block_size}")
         whole = _quantize(array[None], np.dtype(dtype), None, 0)
-        return Quantized(whole.values[0], whole.scale[0])
+        return dataclasses.replace(jax.tree.map(lambda each: each[0], whole), head_axis=-2)
     _quantized.check_layout("", array.shape, block_size, head_axis)
     return _quantize(array, np.dtype(dtype), block_size, head_axis)
 
@@ -61,7 +62,8 @@ def _quantize(array: jax.Array, dtype: Any, block_size: int | None, head_axis: i
         scale = quantization.scale_for(maxima, dtype)
     divisors = _quantized.spread(Quantized(None, None, block_size, head_axis), scale, array.shape)
     values = quantization.rounded(array.astype(jnp.float32) / divisors, dtype)
-    return Quantized(values, scale, block_size, head_axis)
+    is_nan = jnp.isnan(array).any(-1, keepdims=True) if dtype == jnp.int8 else None
+    return Quantized(values, scale, block_size, head_axis, is_nan)
 
 
 def sage_attention(query: ArrayLike, key: ArrayLike, value: ArrayLike, **options: Any) -> Any:
