@@ -1,8 +1,10 @@
 """One suite for every implementation. JAX_FMHA_REQUIRE_GPU=1 makes GPU tests fail, not skip."""
 
 import functools
+import gc
 import os
 import re
+import tempfile
 import zlib
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from hypothesis.internal.conjecture import providers
 
 from jax_fmha import _extension
 from jax_fmha._primitives import operation
-from tests import _on_cpu
+from tests import _on_cpu, selection
 
 jax.config.update("jax_num_cpu_devices", 8)
 for target, handler in _on_cpu.handlers().items():
@@ -39,30 +41,29 @@ if hasattr(providers, "Constants"):
 
 GPU_TIMEOUT_SECONDS = 150
 
-# These are about tracing, transformations and lowering. The campaign covers plain JAX's other code.
-FILES_THAT_DEPEND_ON_JAX = re.compile(
-    r"test_(arguments|cache|campaign|differentiation|dispatch|docs|flax|gpu_compilation|limits"
-    r"|programs|public_api|released|sharding|slices|states|threads|vmap)"
-)
-# Their cases are sized for Hopper's variants, or are about its sums.
-ONLY_FOR_HOPPER = re.compile(r"(attention|backward).py::test_every_variant|test_long_sums")
-
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=1, help="of the random campaign")
     parser.addoption("--share", default="1/1", help="2/8 runs the second of every eight tests")
     parser.addoption(
-        "--second-run",
-        action="store_true",
-        help="keeps what depends on the version of JAX or on the family of kernels",
+        "--second-run", action="store_true", help="keeps what depends on the version of JAX"
     )
 
 
-def _is_worth_a_second_run(item):
-    runs_kernels = "cpu-handlers" in item.name or "cpu_handlers" in item.fixturenames
-    return FILES_THAT_DEPEND_ON_JAX.fullmatch(item.path.stem) or (
-        runs_kernels and not ONLY_FOR_HOPPER.search(item.nodeid)
-    )
+def pytest_configure(config):
+    """On the CPU, the tests' time goes into tracing, lowering and compiling."""
+    if jax.config.jax_platforms != "cpu":
+        return
+    gc.set_threshold(50_000)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if not jax.config.jax_compilation_cache_dir:
+        # The handlers pick the family of kernels as they run, so both share a compiled program.
+        folder = tempfile.TemporaryDirectory(prefix="jax_fmha_tests")
+        config.add_cleanup(folder.cleanup)
+        jax.config.update("jax_compilation_cache_dir", folder.name)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # Programs for the H100 cannot be loaded without one, and are compiled again.
+        config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation")
 
 
 def pytest_generate_tests(metafunc):
@@ -76,9 +77,10 @@ def pytest_collection_modifyitems(config, items):
     share = re.fullmatch(r"(\d+)/(\d+)", config.getoption("share"))
     if not share or not 1 <= int(share[1]) <= int(share[2]):
         raise pytest.UsageError("--share must be like 2/8, and counts from 1")
+    kept = [item for item in items if not selection.is_redundant(item.nodeid)]
     if config.getoption("second_run"):
-        items[:] = filter(_is_worth_a_second_run, items)
-    items[:] = items[int(share[1]) - 1 :: int(share[2])]
+        kept = [item for item in kept if selection.depends_on_jax(item.nodeid)]
+    items[:] = selection.side_by_side(kept[int(share[1]) - 1 :: int(share[2])])
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))
@@ -104,7 +106,7 @@ def emulator(request):
 
 
 @pytest.fixture
-def cpu_handlers(monkeypatch, emulator):
+def emulated(monkeypatch, emulator):
     """Makes implementation="cuda" run the kernels on the CPU, through the emulator of tests/cc."""
     if not _on_cpu.handlers():
         pytest.skip("there are no kernels to emulate, because the build found no nvcc")
@@ -115,14 +117,23 @@ def cpu_handlers(monkeypatch, emulator):
 
 def _implementation(request):
     if request.param.startswith("cpu-handlers"):
-        request.getfixturevalue("cpu_handlers")
+        request.getfixturevalue("emulated")
+    if "portable" in request.param:
+        request.getfixturevalue("monkeypatch").setenv("JAX_FMHA_KERNELS", "portable")
     return "xla" if request.param == "xla" else "cuda"
 
 
+EMULATED = ["cpu-handlers", "cpu-handlers-portable"]
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["xla", "cpu-handlers", GPU])
+@pytest.fixture(params=EMULATED)
+def cpu_handlers(request):
+    """Emulates each family of kernels."""
+    _implementation(request)
+
+
+@pytest.fixture(params=["xla", *EMULATED, GPU])
 def implementation(request):
     return _implementation(request)
 
@@ -130,8 +141,8 @@ def implementation(request):
 @pytest.fixture(
     params=[
         "xla",
-        "cpu-handlers",
-        "cpu-handlers-whole",
+        *EMULATED,
+        *(f"{name}-whole" for name in EMULATED),
         GPU,
         pytest.param("cuda-whole", marks=pytest.mark.gpu),
     ]
@@ -141,13 +152,13 @@ def choices(request):
     return {"implementation": _implementation(request), "reproducible": "whole" in request.param}
 
 
-@pytest.fixture(params=["cpu-handlers", GPU])
+@pytest.fixture(params=[*EMULATED, GPU])
 def kernels(request):
     """The implementations that go through a custom call."""
     return _implementation(request)
 
 
-@pytest.fixture(params=["xla", "cpu-handlers"])
+@pytest.fixture(params=["xla", *EMULATED])
 def on_cpu_devices(request, emulator):
     """The implementations that can run on a mesh of eight CPU devices."""
     with jax.default_device(jax.devices("cpu")[0]):

@@ -5,6 +5,7 @@ import numpy as np
 
 from jax_fmha import dot_product_attention
 from tests.inputs import cotangents_for
+from tests.memory import remembered
 from tests.reference import LEARNED, assert_attention, assert_gradients
 
 
@@ -32,19 +33,24 @@ def random_mask(shape, block=1, seed=0):
     return generator.random(shape) < shares[..., : shape[-2], : shape[-1]]
 
 
-def both_passes(function, inputs, cotangents, **options):
-    """The results, the inputs' gradients, and those of the options that have one."""
-    arrays = {name: value for name, value in options.items() if isinstance(value, np.ndarray)}
-    learned = {name: arrays.pop(name) for name in LEARNED if name in arrays}
-
+@remembered
+def _step(function, constants):
     def step(inputs, learned, arrays, cotangents):
         def attend(inputs, learned):
-            return function(*inputs, return_lse=True, **options | arrays | learned)
+            return function(*inputs, return_lse=True, **constants, **arrays, **learned)
 
         results, pull_back = jax.vjp(attend, inputs, learned)
         return results, *pull_back(cotangents)
 
-    return jax.jit(step)(inputs, learned, arrays, cotangents)
+    return jax.jit(step)
+
+
+def both_passes(function, inputs, cotangents, **options):
+    """The results, the inputs' gradients, and those of the options that have one."""
+    arrays = {name: value for name, value in options.items() if isinstance(value, np.ndarray)}
+    constants = {name: value for name, value in options.items() if name not in arrays}
+    learned = {name: arrays.pop(name) for name in LEARNED if name in arrays}
+    return _step(function, constants)(inputs, learned, arrays, cotangents)
 
 
 def check(implementation, inputs, reproducible=False, function=dot_product_attention, **options):

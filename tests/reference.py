@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests.dropout_reference import kept_pairs
+from tests.memory import remembered
 
 NEW_AXES = (None,) * 3
 LEARNED = ("bias", "alibi_slopes", "sinks")
@@ -62,6 +63,7 @@ def visible_pairs(
     return visible
 
 
+@remembered
 class Naive:
     """Attention with the whole score matrix, in float64. With `dtype`, every step is rounded to it.
 
@@ -145,6 +147,7 @@ class Naive:
             multiples = (factor * np.asarray(each, np.float32) for each in cotangents)
             yield self.gradients(*multiples)[index] / factor
 
+    @remembered
     def gradients(self, out_gradient, lse_gradient):
         """Those of `GRADIENTS`."""
         out_gradient = np.where(self.live_rows, heads_first(out_gradient, self.work), 0)

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from jax_fmha import dot_product_attention, merge_states
 from tests import _on_cpu, strategies
 from tests.inputs import OPTIONS, attention_inputs, cotangents_for, normal, with_dead_data
+from tests.memory import remembered
 from tests.programs import run_python
 from tests.reference import Naive, assert_gradients, visible_pairs
 
@@ -18,6 +19,7 @@ DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 SIZES = {name: variant[:2] for name, variant in _on_cpu.backward_variants().items()}
 
 
+@remembered
 def gradients(implementation, **options):
     attend = functools.partial(
         dot_product_attention, return_lse=True, implementation=implementation, **options

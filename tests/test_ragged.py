@@ -12,9 +12,11 @@ from jax_fmha import ragged_attention
 from tests import _on_cpu, strategies
 from tests.batches import MASKS, MIXED, Batch, offsets_of
 from tests.inputs import cotangents_for, normal
+from tests.memory import remembered
 from tests.programs import assert_same
 
 
+@remembered
 def step(implementation, **options):
     """Gives the results and the gradients."""
     attend = functools.partial(
