@@ -1,4 +1,9 @@
-"""Runs each command of the docs' `sh` blocks, as far as that needs no GPU. Build first."""
+"""Runs each command of the docs' `sh` blocks, as far as that needs no GPU.
+
+Usage: run_shell_blocks.py installing|others
+
+Those that install work on a copy. The others need the checkout to be built.
+"""
 
 import os
 import re
@@ -38,19 +43,28 @@ def run(
         sys.exit(f"{process.stdout[-5000:]}\nIt ended with status {process.returncode}.")
 
 
-def main(scratch: Path) -> None:
-    clone = shutil.copytree(ROOT, scratch / "clone", ignore=BUILT)
-    venv.create(scratch / "venv", with_pip=True)
-    path = os.pathsep.join([str(scratch / "venv" / "bin"), os.environ["PATH"]])
+def is_about_installing(command: str) -> bool:
+    return command.startswith("pip ") or command == "python -m jax_fmha"
+
+
+def run_installing() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        clone = shutil.copytree(ROOT, Path(scratch, "clone"), ignore=BUILT)
+        venv.create(Path(scratch, "venv"), with_pip=True)
+        path = os.pathsep.join([str(Path(scratch, "venv", "bin")), os.environ["PATH"]])
+        for command in filter(is_about_installing, commands()):
+            if command.startswith("pip "):
+                # One variant spares compiling all the kernels a second time.
+                run(command, clone, PATH=path, JAX_FMHA_VARIANTS="d64", PIP_COMPILE="0")
+            else:
+                run(command, clone, prints="sm90_forward: d64\n", PATH=path)
+
+
+def run_others() -> None:
     for command in commands():
-        if command == "make test":
-            continue  # `.ci/run` ends with it.
-        if command.startswith("pip "):
-            # One variant spares compiling all the kernels a second time.
-            run(command, clone, PATH=path, JAX_FMHA_VARIANTS="d64")
-        elif command == "python -m jax_fmha":
-            run(command, clone, prints="sm90_forward: d64\n", PATH=path)
-        elif "benchmark" in command:
+        if is_about_installing(command) or command == "make test":
+            continue  # `.ci/run` ends with the latter.
+        if "benchmark" in command:
             # tests/test_benchmarks.py emulates the rest, but for `portable`, which needs PyTorch.
             run(command, prints="needs a GPU", fails=True)
         elif command.startswith("ncu "):
@@ -60,5 +74,4 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(Path(folder))
+    {"installing": run_installing, "others": run_others}[sys.argv[1]]()

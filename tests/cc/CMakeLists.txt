@@ -1,4 +1,11 @@
-add_subdirectory(emulator)
+if(JAX_FMHA_KERNELS_FROM)
+  # Like the kernels, it depends on neither Python nor JAX.
+  add_library(emulator INTERFACE)
+  target_include_directories(emulator INTERFACE .)
+  target_link_libraries(emulator INTERFACE ${JAX_FMHA_KERNELS_FROM}/tests/cc/emulator/libemulator.a)
+else()
+  add_subdirectory(emulator)
+endif()
 
 nanobind_add_module(_on_cpu STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
                     module.cc core_bindings.cc emulator_bindings.cc)
