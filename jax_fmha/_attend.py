@@ -135,32 +135,25 @@ def _bind(
     row_spec, mesh = sharding.spec_of(query)[:-1], jax.typeof(query).sharding.mesh
     *batch, queries, query_heads, head_size = query.shape
     rank, heads_axis = len(batch), -3 if options.pages_have_heads_first else -2
-
-    def as_batch(pool: jax.Array) -> jax.Array:
-        pool = jnp.expand_dims(pool, heads_axis) if options.packing == "latent" else pool
-        return pool if inputs.page_table is None else jnp.expand_dims(pool, range(rank))
-
-    key = as_batch(inputs.key)
+    key, value = inputs.key, inputs.value
+    if options.packing == "latent":
+        key = value = jnp.expand_dims(key, heads_axis)
     if inputs.page_table is not None:
+        key, value = (jnp.expand_dims(pool, range(rank)) for pool in (key, value))
         query = _following_heads_of(key, heads_axis, query)
     # On an Explicit mesh, each device needs a key head of its own.
     key_heads = math.lcm(key.shape[heads_axis], sharding.shard_count(query, -2))
+    key, value = (
+        _with_heads(key_heads, jnp.moveaxis(array, heads_axis, rank), rank)
+        for array in (key, value)
+    )
     groups = key_heads, query_heads // max(key_heads, 1)
-
-    def like_keys(array: jax.Array) -> jax.Array:
-        return _with_heads(key_heads, jnp.moveaxis(as_batch(array), heads_axis, rank), rank)
-
     arranged: dict[str, Any] = {
         "query": jnp.swapaxes(query.reshape(*batch, queries, *groups, head_size), -4, -3),
-        "key": like_keys(inputs.key),
-        "value": like_keys(inputs.value),
+        "key": key,
+        "value": value,
         "packed": _packed_by_head(inputs.packed, options.packing, rank, groups[0]),
     }
-    if inputs.query_scales is not None and (is_nan := inputs.query_scales.is_nan) is not None:
-        is_nan = is_nan.reshape(*query.shape[:-1], 1)  # A decoding step's lacks the axis of tokens.
-        arranged["query_nans"] = jnp.swapaxes(_in_groups(is_nan, rank + 1, groups, query), -4, -3)
-    if inputs.key_scales is not None and (is_nan := inputs.key_scales.is_nan) is not None:
-        arranged["key_nans"] = like_keys(is_nan)
     for name, array in _with_an_axis_of_heads(inputs, rng, options).items():
         arranged[name] = _in_groups(array, rank, groups, query)
     for name in ("query_scales", "key_scales", "value_scales"):

@@ -17,7 +17,6 @@ class Scales:
 
     values: jax.Array
     block_tokens: int = dataclasses.field(metadata={"static": True})
-    is_nan: jax.Array | None = None  # `Quantized`'s, until it is arranged as a field of `Inputs`.
 
 
 class Inputs(NamedTuple):
@@ -56,9 +55,6 @@ class Inputs(NamedTuple):
     key_scales: Scales | None = None  # float32[*b, blocks]
     value_scales: Scales | None = None  # float32[*b, blocks]
     out_scales: jax.Array | None = None  # float32[*b, G]; they divide an e4m3 output.
-    # The rows of int8 that stand for NaN. Each is shaped like its array, with 1 for D.
-    query_nans: jax.Array | None = None
-    key_nans: jax.Array | None = None
 
     # [*b, S, slots, D]: what key and value, and maybe query, were cut from. The kernels read this
     # in their place, so XLA drops the cuts, and gradients still flow through them.

@@ -25,15 +25,12 @@ class Quantized:
       scale: A scalar or `[heads]`; with `block_size`, `[*B, blocks, heads]`. It may be traced.
       block_size: The tokens that share a scale, for values `[*B, tokens, heads, size]`.
       head_axis: -3 for a pool in the "HND" layout.
-      is_nan: Booleans shaped like `values` with a last axis of 1: the rows that stand for NaN,
-        which int8 cannot hold.
     """
 
     values: Any
     scale: Any
     block_size: int | None = dataclasses.field(default=None, metadata={"static": True})
     head_axis: int = dataclasses.field(default=-2, metadata={"static": True})
-    is_nan: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,9 +43,7 @@ class Quantized:
     def dequantize(self) -> jax.Array:
         """`values * scale`, in float32."""
         values, scale = _checked("Quantized", self)
-        wide = values.astype(jnp.float32) * spread(self, scale, values.shape)
-        is_nan = _checked_flags("Quantized", self.is_nan, values)
-        return wide if is_nan is None else jnp.where(is_nan, jnp.nan, wide)
+        return values.astype(jnp.float32) * spread(self, scale, values.shape)
 
 
 def spread(like: Quantized, scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -99,23 +94,6 @@ def _checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
     return values, scale
 
 
-def _checked_flags(name: str, is_nan: Any, values: jax.Array) -> jax.Array | None:
-    if is_nan is None:
-        return None
-    flags, shape = _arguments.as_array(f"{name}.is_nan", is_nan), (*values.shape[:-1], 1)
-    if flags.dtype != bool or values.dtype != np.int8:
-        raise TypeError(
-            f"{name}.is_nan must be None, or boolean beside values of int8, but is {flags.dtype} "
-            f"beside {values.dtype}"
-        )
-    if flags.shape != shape[: values.ndim]:
-        raise ValueError(
-            f"{name}.is_nan must have shape {shape}, as values have {values.shape}, but has "
-            f"{flags.shape}; slice and reshape it with them"
-        )
-    return flags
-
-
 def operand(
     name: str, value: Any, axes: tuple[str, ...], *, batched: bool = True, has_blocks: bool = True
 ) -> tuple[jax.Array, Scales | None]:
@@ -134,11 +112,9 @@ def operand(
         raise ValueError(f"{name}.scale must be a scalar, but has shape {scale.shape}")
     if scale.ndim > 0 and (value.head_axis - heads_axes[0]) % values.ndim:
         raise ValueError(f"{name}.head_axis must be {heads_axes[0]}, but is {value.head_axis}")
-    is_nan = _checked_flags(name, value.is_nan, values)
     if value.block_size is None:
-        scale = scale.reshape(1, -1) if scale.size else scale[None]
-        return values, Scales(scale, _ALL_TOKENS, is_nan)
-    return values, Scales(scale, int(value.block_size), is_nan)
+        return values, Scales(scale.reshape(1, -1) if scale.size else scale[None], _ALL_TOKENS)
+    return values, Scales(scale, int(value.block_size))
 
 
 def check_types(query: jax.Array, key: jax.Array, value: jax.Array, names: tuple[str, str]) -> None:

@@ -93,18 +93,13 @@ def write_pages(
         masks=MaskOptions((0, 0)),
         rows_name="tokens",
     )
-    is_nan = None if scales is None else scales.is_nan
     if 0 not in (pages.size, tokens.size, metadata.table.size):
-        if is_nan is not None:
-            is_nan = _write(is_nan, jnp.isnan(tokens).any(-1, keepdims=True), metadata, pool)
         if tokens.dtype != pages.dtype or scales is not None:
             tokens = _quantized.scaled_down(
                 tokens, None if scales is None else scales.values[0], pages.dtype
             )
         pages = _write(pages, tokens, metadata, pool)
-    if isinstance(given, Quantized):
-        return dataclasses.replace(given, values=pages, is_nan=is_nan)
-    return pages
+    return dataclasses.replace(given, values=pages) if isinstance(given, Quantized) else pages
 
 
 def _checked_pages(pages: Any, page_layout: Any) -> tuple[jax.Array, Scales | None, Pool]:

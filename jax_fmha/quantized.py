@@ -1,6 +1,5 @@
 """Quantizing, and attention that does so inside."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -28,7 +27,7 @@ def quantize(
 
     Args:
       x: `[*B, tokens, heads, size]`, or any array with heads along `head_axis`.
-      dtype: float8_e4m3fn or int8. int8 has no NaN, so the rows with one are marked in `is_nan`.
+      dtype: float8_e4m3fn or int8.
       head_axis: With None there is one scale in all, as a pool of latents needs.
       block_size: With None there is one scale for each head, which is 1 if it holds only zeros.
         Otherwise there is one for each head of so many tokens of each batch element.
@@ -44,7 +43,7 @@ def quantize(
         if block_size is not None:
             raise ValueError(f"block_size must be None with head_axis=None, but is {block_size}")
         whole = _quantize(array[None], np.dtype(dtype), None, 0)
-        return dataclasses.replace(jax.tree.map(lambda each: each[0], whole), head_axis=-2)
+        return Quantized(whole.values[0], whole.scale[0])
     _quantized.check_layout("", array.shape, block_size, head_axis)
     return _quantize(array, np.dtype(dtype), block_size, head_axis)
 
@@ -62,8 +61,7 @@ def _quantize(array: jax.Array, dtype: Any, block_size: int | None, head_axis: i
         scale = quantization.scale_for(maxima, dtype)
     divisors = _quantized.spread(Quantized(None, None, block_size, head_axis), scale, array.shape)
     values = quantization.rounded(array.astype(jnp.float32) / divisors, dtype)
-    is_nan = jnp.isnan(array).any(-1, keepdims=True) if dtype == jnp.int8 else None
-    return Quantized(values, scale, block_size, head_axis, is_nan)
+    return Quantized(values, scale, block_size, head_axis)
 
 
 def sage_attention(query: ArrayLike, key: ArrayLike, value: ArrayLike, **options: Any) -> Any:

@@ -8,7 +8,7 @@ from jax_fmha import _extension, flax
 
 SIGNATURES = """
 CascadeLevel(query_offsets, page_table, key_value_seq_lengths)
-Quantized(values, scale, block_size=None, head_axis=-2, is_nan=None)
+Quantized(values, scale, block_size=None, head_axis=-2)
 alibi_slopes(num_heads)
 cascade_attention(query, key_pages, value_pages, levels, *, is_causal=True, page_layout='NHD',
     scale=None, logits_soft_cap=None, sinks=None, return_lse=False, out_dtype=None,

@@ -13,7 +13,6 @@ from jax_fmha._extension import FORWARD_TARGET
 from jax_fmha._primitives import attention_call
 from jax_fmha._primitives.arrangement import Arrangement
 from jax_fmha._primitives.custom_call import Result, custom_call
-from jax_fmha._primitives.nan_flags import with_nan_in_scales
 from jax_fmha._primitives.operation import Operation
 from jax_fmha._primitives.sharding import ResultType
 from jax_fmha._problem import Inputs, Options
@@ -47,7 +46,6 @@ class Forward(Operation[Inputs, Options]):
         return operands.page_table is None
 
     def with_xla(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
-        operands = with_nan_in_scales(self.with_xla, operands, options)
         attend = attention if operands.page_table is None else paged_attention
         if options.out_dtype != E4M3:
             out, *lses = attend(operands, options)
@@ -61,7 +59,6 @@ class Forward(Operation[Inputs, Options]):
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):
             return Forward.with_xla(self, operands, options)  # Not what a subclass adds to it.
-        operands = with_nan_in_scales(self.with_kernels, operands, options)
         rows, value_size = operands.query.shape[-3:-1], options.value_size(operands)
         padded_size = attention_call.padded_size(value_size, operands)
         dtype = _dtype_to_write(operands, options)

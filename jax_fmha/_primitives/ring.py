@@ -31,8 +31,8 @@ from jax_fmha._xla.states import combine_two
 
 Arrays = dict[str, jax.Array]
 State = tuple[jax.Array, jax.Array]
-_STAYING = ("query", "query_segments", "query_nans")
-_TRAVELLING = ("key", "value", "key_segments", "key_nans")
+_STAYING = ("query", "query_segments")
+_TRAVELLING = ("key", "value", "key_segments")
 
 
 @dataclasses.dataclass(frozen=True)
