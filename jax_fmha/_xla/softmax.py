@@ -71,7 +71,9 @@ def absorb(
 
 def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     """Gives the weights of `logits`, and the state with them in its total."""
-    peak = lax.stop_gradient(jnp.maximum(state.peak, logits.max(-1)))
+    # The peak's gradient is zero but for rounding, and cancels that in the heaviest key's, which
+    # for an attention sink is a small difference of large terms.
+    peak = jnp.maximum(state.peak, logits.max(-1))
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights, shrink = jnp.exp(logits - shift[..., None]), jnp.exp(state.peak - shift)
     total = state.total * shrink + weights.sum(-1)
