@@ -19,7 +19,8 @@ from jax_fmha._primitives import sharding
 from jax_fmha._primitives.merge import MAX_SEPARATE_PARTS, MergeOptions, Parts, merge
 from jax_fmha._primitives.operation import Implementation
 from jax_fmha._problem import working_dtype
-from jax_fmha._xla.states import maximum_across, weighted_mean
+from jax_fmha._xla.peak import peak_over
+from jax_fmha._xla.states import weighted_mean
 
 Arrays = ArrayLike | Sequence[ArrayLike]
 _Checked = jax.Array | list[jax.Array]  # Stacked on axis 0, or separate.
@@ -114,11 +115,13 @@ def merge_states_across(
     out, lse = _checked_state("out", out, "lse", lse)
     _arguments.axis_size(axis_name)
     dtype = working_dtype(out.dtype)
+    maximum = functools.partial(jax.lax.pmax, axis_name=axis_name)
+    add = functools.partial(jax.lax.psum, axis_name=axis_name)
     merged, lse = weighted_mean(
         out.astype(dtype),
         lse.astype(dtype),
-        functools.partial(maximum_across, axis_name),
-        functools.partial(jax.lax.psum, axis_name=axis_name),
+        functools.partial(peak_over, maximum, add),
+        add,
         lambda values: values,
     )
     return merged.astype(out.dtype), lse.astype(jnp.float32)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jax_fmha._problem import Inputs, Options, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.confinement import finite_part, with_finite_cotangent
+from jax_fmha._xla.peak import peak_along
 
 
 class State(NamedTuple):
@@ -71,9 +72,7 @@ def absorb(
 
 def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     """Gives the weights of `logits`, and the state with them in its total."""
-    # The peak's gradient is zero but for rounding, and cancels that in the heaviest key's, which
-    # for an attention sink is a small difference of large terms.
-    peak = jnp.maximum(state.peak, logits.max(-1))
+    peak = jnp.maximum(state.peak, peak_along(logits.ndim - 1, logits).squeeze(-1))
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights, shrink = jnp.exp(logits - shift[..., None]), jnp.exp(state.peak - shift)
     total = state.total * shrink + weights.sum(-1)

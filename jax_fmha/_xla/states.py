@@ -1,18 +1,16 @@
 """Combines attention states."""
 
 import functools
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_fmha._problem import Residuals
 from jax_fmha._xla.offsets import count_up_to
+from jax_fmha._xla.peak import Reduction, peak_along
 
 State = tuple[jax.Array, jax.Array]
-Reduction = Callable[[jax.Array], jax.Array]
 
 
 def weighted_mean(
@@ -21,10 +19,9 @@ def weighted_mean(
     """Merges `outs [..., D]` and `lses [...]`, whatever holds the parts: an axis or a mesh.
 
     `maximum` and `add` reduce over each result's parts, and `spread` gives each part its result's
-    value. An empty part has no effect and gets no gradient, even if its output is NaN.
+    value. An empty part has no effect and gets no gradient, even if its output is NaN. `maximum` is
+    differentiated, for the reason in `peak`.
     """
-    # The peak's gradient is zero but for rounding, and cancels that in the heaviest part's, which
-    # beside an attention sink is a small difference of large terms.
     peak = maximum(lses)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights = jnp.exp(lses - spread(shift))
@@ -35,26 +32,13 @@ def weighted_mean(
     return out, jnp.where(total == 0, -jnp.inf, shift + jnp.log(divisor))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def maximum_across(axis_name: Hashable, values: jax.Array) -> jax.Array:
-    """`lax.pmax`, which has no derivative of its own."""
-    return lax.pmax(values, axis_name)
-
-
-@maximum_across.defjvp
-def _maximum_jvp(axis_name: Hashable, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    peak = maximum_across(axis_name, *primals)
-    is_peak = (primals[0] == peak).astype(peak.dtype)
-    return peak, lax.psum(is_peak * tangents[0], axis_name) / lax.psum(is_peak, axis_name)
-
-
 def combine_stacked(outs: jax.Array, lses: jax.Array | None) -> tuple[jax.Array, ...]:
     """`outs [*b, P, D]` and `lses [*b, P]` give `[*b, 1, D]` and `[*b, 1]`. None asks for a sum."""
     axis = outs.ndim - 2
     add = functools.partial(jnp.sum, axis=axis, keepdims=True)
     if lses is None:
         return (add(outs),)
-    maximum = functools.partial(jnp.max, axis=axis, keepdims=True, initial=-jnp.inf)
+    maximum = functools.partial(peak_along, axis)
     return weighted_mean(outs, lses, maximum, add, lambda values: values)
 
 
