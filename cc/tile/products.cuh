@@ -130,9 +130,10 @@ FMHA_DEVICE void add_shallow_products_along(Fragment<kColumns> (&sums)[kGroups],
 }
 
 // sums += left * right, with the columns of `right` from `first_column` on, which is a multiple of
-// `kColumns`. A `Right` of 8 bits leaves the sums in need of `restore_columns`. The first rows
-// come last, as in `wgmma::multiply_add`.
-template <class Right, class Element, int kGroups, int kColumns, int kDepth, class Matrix>
+// `kColumns`. A `Right` of 8 bits leaves the sums in need of `restore_columns`. With
+// `kFirstRowsLast`, the order is that of `wgmma::multiply_add`.
+template <class Right, bool kFirstRowsLast = false, class Element, int kGroups, int kColumns,
+          int kDepth, class Matrix>
 FMHA_DEVICE void add_products_across(Fragment<kColumns> (&sums)[kGroups],
                                      const PackedFragment<Element, kDepth> (&left)[kGroups],
                                      const Matrix& right, int first_column = 0) {
@@ -140,7 +141,8 @@ FMHA_DEVICE void add_products_across(Fragment<kColumns> (&sums)[kGroups],
   const int own_column = kPerWord == 1 ? lane_index() / 16 * 8 : 0;
   const LanePlace place(right, lane_index() % 16, first_column / kPerWord + own_column);
 #pragma unroll
-  for (int depth = kDepth - 16; depth >= 0; depth -= 16) {
+  for (int step = 0; step < kDepth; step += 16) {
+    const int depth = kFirstRowsLast ? kDepth - 16 - step : step;
     detail::add_step_across<Element, Right>(
         sums, [&](int group) { return left[group].words + depth / 4; }, place, depth);
   }

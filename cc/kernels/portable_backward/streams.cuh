@@ -57,15 +57,20 @@ class StepLoader {
     source.first = row_address(source.first + skipped, step.head, source.bytes);
     source.bytes -= skipped;
     const int band = step.head * parameters_.problem.scratch.head_bands + step.block;
-    const int own_first = anew(copied_row(0));
-    const float* const shifts = sources.statistics[band].shifts + statistic_index(own_first);
-    start_copying_rows(target, source, [&](int index) {
-      static_assert(statistic_index(kRowsCopiedAtOnce) == kRowsCopiedAtOnce);
-      const int offset = index * kRowsCopiedAtOnce;
-      const int row = step.block * Config::kBlockQueries + own_first + offset;
-      const float shift = parameters_.problem.confines_nan() ? __ldg(shifts + offset) : 0.f;
-      return sources.live.contains(row) && !BandStatistics::must_clear(shift) ? row : -1;
-    });
+    // One branch for all rows: with a predicate on each, other calls lose 4%.
+    if (parameters_.problem.confines_nan()) {
+      const int own_first = anew(copied_row(0));
+      const float* const shifts = sources.statistics[band].shifts + statistic_index(own_first);
+      start_copying_rows(target, source, [&](int index) {
+        static_assert(statistic_index(kRowsCopiedAtOnce) == kRowsCopiedAtOnce);
+        const int offset = index * kRowsCopiedAtOnce;
+        const int row = step.block * Config::kBlockQueries + own_first + offset;
+        const float shift = __ldg(shifts + offset);
+        return sources.live.contains(row) && !BandStatistics::must_clear(shift) ? row : -1;
+      });
+    } else {
+      copy_live_rows(target, source, step.block * Config::kBlockQueries, sources.live);
+    }
 
     const uint32_t thread = anew(threadIdx.x);
     if (item > 0 || thread >= sizeof(BandStatistics) / sizeof(uint4)) return;

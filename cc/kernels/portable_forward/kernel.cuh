@@ -169,7 +169,7 @@ class Worker {
           shared_.cleared_values.spoil(weights[slab], out_[slab]);
       }
     }
-    add_products_across<Stored>(out_, weights, values, share() * kOwnColumns);
+    add_products_across<Stored, true>(out_, weights, values, share() * kOwnColumns);
   }
 
   // The widest output leaves no registers to keep it beside options, or two slabs' residuals.
