@@ -6,6 +6,7 @@
 
 #include "arch/numbers.cuh"
 #include "arch/panels.cuh"
+#include "arch/pipeline.cuh"
 
 namespace fmha::wgmma {
 
@@ -30,6 +31,7 @@ struct Instruction;
 #define FMHA_WGMMA_WIDTH(WIDTH)              \
   FMHA_WGMMA_TYPE(Float16, F32F16F16, WIDTH) \
   FMHA_WGMMA_TYPE(Bfloat16, F32BF16BF16, WIDTH)
+FMHA_WGMMA_WIDTH(8)
 FMHA_WGMMA_WIDTH(32)
 FMHA_WGMMA_WIDTH(40)
 FMHA_WGMMA_WIDTH(48)
@@ -86,6 +88,21 @@ class SharedOperand {
   uint32_t low_word_;
 };
 
+// A right operand of ones, which sums the left one's rows. It is eight columns by eight deep,
+// without a swizzle, and strides of zero repeat it.
+template <class Element>
+struct alignas(16) Ones {
+  uint32_t words[kWarpThreads];
+
+  // A whole warp.
+  FMHA_DEVICE void fill() {
+    words[lane_index()] = pack<Element>(1.f, 1.f);
+    fence_for_async_units();
+  }
+
+  FMHA_DEVICE uint64_t descriptor() const { return cute::cast_smem_ptr_to_uint(this) >> 4; }
+};
+
 namespace detail {
 
 template <class Mma, class Sum, size_t... kIndex, class... Operands>
@@ -130,10 +147,10 @@ FMHA_DEVICE void multiply(Sum (&sums)[kCount], const Left& left, const Right& ri
 
 // Starts sums += left * right as one batch, with the left operand in registers. Without
 // `keep_sums` it overwrites them. The first rows come last: the first keys are often sinks, and
-// each step after them would cut a little off their large terms.
-template <class Element, int kCount, int kWords, class Right>
+// each step after them would cut a little off their large terms. `also` adds products to each step.
+template <class Element, int kCount, int kWords, class Right, class... Also>
 FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], const Right& right,
-                              bool keep_sums = true) {
+                              bool keep_sums = true, Also... also) {
   // An instruction must fit the registers that a thread starts with: 128 in the 8-bit kernels.
   constexpr int kWidth = std::is_same_v<Element, E4m3> && kCount > 64 ? 128 : 2 * kCount;
   using Mma = typename Instruction<Element, kWidth, kAlongDepth, Right::kOrder>::FromRegisters;
@@ -143,14 +160,26 @@ FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], c
 #pragma unroll
   for (int step = Right::kSteps - 1; step >= 0; --step) {
     const uint32_t* words = left + 4 * step;
+    const bool is_first = step == Right::kSteps - 1;
 #pragma unroll
     for (int column = 0; column < 2 * kCount; column += kWidth) {
-      detail::issue<Mma>(sums + column / 2, step < Right::kSteps - 1 || keep_sums,
+      detail::issue<Mma>(sums + column / 2, !is_first || keep_sums,
                          std::make_index_sequence<kWidth / 2>{}, words[0], words[1], words[2],
                          words[3], right.step(step, column));
     }
+    (also(words, is_first), ...);
   }
   cute::warpgroup_commit_batch();
+}
+
+// For `multiply_add`'s `also`. Each of the eight columns becomes the left operand's row sums.
+template <class Element>
+FMHA_DEVICE auto row_sums_into(float (&sums)[4], const Ones<Element>& ones) {
+  using Mma = typename Instruction<Element, 8, kAlongDepth, kAlongDepth>::FromRegisters;
+  return [&](const uint32_t* words, bool is_first) {
+    detail::issue<Mma>(sums, !is_first, std::make_index_sequence<4>{}, words[0], words[1], words[2],
+                       words[3], ones.descriptor());
+  };
 }
 
 // Returns when no more than the last `kRunning` batches are unfinished. `finished` are the register

@@ -43,10 +43,17 @@ struct SharedFloat {
   FMHA_DEVICE operator float&() const { return of_threads[anew(threadIdx.x)]; }
 };
 
+// What finds `RowSummary::rounded_sum`.
+enum class RoundedSums {
+  kNone,
+  kByLanes,    // Two more instructions for each weight.
+  kByProduct,  // The caller's, with a column of ones.
+};
+
 // With `kHasBias` a score may be any float: models hide keys with the lowest one. `Weight` is the
 // type to which weights are rounded. `Cell` holds the two numbers that are least used: it is a
 // float, or a `SharedFloat`.
-template <class Weight, bool kHasBias, bool kSumsRounded, class Cell = float>
+template <class Weight, bool kHasBias, RoundedSums kRoundedSums, class Cell = float>
 class OnlineSoftmax {
  public:
   // A peak's weight is 2^kGain, for types that have little range below one. e4m3's leaves a sum of
@@ -85,7 +92,7 @@ class OnlineSoftmax {
   // sinks, and small terms would be lost after them.
   template <class Weights>
   FMHA_DEVICE void add_rounded(Weights& weights) {
-    if constexpr (kSumsRounded) {
+    if constexpr (kRoundedSums == RoundedSums::kByLanes) {
       float sums[kLaneRows];
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
@@ -100,6 +107,9 @@ class OnlineSoftmax {
       rounded_sum() += pair_sum(sums);
     }
   }
+
+  // For `RoundedSums::kByProduct`, before the next block's `update`.
+  FMHA_DEVICE void add_rounded_sum(float of_kept_row) { rounded_sum() += of_kept_row; }
 
   // A block weighed against the peaks as they are. If that fails for any lane, the block must go
   // through `update`. The tests are on sums, which bound their terms.
@@ -160,7 +170,8 @@ class OnlineSoftmax {
   FMHA_DEVICE void accept(const Attempt& attempt) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) sum_[row] += attempt.sums[row];
-    if constexpr (kSumsRounded) rounded_sum() += pair_sum(attempt.rounded_sums);
+    if constexpr (kRoundedSums == RoundedSums::kByLanes)
+      rounded_sum() += pair_sum(attempt.rounded_sums);
   }
 
   // If these return false, as they then do for the whole warp, only `weights` has changed.
@@ -169,7 +180,7 @@ class OnlineSoftmax {
   FMHA_DEVICE bool try_exponents(Exponent exponent, Weights& weights) {
     Attempt result = attempt(exponent, weights);
     // This keeps the rounded sums in the same basic block, where they fill the exponentials' gaps.
-    if constexpr (kSumsRounded)
+    if constexpr (kRoundedSums == RoundedSums::kByLanes)
       result.fails |= fmaxf(result.rounded_sums[0], result.rounded_sums[1]) > kLargestWeight * 2;
     // The lowest float, as a bias, would not overflow even against the lack of a peak.
     if (any_lane(result.fails | (kHasBias && lacks_a_peak()))) return false;
@@ -216,7 +227,9 @@ class OnlineSoftmax {
     const Lse lse = Lse::of(peak_, scale, without_gain(__logf(sum), kLogOf2));
     const bool is_empty = sum == 0.f || isnan(float(peak_));
     return {is_empty ? 0.f : inverse_sum,
-            kSumsRounded ? of_quad(rounded_sum_) : sum,
+            kRoundedSums == RoundedSums::kByLanes     ? of_quad(rounded_sum_)
+            : kRoundedSums == RoundedSums::kByProduct ? float(rounded_sum_)
+                                                      : sum,
             {is_empty ? -INFINITY : lse.high, lse.low}};
   }
 
@@ -305,7 +318,7 @@ class OnlineSoftmax {
   Cell peak_;               // The kept row's, in units of the raw scores.
   float shift_[kLaneRows];  // The peaks in the exponent's units.
   float sum_[kLaneRows];    // Of this lane's weights only.
-  Cell rounded_sum_;        // The kept row's, over a pair of lanes.
+  Cell rounded_sum_;        // The kept row's. With `kByLanes`, over a pair of lanes.
 };
 
 }  // namespace fmha

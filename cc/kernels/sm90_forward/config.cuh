@@ -3,6 +3,7 @@
 
 #include "arch/panels.cuh"
 #include "arch/pipeline.cuh"
+#include "arch/wgmma.cuh"
 #include "core/forward_variants.h"
 #include "kernels/sm90_forward/handover.cuh"
 #include "kernels/sm90_forward/parameters.h"
@@ -28,6 +29,10 @@ struct Config {
   static constexpr bool kIsLatent = kVariant.is_latent();
   static constexpr bool kIs8Bit = is_8_bit(kVariant.product_type);
   static constexpr bool kKeepsResiduals = !kIsForInference && !kIsLatent && !kIs8Bit;
+  // Dropout changes the weights before their product, and the products of larger heads hide the
+  // lanes' additions. Three slabs with a plan have no register left.
+  static constexpr bool kSumsByProduct = kKeepsResiduals && !may_have(Scores::kDropout, kScores) &&
+                                         kHeadSize <= 128 && !(kSlabs == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasStretches;
   using Product = std::conditional_t<
       kIs8Bit, std::conditional_t<kVariant.product_type == DataType::kInt8, Int8, E4m3>, Element>;
@@ -71,9 +76,13 @@ template <class Config>
 class TileQueue {
  public:
   using Tile = typename Config::Tile;
-  static constexpr int kSlots = 8;
-  static_assert(Config::kKeyStages + 3 + Config::kIsPlanned <= kSlots);
-  using Position = Cursor<kSlots>;
+  static constexpr int kBarriers = 8;
+  static constexpr int kLeastSlots = Config::kKeyStages + 3 + Config::kIsPlanned;
+  // A power of two counts more cheaply, but the largest tiles must leave room for the ones.
+  static constexpr int kSlots =
+      Config::kHasStretches && Config::kSumsByProduct ? kLeastSlots : kBarriers;
+  static_assert(kLeastSlots <= kSlots && kSlots <= kBarriers);
+  using Position = Cursor<kBarriers>;
 
   FMHA_DEVICE void initialize() {
     for (Barrier& barrier : announced_) barrier.init(1);
@@ -81,24 +90,24 @@ class TileQueue {
 
   template <class Fill>
   FMHA_DEVICE void announce(Position at, Fill fill) {
-    fill(tiles_[at.stage()]);
+    fill(tiles_[at.count() % kSlots]);
     announced_[at.stage()].arrive();
   }
 
   // A whole warp.
   FMHA_DEVICE void announce_copy(Position at, const Tile& tile) {
-    copy_with_warp(tiles_[at.stage()], tile);
+    copy_with_warp(tiles_[at.count() % kSlots], tile);
     if (lane_index() == 0) announced_[at.stage()].arrive();
   }
 
   FMHA_DEVICE const Tile& wait_for(Position at) {
     announced_[at.stage()].wait(at.phase());
-    return tiles_[at.stage()];
+    return tiles_[at.count() % kSlots];
   }
 
  private:
   Tile tiles_[kSlots];
-  Barrier announced_[kSlots];
+  Barrier announced_[kBarriers];
 };
 
 // What only the 8-bit kernels have.
@@ -134,6 +143,7 @@ struct SharedMemory {
   std::conditional_t<Config::kHasStretches, StretchFinder<Config::kSlabs, Config::kBlockKeys>, char>
       stretches;
   ByteMemory<Config> bytes;
+  std::conditional_t<Config::kSumsByProduct, wgmma::Ones<typename Config::Element>, char> ones;
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {

@@ -31,6 +31,9 @@ class Consumer {
   // where registers allow.
   static constexpr bool kReadsKeysEarly =
       Config::kHasStretches && Config::kSlabs < 3 && !kIsGeneral;
+  static constexpr RoundedSums kRoundedSums = Config::kSumsByProduct    ? RoundedSums::kByProduct
+                                              : Config::kKeepsResiduals ? RoundedSums::kByLanes
+                                                                        : RoundedSums::kNone;
   static_assert(!kHasChanges || !Config::kWeighsEarly);
 
   // The steps of the stream.
@@ -67,7 +70,7 @@ class Consumer {
     summary = softmax_.summarize(softmax_scale(finished));
     finish_first_scores<1>(scores);
     start_softmax(scores);
-    finish_values();
+    finish_last_values(summary);
     round_weights(scores);
     options_.drop(rows(), first_key(), weights_);
     out_is_started_ = false;
@@ -147,8 +150,8 @@ class Consumer {
     stream_.take_turn();
     issue_values();
     stream_.pass_turn();
-    const RowSummary summary = softmax_.summarize(softmax_scale(finished));
-    finish_values();
+    RowSummary summary = softmax_.summarize(softmax_scale(finished));
+    finish_last_values(summary);
     store(finished, summary);
   }
 
@@ -206,7 +209,15 @@ class Consumer {
     options_.change(scores, first_key());
   }
 
-  FMHA_DEVICE void finish_values() { stream_.finish_values(out_, weights_); }
+  FMHA_DEVICE void finish_values() {
+    stream_.finish_values(out_, weights_);
+    if constexpr (Config::kSumsByProduct) softmax_.add_rounded_sum(stream_.weight_sum());
+  }
+
+  FMHA_DEVICE void finish_last_values(RowSummary& summary) {
+    stream_.finish_values(out_, weights_);
+    if constexpr (Config::kSumsByProduct) summary.rounded_sum += stream_.weight_sum();
+  }
 
   // Softmax.
 
@@ -239,7 +250,7 @@ class Consumer {
 
   PackedFragment<Element, kBlockKeys> weights_;
   Fragment<Config::kValueSize> out_;
-  OnlineSoftmax<Element, kHasChanges, Config::kKeepsResiduals> softmax_;
+  OnlineSoftmax<Element, kHasChanges, kRoundedSums> softmax_;
   BlockOptions<Config> options_;
   RowKeys first_keys_;
 };

@@ -39,6 +39,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     shared.rows[slab][row_in_slab] =
         parameters.schedule.row_in_tile(slab, row_in_slab, parameters.problem.query_heads);
   }
+  if constexpr (Config::kSumsByProduct) {
+    if (warp == kWarpgroupWarps) shared.ones.fill();
+  }
   start_after_first_warp<Config::kThreads>(warp);
 
   if (warp < kWarpgroupWarps) {

@@ -14,6 +14,7 @@ namespace fmha::sm90_forward {
 template <class Config>
 class Stream {
  public:
+  using Element = typename Config::Element;
   using Tile = typename Config::Tile;
 
   FMHA_DEVICE Stream(const ForwardProblem& problem, SharedMemory<Config>& shared, int warp)
@@ -92,13 +93,19 @@ class Stream {
     } else {
       const auto values = wgmma::across_depth(shared_.values, value_cursor_.stage());
       value_pipeline().wait(value_cursor_);
-      wgmma::multiply_add<typename Config::Element>(out.values, weights.words, values, keep_out);
+      if constexpr (Config::kSumsByProduct) {
+        wgmma::multiply_add<Element>(out.values, weights.words, values, keep_out,
+                                     wgmma::row_sums_into(weight_sums_.values, shared_.ones));
+      } else {
+        wgmma::multiply_add<Element>(out.values, weights.words, values, keep_out);
+      }
     }
   }
 
   template <class Weights>
   FMHA_DEVICE void finish_values(Fragment<Config::kValueSize>& out, Weights& weights) {
     wgmma::wait<0>(out.values, weights.words);
+    if constexpr (Config::kSumsByProduct) wgmma::pin(weight_sums_.values);
     if constexpr (Config::kMayRetry) {
       if (__builtin_expect(Config::is_retry(problem_.options), false)) {
         cleared_values()[value_cursor_.stage()].spoil(weights, out);
@@ -107,6 +114,11 @@ class Stream {
     }
     value_pipeline().release(value_cursor_);
     value_cursor_.advance();
+  }
+
+  // The kept row's, in the block whose values were finished last. For `Config::kSumsByProduct`.
+  FMHA_DEVICE float weight_sum() {
+    return of_kept_row({weight_sums_.at(0, 0), weight_sums_.at(1, 0)});
   }
 
  private:
@@ -144,6 +156,7 @@ class Stream {
   Cursor<Config::kIs8Bit ? 2 : Config::kKeyStages> value_cursor_;
   const Tile* tile_;
   int block_;
+  Fragment<8> weight_sums_;
 };
 
 }  // namespace fmha::sm90_forward

@@ -180,8 +180,9 @@ class Weigher {
   }
 
  private:
-  using Softmax =
-      OnlineSoftmax<typename Config::Weight, true, kResults == Results::kResiduals, Cell>;
+  static constexpr RoundedSums kRoundedSums =
+      kResults == Results::kResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
+  using Softmax = OnlineSoftmax<typename Config::Weight, true, kRoundedSums, Cell>;
 
   // One for each of a block's keys, spread over the lanes. Those of dead keys are zero.
   class KeyScales {
