@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jax_fmha import dot_product_attention, merge_states
+from jax_fmha._xla.peak import peak_over
 from tests.batches import Batch
 from tests.forms import check_ragged, ring_under_vmap, whole_ring
 from tests.inputs import attention_inputs, cotangents_for, normal, with_a_sink, with_offsets
@@ -58,6 +59,14 @@ def test_an_attention_sink(implementation, margin):
     check(implementation, inputs, is_causal=True)
 
 
+@pytest.mark.parametrize("margin", [16, 18])
+def test_an_attention_sink_in_the_middle_of_a_block(implementation, margin):
+    """As after left padding. The tensor cores cut the small terms that they add after it."""
+    query, key, value = with_a_sink(attention_inputs((2,), 300, heads=(2, 2)), margin)
+    inputs = query[:, 70:], np.roll(key, 70, 1), value
+    check(implementation, inputs, is_causal=True, first_query_position=70)
+
+
 def test_an_attention_sink_with_dropout(implementation):
     inputs = with_a_sink(attention_inputs((2,), 300, heads=(2, 2)))
     check(implementation, inputs, is_causal=True, **OPTIONS["dropout"])
@@ -68,6 +77,15 @@ def test_an_attention_sink_in_float16(implementation, margin):
     """The other keys' weights are subnormal there. The loss is scaled, as is usual."""
     inputs = with_a_sink(attention_inputs((2,), 300, heads=(2, 2), dtype=jnp.float16), margin)
     check(implementation, inputs, loss_scale=1024, is_causal=True)
+
+
+def test_a_row_max_that_no_logit_equals():
+    """XLA may work the logits out twice, and round them differently."""
+
+    def peak(logits):
+        return peak_over(lambda logits: jnp.nextafter(logits.max(), np.inf), jnp.sum, logits)
+
+    np.testing.assert_array_equal(jax.grad(peak)(jnp.arange(3.0)), 0)
 
 
 def in_two_parts(query, key, value, return_lse, **options):

@@ -88,15 +88,17 @@ class SharedOperand {
   uint32_t low_word_;
 };
 
-// A right operand of ones, which sums the left one's rows. It is eight columns by eight deep,
-// without a swizzle, and strides of zero repeat it.
+// A right operand whose product's eight columns add up to the left operand's row sums. It is the
+// identity of size eight, without a swizzle, and strides of zero repeat it along the depth. With
+// all ones, the tensor cores would cut every small term that meets a large one.
 template <class Element>
-struct alignas(16) Ones {
+struct alignas(16) RowSummer {
   uint32_t words[kWarpThreads];
 
   // A whole warp.
   FMHA_DEVICE void fill() {
-    words[lane_index()] = pack<Element>(1.f, 1.f);
+    const int offset = lane_index() / 4 - lane_index() % 4 * 2;
+    words[lane_index()] = pack<Element>(offset == 0, offset == 1);
     fence_for_async_units();
   }
 
@@ -172,13 +174,13 @@ FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], c
   cute::warpgroup_commit_batch();
 }
 
-// For `multiply_add`'s `also`. Each of the eight columns becomes the left operand's row sums.
+// For `multiply_add`'s `also`. It overwrites `sums`.
 template <class Element>
-FMHA_DEVICE auto row_sums_into(float (&sums)[4], const Ones<Element>& ones) {
+FMHA_DEVICE auto row_sums_into(float (&sums)[4], const RowSummer<Element>& summer) {
   using Mma = typename Instruction<Element, 8, kAlongDepth, kAlongDepth>::FromRegisters;
   return [&](const uint32_t* words, bool is_first) {
     detail::issue<Mma>(sums, !is_first, std::make_index_sequence<4>{}, words[0], words[1], words[2],
-                       words[3], ones.descriptor());
+                       words[3], summer.descriptor());
   };
 }
 

@@ -35,6 +35,11 @@ FMHA_DEVICE float pair_sum(const float (&both)[kLaneRows]) {
   return (is_odd ? both[1] : both[0]) + __shfl_xor_sync(kAllLanes, is_odd ? both[0] : both[1], 1);
 }
 
+// From those, the kept row's sum over the quad.
+FMHA_DEVICE float sum_of_pairs(float of_pair) {
+  return of_pair + __shfl_xor_sync(kAllLanes, of_pair, 2);
+}
+
 // Float32, as products accumulate it.
 template <int kColumns>
 struct Fragment {

@@ -47,7 +47,7 @@ struct SharedFloat {
 enum class RoundedSums {
   kNone,
   kByLanes,    // Two more instructions for each weight.
-  kByProduct,  // The caller's, with a column of ones.
+  kByProduct,  // The caller's, on the tensor cores.
 };
 
 // With `kHasBias` a score may be any float: models hide keys with the lowest one. `Weight` is the
@@ -109,7 +109,7 @@ class OnlineSoftmax {
   }
 
   // For `RoundedSums::kByProduct`, before the next block's `update`.
-  FMHA_DEVICE void add_rounded_sum(float of_kept_row) { rounded_sum() += of_kept_row; }
+  FMHA_DEVICE void add_rounded_sum(float of_pair) { rounded_sum() += of_pair; }
 
   // A block weighed against the peaks as they are. If that fails for any lane, the block must go
   // through `update`. The tests are on sums, which bound their terms.
@@ -219,17 +219,12 @@ class OnlineSoftmax {
 
   // `scale` is that of `set_scale`. The backward pass must find the same logit for the peak.
   FMHA_DEVICE RowSummary summarize(float scale) const {
-    const auto of_quad = [](float of_pair) {
-      return of_pair + __shfl_xor_sync(kAllLanes, of_pair, 2);
-    };
-    const float sum = of_quad(pair_sum(sum_));
+    const float sum = sum_of_pairs(pair_sum(sum_));
     const float inverse_sum = __fdividef(1.f, sum);
     const Lse lse = Lse::of(peak_, scale, without_gain(__logf(sum), kLogOf2));
     const bool is_empty = sum == 0.f || isnan(float(peak_));
     return {is_empty ? 0.f : inverse_sum,
-            kRoundedSums == RoundedSums::kByLanes     ? of_quad(rounded_sum_)
-            : kRoundedSums == RoundedSums::kByProduct ? float(rounded_sum_)
-                                                      : sum,
+            kRoundedSums == RoundedSums::kNone ? sum : sum_of_pairs(rounded_sum_),
             {is_empty ? -INFINITY : lse.high, lse.low}};
   }
 
@@ -318,7 +313,7 @@ class OnlineSoftmax {
   Cell peak_;               // The kept row's, in units of the raw scores.
   float shift_[kLaneRows];  // The peaks in the exponent's units.
   float sum_[kLaneRows];    // Of this lane's weights only.
-  Cell rounded_sum_;        // The kept row's. With `kByLanes`, over a pair of lanes.
+  Cell rounded_sum_;        // The kept row's, over a pair of lanes.
 };
 
 }  // namespace fmha

@@ -69,16 +69,17 @@ struct Config {
 // Announces tiles to the other warps, in a ring.
 //
 // Slots are never handed back. Every tile has a block, so the warp for keys is at most kKeyStages +
-// 1 tiles ahead of the slowest warp's products, and announcements one more. The slowest warp still
-// needs the tile before, whose output it is writing. That holds for both halves of a latent's
-// output, since either keeps a block of keys from being replaced.
+// 1 tiles ahead of the slowest warp's products, and announcements, which wait for
+// `next_tile_wanted`, one more. The slowest warp still needs the tile before, whose output it
+// writes before it releases more keys. That holds for both halves of a latent's output, since
+// either keeps a block of keys from being replaced.
 template <class Config>
 class TileQueue {
  public:
   using Tile = typename Config::Tile;
   static constexpr int kBarriers = 8;
   static constexpr int kLeastSlots = Config::kKeyStages + 3 + Config::kIsPlanned;
-  // A power of two counts more cheaply, but the largest tiles must leave room for the ones.
+  // A power of two counts more cheaply, but the largest tiles must leave room for `row_summer`.
   static constexpr int kSlots =
       Config::kHasStretches && Config::kSumsByProduct ? kLeastSlots : kBarriers;
   static_assert(kLeastSlots <= kSlots && kSlots <= kBarriers);
@@ -143,7 +144,8 @@ struct SharedMemory {
   std::conditional_t<Config::kHasStretches, StretchFinder<Config::kSlabs, Config::kBlockKeys>, char>
       stretches;
   ByteMemory<Config> bytes;
-  std::conditional_t<Config::kSumsByProduct, wgmma::Ones<typename Config::Element>, char> ones;
+  std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
+      row_summer;
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {

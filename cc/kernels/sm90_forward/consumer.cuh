@@ -216,7 +216,7 @@ class Consumer {
 
   FMHA_DEVICE void finish_last_values(RowSummary& summary) {
     stream_.finish_values(out_, weights_);
-    if constexpr (Config::kSumsByProduct) summary.rounded_sum += stream_.weight_sum();
+    if constexpr (Config::kSumsByProduct) summary.rounded_sum += sum_of_pairs(stream_.weight_sum());
   }
 
   // Softmax.

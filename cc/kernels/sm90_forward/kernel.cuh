@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
         parameters.schedule.row_in_tile(slab, row_in_slab, parameters.problem.query_heads);
   }
   if constexpr (Config::kSumsByProduct) {
-    if (warp == kWarpgroupWarps) shared.ones.fill();
+    if (warp == kWarpgroupWarps) shared.row_summer.fill();
   }
   start_after_first_warp<Config::kThreads>(warp);
 

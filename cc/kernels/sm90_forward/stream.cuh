@@ -95,7 +95,7 @@ class Stream {
       value_pipeline().wait(value_cursor_);
       if constexpr (Config::kSumsByProduct) {
         wgmma::multiply_add<Element>(out.values, weights.words, values, keep_out,
-                                     wgmma::row_sums_into(weight_sums_.values, shared_.ones));
+                                     wgmma::row_sums_into(weight_sums_.values, shared_.row_summer));
       } else {
         wgmma::multiply_add<Element>(out.values, weights.words, values, keep_out);
       }
@@ -116,9 +116,10 @@ class Stream {
     value_cursor_.advance();
   }
 
-  // The kept row's, in the block whose values were finished last. For `Config::kSumsByProduct`.
+  // The kept row's over a pair of lanes, in the block whose values were finished last.
   FMHA_DEVICE float weight_sum() {
-    return of_kept_row({weight_sums_.at(0, 0), weight_sums_.at(1, 0)});
+    return pair_sum({weight_sums_.at(0, 0) + weight_sums_.at(0, 1),
+                     weight_sums_.at(1, 0) + weight_sums_.at(1, 1)});
   }
 
  private:
@@ -156,7 +157,7 @@ class Stream {
   Cursor<Config::kIs8Bit ? 2 : Config::kKeyStages> value_cursor_;
   const Tile* tile_;
   int block_;
-  Fragment<8> weight_sums_;
+  Fragment<8> weight_sums_;  // With `Config::kSumsByProduct`.
 };
 
 }  // namespace fmha::sm90_forward
