@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILT = shutil.ignore_patterns(".git", ".venv*", "build", "*.so")
+BUILT = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", "build", "*.so")
 
 
 def commands() -> Iterator[str]:

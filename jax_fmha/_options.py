@@ -157,7 +157,7 @@ def _relabelled(query_ids: Any, key_ids: Any) -> tuple[Any, Any]:
     """Host ids beyond int32, such as hashes, become their ranks among those of both sides."""
     sides = query_ids, key_ids
     if all(((each >= -(2**31)) & (each < 2**31)).all() for each in sides):
-        return sides
+        return query_ids.astype(np.int32), key_ids.astype(np.int32)
     # NumPy would join int64 and uint64 as floats.
     dtype = query_ids.dtype if query_ids.dtype == key_ids.dtype else object
     ranks = np.unique(np.concatenate(sides, None, dtype=dtype), return_inverse=True)[1]

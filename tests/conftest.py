@@ -80,7 +80,9 @@ def pytest_collection_modifyitems(config, items):
     kept = [item for item in items if not selection.is_redundant(item.nodeid)]
     if config.getoption("second_run"):
         kept = [item for item in kept if selection.depends_on_jax(item.nodeid)]
-    items[:] = selection.side_by_side(kept[int(share[1]) - 1 :: int(share[2])])
+    kept = kept[int(share[1]) - 1 :: int(share[2])]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = selection.side_by_side(kept)
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))

@@ -15,7 +15,7 @@ _recent = collections.OrderedDict()  # From a call to its result and that one's 
 def _fingerprint(leaf):
     """Arrays count by their contents, since tests overwrite them between calls."""
     if not isinstance(leaf, np.ndarray | jax.Array):
-        return type(leaf), leaf
+        return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf  # -0.0 is not 0.0.
     is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     contents = np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
     return type(leaf), str(leaf.dtype), leaf.shape, hashlib.sha256(contents).digest()

@@ -14,7 +14,7 @@ _is_about_jax = _any_of(
     r"|public_api|released|sharding|slices|threads|vmap|wide_integers)\.py",
     r"test_docs\.py::test_(code_blocks|signatures)",
     r"test_flax\.py::(?!test_nnx_outputs.*(causal|cross)|.*only_noise)",
-    r"test_states\.py::.*(a_list|donated|where|derivatives|gradients\[)",
+    r"test_states\.py::.*(a_list|donated|where|derivatives|gradients)",
     r"::test_bad_arguments",
 )
 # JAX's own rules transform the `xla` cases of these. The kernels' cases depend on the library's.

@@ -136,7 +136,10 @@ def eight_bits(draw, implementation, through):
     inputs = stand_ins = attention_inputs(**shapes | {"spread": 1})
     dtype = draw(st.sampled_from([jnp.float8_e4m3fn, jnp.int8, None]))
     function, bound = jax_fmha.sage_attention, 0.05
-    if dtype is not None:
+    if dtype is None:  # These would keep Sage in 16 bits.
+        for name in ("bias", "mask", "segment_ids", "key_ranges", "global_keys"):
+            options.pop(name, None)
+    else:
         function, bound = jax_fmha.dot_product_attention, 0.03
         inputs = [
             jax_fmha.quantize(*pair, block_size=draw(st.sampled_from([None, 50, 64, 128])))
