@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from jax_fmha import dot_product_attention, merge_states
-from jax_fmha._xla.peak import peak_over
 from tests.batches import Batch
 from tests.forms import check_ragged, ring_under_vmap, whole_ring
 from tests.inputs import attention_inputs, cotangents_for, normal, with_a_sink, with_offsets
 from tests.options import both_passes, runs
-from tests.reference import GRADIENTS, Naive, assert_all_as_accurate, assert_as_accurate
+from tests.reference import GRADIENTS, Naive, assert_all_as_accurate, assert_as_accurate, distance
 
 DATA = Path(__file__).parent / "data"
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
@@ -79,13 +78,16 @@ def test_an_attention_sink_in_float16(implementation, margin):
     check(implementation, inputs, loss_scale=1024, is_causal=True)
 
 
-def test_a_row_max_that_no_logit_equals():
-    """XLA may work the logits out twice, and round them differently."""
-
-    def peak(logits):
-        return peak_over(lambda logits: jnp.nextafter(logits.max(), np.inf), jnp.sum, logits)
-
-    np.testing.assert_array_equal(jax.grad(peak)(jnp.arange(3.0)), 0)
+def test_a_row_max_with_little_weight_in_float32():
+    """The rounding of a whole row's gradients must not go to its largest logit, here the sink."""
+    query, key, value = attention_inputs((1,), 4, 8192, (8, 8), (16, 16), np.float32)
+    inputs, sinks = (query / 64, key, value), np.full(8, 0.5, np.float32)
+    cotangents = cotangents_for(*inputs)[0], np.zeros((1, 4, 8), np.float32)
+    _, _, learned = both_passes(
+        dot_product_attention, inputs, cotangents, implementation="xla", sinks=sinks
+    )
+    exact = Naive(*inputs, sinks=sinks).gradients(*cotangents)[GRADIENTS.index("sinks")]
+    assert distance(learned["sinks"], exact) < 1e-5 * distance(exact)
 
 
 def in_two_parts(query, key, value, return_lse, **options):

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jax_fmha._problem import Inputs, Options, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.confinement import finite_part, with_finite_cotangent
-from jax_fmha._xla.peak import peak_along
+from jax_fmha._xla.peak import raised_peak
 
 
 class State(NamedTuple):
@@ -72,7 +72,7 @@ def absorb(
 
 def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     """Gives the weights of `logits`, and the state with them in its total."""
-    peak = jnp.maximum(state.peak, peak_along(logits.ndim - 1, logits).squeeze(-1))
+    peak = raised_peak(state.peak, state.total, logits)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights, shrink = jnp.exp(logits - shift[..., None]), jnp.exp(state.peak - shift)
     total = state.total * shrink + weights.sum(-1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_fmha._problem import Residuals
 from jax_fmha._xla.offsets import count_up_to
-from jax_fmha._xla.peak import Reduction, peak_along
+from jax_fmha._xla.peak import Reduction, peak_over
 
 State = tuple[jax.Array, jax.Array]
 
@@ -38,8 +38,9 @@ def combine_stacked(outs: jax.Array, lses: jax.Array | None) -> tuple[jax.Array,
     add = functools.partial(jnp.sum, axis=axis, keepdims=True)
     if lses is None:
         return (add(outs),)
-    maximum = functools.partial(peak_along, axis)
-    return weighted_mean(outs, lses, maximum, add, lambda values: values)
+    maximum = functools.partial(jnp.max, axis=axis, keepdims=True, initial=-jnp.inf)
+    peak = functools.partial(peak_over, maximum, add)
+    return weighted_mean(outs, lses, peak, add, lambda values: values)
 
 
 def combine_groups(
