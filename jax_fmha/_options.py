@@ -181,11 +181,15 @@ def _labels(name: str, value: Any) -> jax.Array:
 def _as_int32_labels(
     query_ids: jax.Array, key_ids: jax.Array, all_keys: Callable[[jax.Array], jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    if max(query_ids.dtype.itemsize, key_ids.dtype.itemsize) <= 4:
-        return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
-    # 64-bit ids become their places among the sorted keys' ids, or -1 if no key has them.
-    query_ids, key_ids = query_ids.astype(jnp.int64), key_ids.astype(jnp.int64)
+    dtype = jnp.int32 if max(query_ids.itemsize, key_ids.itemsize) <= 4 else jnp.int64
+    differ_in_sign = query_ids.dtype.kind != key_ids.dtype.kind
+    query_ids, key_ids = query_ids.astype(dtype), key_ids.astype(dtype)
+    if differ_in_sign:  # Then no negative id has an equal, not even one that the cast wrapped.
+        query_ids, key_ids = jnp.maximum(query_ids, -1), jnp.where(key_ids < 0, -2, key_ids)
+    if dtype == jnp.int32:
+        return query_ids, key_ids
 
+    # 64-bit ids become their places among the sorted keys' ids, or -1 if no key has them.
     def places(ids: jax.Array, ordered: jax.Array) -> jax.Array:
         place = jnp.searchsorted(ordered, ids).astype(jnp.int32)
         return jnp.where(ordered.at[place].get(mode="clip") == ids, place, -1)

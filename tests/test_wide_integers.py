@@ -31,6 +31,11 @@ def test_ids_keep_their_equality(ids):
     assert_same_results("segment_ids", ids, (QUERY_IDS, KEY_IDS))
 
 
+def test_an_unsigned_id_is_no_negative_one():
+    ids = jnp.int32([0, 1, 1, -1]), jnp.uint32([1, 0, 1, 2**32 - 1])
+    assert_same_results("segment_ids", ids, (QUERY_IDS, KEY_IDS))
+
+
 def test_one_array_of_ids():
     assert_same_results("segment_ids", KEY_IDS << 40, KEY_IDS)
     with jax.enable_x64():
