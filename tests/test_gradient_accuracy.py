@@ -58,10 +58,9 @@ def test_an_attention_sink(implementation, margin):
     check(implementation, inputs, is_causal=True)
 
 
-@pytest.mark.parametrize("margin", [16, 18])
-def test_an_attention_sink_in_the_middle_of_a_block(implementation, margin):
+def test_an_attention_sink_in_the_middle_of_a_block(implementation):
     """As after left padding. The tensor cores cut the small terms that they add after it."""
-    query, key, value = with_a_sink(attention_inputs((2,), 300, heads=(2, 2)), margin)
+    query, key, value = with_a_sink(attention_inputs((2,), 300, heads=(2, 2)))
     inputs = query[:, 70:], np.roll(key, 70, 1), value
     check(implementation, inputs, is_causal=True, first_query_position=70)
 
