@@ -19,8 +19,7 @@ from jax_fmha._primitives import sharding
 from jax_fmha._primitives.merge import MAX_SEPARATE_PARTS, MergeOptions, Parts, merge
 from jax_fmha._primitives.operation import Implementation
 from jax_fmha._problem import working_dtype
-from jax_fmha._xla.peak import peak_over
-from jax_fmha._xla.states import weighted_mean
+from jax_fmha._xla.states import peak_over, weighted_mean
 
 Arrays = ArrayLike | Sequence[ArrayLike]
 _Checked = jax.Array | list[jax.Array]  # Stacked on axis 0, or separate.

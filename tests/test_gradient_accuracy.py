@@ -71,10 +71,10 @@ def test_an_attention_sink_with_dropout(implementation):
 
 
 @pytest.mark.parametrize("margin", [13, 16, 18])
-def test_an_attention_sink_in_float16(implementation, margin):
+def test_an_attention_sink_in_float16(kernels, margin):
     """The other keys' weights are subnormal there. The loss is scaled, as is usual."""
     inputs = with_a_sink(attention_inputs((2,), 300, heads=(2, 2), dtype=jnp.float16), margin)
-    check(implementation, inputs, loss_scale=1024, is_causal=True)
+    check(kernels, inputs, loss_scale=1024, is_causal=True)
 
 
 def test_a_row_max_with_little_weight_in_float32():

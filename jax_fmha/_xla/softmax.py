@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from jax_fmha._problem import Inputs, Options, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.confinement import finite_part, with_finite_cotangent
-from jax_fmha._xla.peak import raised_peak
 
 
 class State(NamedTuple):
@@ -72,7 +71,7 @@ def absorb(
 
 def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     """Gives the weights of `logits`, and the state with them in its total."""
-    peak = raised_peak(state.peak, state.total, logits)
+    peak = lax.stop_gradient(jnp.maximum(state.peak, logits.max(-1)))
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights, shrink = jnp.exp(logits - shift[..., None]), jnp.exp(state.peak - shift)
     total = state.total * shrink + weights.sum(-1)

@@ -1,16 +1,37 @@
 """Combines attention states."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_fmha._problem import Residuals
 from jax_fmha._xla.offsets import count_up_to
-from jax_fmha._xla.peak import Reduction, peak_over
 
 State = tuple[jax.Array, jax.Array]
+Reduction = Callable[[jax.Array], jax.Array]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def peak_over(maximum: Reduction, add: Reduction, lses: jax.Array) -> jax.Array:
+    """`maximum(lses)`, with the derivative of their log-sum-exp. Both must broadcast to `lses`.
+
+    A merge does not depend on its shift, whose gradient is thus zero but for rounding. Spread over
+    the parts by their weights, it cancels the rounding in theirs. Beside an attention sink, the
+    heaviest part's gradient is a small difference of large terms.
+    """
+    return maximum(lax.stop_gradient(lses))
+
+
+@peak_over.defjvp
+def _peak_over_jvp(maximum: Reduction, add: Reduction, primals: Any, tangents: Any) -> Any:
+    peak = peak_over(maximum, add, *primals)
+    weights = jnp.nan_to_num(jnp.exp(jnp.minimum(lax.stop_gradient(primals[0] - peak), 0)))
+    weighted = jnp.where(weights > 0, weights * tangents[0], 0)
+    return peak, add(weighted) / jnp.maximum(add(weights), 1)
 
 
 def weighted_mean(
@@ -20,7 +41,7 @@ def weighted_mean(
 
     `maximum` and `add` reduce over each result's parts, and `spread` gives each part its result's
     value. An empty part has no effect and gets no gradient, even if its output is NaN. `maximum` is
-    differentiated, for the reason in `peak`.
+    differentiated, for the reason in `peak_over`.
     """
     peak = maximum(lses)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
