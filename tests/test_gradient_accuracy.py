@@ -71,10 +71,21 @@ def test_an_attention_sink_with_dropout(implementation):
 
 
 @pytest.mark.parametrize("margin", [13, 16, 18])
-def test_an_attention_sink_in_float16(kernels, margin):
+def test_an_attention_sink_in_float16(implementation, margin):
     """The other keys' weights are subnormal there. The loss is scaled, as is usual."""
     inputs = with_a_sink(attention_inputs((2,), 300, heads=(2, 2), dtype=jnp.float16), margin)
-    check(kernels, inputs, loss_scale=1024, is_causal=True)
+    check(implementation, inputs, loss_scale=1024, is_causal=True)
+
+
+@pytest.mark.parametrize("position", [0, 600])
+def test_plain_jax_loses_no_digits_to_a_sink(position):
+    """The recipe's dQ and dK are over 1% off here. The keys take three blocks."""
+    query, key, value = with_a_sink(attention_inputs((1,), 40, 1100, (1, 1), dtype=np.float32), 20)
+    inputs = query, np.roll(key, position, 1), value
+    cotangents = cotangents_for(*inputs)[0], np.zeros((1, 40, 1), np.float32)
+    _, gradients, _ = both_passes(dot_product_attention, inputs, cotangents, implementation="xla")
+    for actual, exact in zip(gradients, Naive(*inputs).gradients(*cotangents), strict=False):
+        assert distance(actual, exact) < 1e-4 * distance(exact)
 
 
 def test_a_row_max_with_little_weight_in_float32():

@@ -75,7 +75,14 @@ def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights, shrink = jnp.exp(logits - shift[..., None]), jnp.exp(state.peak - shift)
     total = state.total * shrink + weights.sum(-1)
-    return State(peak, total, state.weighted * shrink[..., None]), weights
+    # A softmax does not depend on its shift, whose gradient is thus only rounding. If the shift has
+    # the derivative of the log-sum-exp, that cancels the rounding in an attention sink's gradient.
+    # A custom derivative would give wrong second derivatives through a scan on JAX 0.10.
+    log_total = jnp.log(jnp.where(total == 0, 1, total))
+    zero = log_total - lax.stop_gradient(log_total)
+    weights, shrink = weights * jnp.exp(-zero)[..., None], shrink * jnp.exp(-zero)
+    total = state.total * shrink + weights.sum(-1)
+    return State(peak + zero, total, state.weighted * shrink[..., None]), weights
 
 
 def finish(state: State, options: Options, sinks: jax.Array | None = None) -> tuple[jax.Array, ...]:
