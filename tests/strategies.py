@@ -113,14 +113,8 @@ def dense_options(draw, shapes):
     return draw(st.fixed_dictionaries({}, optional=optional)) | draw(DROPOUT)
 
 
-def traits(options, spread=1):
-    """Changes that make inputs like a trained model's.
-
-    An offset under a cap, or on widely spread inputs, leaves so few rows with any gradient that the
-    ratio of two errors is luck. docs/development.md has the figures.
-    """
-    takes_offsets = "logits_soft_cap" not in options and spread < 8
-    return st.sampled_from([tuple, with_a_sink, *[with_offsets] * takes_offsets])
+# Changes that make inputs like a trained model's.
+TRAITS = st.sampled_from([tuple, with_a_sink, with_offsets])
 
 
 def sequence_options(batch):

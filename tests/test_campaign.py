@@ -30,7 +30,7 @@ DTYPES = st.sampled_from([jnp.float16, jnp.bfloat16])
 
 
 def check_both_passes(draw, implementation, function, shapes, options):
-    inputs = draw(strategies.traits(options, shapes["spread"]))(attention_inputs(**shapes))
+    inputs = draw(strategies.TRAITS)(attention_inputs(**shapes))
     if draw(st.booleans()):
         inputs = with_nan_where_hidden(inputs, **options)
     check(implementation, inputs, draw(st.booleans()), function, **options)
@@ -67,14 +67,14 @@ def ring(draw, implementation, through):
 def ragged(draw, implementation, through):
     batch, options = draw(strategies.sequence_batches())
     options |= draw(strategies.sequence_options(batch)) | draw(strategies.DROPOUT)
-    batch.query, batch.key, batch.value = draw(strategies.traits(options))(batch.ragged()[:3])
+    batch.query, batch.key, batch.value = draw(strategies.TRAITS)(batch.ragged()[:3])
     check_ragged(implementation, batch, through(jax_fmha.ragged_attention), **options)
 
 
 def paged(draw, implementation, through):
     batch, options = draw(strategies.sequence_batches())
     options |= draw(strategies.sequence_options(batch))
-    batch.query, batch.key, batch.value = draw(strategies.traits(options))(batch.ragged()[:3])
+    batch.query, batch.key, batch.value = draw(strategies.TRAITS)(batch.ragged()[:3])
     if batch.key.shape[-1] % 16 == 0 and draw(st.booleans()):
         batch.key, batch.value = (
             each.astype(jnp.float8_e4m3fn) for each in (batch.key, batch.value)

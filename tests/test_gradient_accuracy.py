@@ -52,6 +52,26 @@ def test_an_offset_with_options(implementation, option):
     check(implementation, inputs, is_causal=True, **OPTIONS[option])
 
 
+@DTYPES
+@pytest.mark.parametrize("cap", [None, 30.0])
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_dq_carries_only_two_roundings(kernels, sizes, cap, dtype):
+    """The recipe's one and the forward pass's P make 1.41 times its error, and a third 1.73.
+
+    With a third, ordinary calls would now and then break the accuracy rule.
+    """
+    inputs = with_offsets(attention_inputs((4,), 256, 128, (1, 1), sizes, dtype))
+    cotangents = cotangents_for(*inputs)[0], np.zeros((4, 256, 1), np.float32)
+    _, gradients, _ = both_passes(
+        dot_product_attention, inputs, cotangents, implementation=kernels, logits_soft_cap=cap
+    )
+    exact, recipe = (
+        Naive(*inputs, recipe=each, logits_soft_cap=cap).gradients(*cotangents)[0]
+        for each in (None, dtype)
+    )
+    assert distance(gradients[0], exact) < 1.57 * distance(recipe, exact)
+
+
 @pytest.mark.parametrize("margin", [6, 10, 13, 16])
 def test_an_attention_sink(implementation, margin):
     inputs = with_a_sink(attention_inputs((2,), 300, heads=(2, 2)), margin)

@@ -24,8 +24,8 @@ struct Config {
                         kHasOneBranch = false;  // No register is left.
   static constexpr Scores kScores = kVariant.scores;
   static constexpr bool kHasStretches = kScores != Scores::kPlain;
-  // The others have registers only for the rounded weights.
-  static constexpr bool kKeepsExactWeights = kSize == 64 && !kHasStretches;
+  // Its two gradients leave too few registers for all the weights in float32.
+  static constexpr bool kStashesWeights = kRole == Role::kBoth && kSize > 64;
   // Of the query gradient, that a warp computes at a time.
   static constexpr int kSumColumns = kSize == 64 ? 32 : 64;
 

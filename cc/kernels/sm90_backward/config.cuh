@@ -64,7 +64,7 @@ struct SharedMemory {
   BandStatistics statistics[2][Config::kBands];  // They come with the queries.
   typename Config::Tile tiles[2];
   // From one role to the other, as the registers hold them.
-  uint4 weights[Config::kBlockQueries / 16][Config::kPlan == Plan::kRoles ? kWarpgroupThreads : 1];
+  float4 weights[Config::kBlockQueries / 8][Config::kPlan == Plan::kRoles ? kWarpgroupThreads : 1];
 
   Pipeline<2> tile_pipeline, query_pipeline, score_pipeline;
   Pipeline<1> key_pipeline, value_pipeline;

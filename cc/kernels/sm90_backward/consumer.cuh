@@ -106,18 +106,20 @@ class Consumer {
     step_.issue_scores(scores);
     pairs.look_up(parameters_.schedule);
     if constexpr (Config::kScores == Scores::kGeneral) {
-      // The options need registers, so the next product starts later and the weights are rounded
-      // earlier.
+      // The options need registers, so the next product starts later.
       pairs.draw_dropout();
       wgmma::wait<0>(scores.values);
       pairs.change(scores);
-      if constexpr (Config::kBands == 1) step_.issue_weight_gradients(gradients);
       pairs.weigh(scores);
+      step_.stash_weights(scores, warpgroup_);
+      step_.issue_weight_gradients(gradients);
+      wgmma::wait<0>(gradients.values);
+      pairs.subtract_delta(gradients);
+      step_.unstash_weights(scores, warpgroup_);
+      pairs.multiply(gradients, scores);
       weights.round_from(scores);
       wgmma::pin(weights.words);
-      if constexpr (Config::kBands > 1) step_.issue_weight_gradients(gradients);
-      wgmma::wait<0>(gradients.values, weights.words);
-      pairs.through_softmax(gradients, weights);
+      pairs.through_changes(gradients);
       score_gradients.round_from(gradients);
       pairs.drop(weights);
     } else {
@@ -164,9 +166,12 @@ class Consumer {
     wgmma::pin(weights.words);
     step_.wait_for_out_gradient();
     step_.issue_value_gradient(value_gradient_, weights);
+    step_.stash_weights(scores, warpgroup_);
     step_.issue_weight_gradients(gradients);
     wgmma::wait<0>(gradients.values, weights.words, value_gradient_.values);
-    pairs.through_softmax(gradients, weights);
+    pairs.subtract_delta(gradients);
+    step_.unstash_weights(scores, warpgroup_);
+    pairs.multiply(gradients, scores);
     score_gradients.round_from(gradients);
     step_.share_score_gradients(score_gradients);
 
@@ -181,7 +186,8 @@ class Consumer {
     step_.release_queries();
 
     static_assert(Config::kChunks == kConsumers + 1);
-    if (warpgroup_ == 0) run_chunk(kConsumers);
+    // With a constant index, this chunk's address would take a register of its own.
+    if (any_lane(warpgroup_ == 0)) run_chunk(kConsumers + warpgroup_);
     step_.finish_chunks();
   }
 
@@ -196,8 +202,8 @@ class Consumer {
     wgmma::wait<0>(scores.values);
     pairs.change(scores);
     pairs.weigh(scores);
+    step_.give_weights(scores);
     weights.round_from(scores);
-    step_.give_weights(weights);
     pairs.drop(weights);
     step_.wait_for_out_gradient();
     step_.issue_value_gradient(value_gradient_, weights);
@@ -217,8 +223,8 @@ class Consumer {
   }
 
   FMHA_DEVICE void step_for_keys(StepPairs pairs) {
-    StepScores gradients;
-    PackedScores weights, score_gradients;
+    StepScores weights, gradients;
+    PackedScores score_gradients;
     step_.issue_weight_gradients(gradients);
     step_.wait_for_queries();
     pairs.draw_dropout();

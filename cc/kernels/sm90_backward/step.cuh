@@ -6,7 +6,7 @@
 
 #include "arch/wgmma.cuh"
 #include "kernels/sm90_backward/config.cuh"
-#include "tile/fragment.cuh"
+#include "tile/backward/stash.cuh"
 
 namespace fmha::sm90_backward {
 
@@ -83,24 +83,25 @@ class Step {
   FMHA_DEVICE auto& score_buffer() { return shared_.score_gradients[cursor_.stage()]; }
 
   // One buffer is enough: the giver's step cannot end before the taker has used these.
-  FMHA_DEVICE void give_weights(const PackedScores& weights) {
-#pragma unroll
-    for (int group = 0; group < Config::kBlockQueries / 16; ++group) {
-      const uint32_t* words = weights.words + 4 * group;
-      shared_.weights[group][thread()] = {words[0], words[1], words[2], words[3]};
-    }
+  FMHA_DEVICE void give_weights(const StepScores& weights) {
+    stash<kWeightQuads>(weights, strided(shared_.weights[0]));
     __syncwarp();
     if (lane_index() == 0) shared_.weights_given.arrive();
   }
 
-  FMHA_DEVICE void take_weights(PackedScores& weights) {
+  FMHA_DEVICE void take_weights(StepScores& weights) {
     shared_.weights_given.wait(cursor_.stage());
-#pragma unroll
-    for (int group = 0; group < Config::kBlockQueries / 16; ++group) {
-      const uint4 four = shared_.weights[group][thread()];
-      uint32_t* words = weights.words + 4 * group;
-      words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-    }
+    unstash<kWeightQuads>(weights, strided(shared_.weights[0]));
+  }
+
+  // Frees the weights' registers, or half of them. They wait where `chunk` will next be staged.
+  FMHA_DEVICE void stash_weights(const StepScores& weights, int chunk) {
+    wait_for_chunk_buffer(chunk);
+    stash<kStashedQuads>(weights, chunk_buffer(chunk));
+  }
+
+  FMHA_DEVICE void unstash_weights(StepScores& weights, int chunk) {
+    unstash<kStashedQuads>(weights, chunk_buffer(chunk));
   }
 
   FMHA_DEVICE void share_score_gradients(PackedScores& gradients) {
@@ -118,21 +119,33 @@ class Step {
   }
 
   FMHA_DEVICE void stage_query_gradient(Chunk& sums, int chunk) {
+    wait_for_chunk_buffer(chunk);
+    stash<kChunkSide / 8>(sums, chunk_buffer(chunk));
+    publish(shared_.chunk_staged[sum_cursor_.count() % kWriters][chunk]);
+  }
+
+ private:
+  static constexpr int kWeightQuads = Config::kBlockQueries / 8;
+  static constexpr int kStashedQuads = kWeightQuads / (Config::kPlan == Plan::kLean ? 1 : 2);
+  static_assert(kStashedQuads <= kChunkSide / 8);
+
+  FMHA_DEVICE void wait_for_chunk_buffer(int chunk) {
     const uint32_t count = sum_cursor_.count();
     const int stage = count % Config::kSumStages, owner = chunk % kConsumers;
     const uint32_t uses_per_step = divide_rounding_up(Config::kChunks - owner, kConsumers);
     const uint32_t use = count / Config::kSumStages * uses_per_step + chunk / kConsumers;
     shared_.chunk_free[stage][owner].wait(use % 2 ^ 1);
-    float4* target = shared_.chunks[stage][owner] + thread();
-#pragma unroll
-    for (int group = 0; group < kChunkSide / 8; ++group) {
-      const float* values = sums.values + 4 * group;
-      target[group * kWarpgroupThreads] = {values[0], values[1], values[2], values[3]};
-    }
-    publish(shared_.chunk_staged[count % kWriters][chunk]);
   }
 
- private:
+  FMHA_DEVICE auto strided(float4* buffer) const {
+    return
+        [own = buffer + thread()](int index) -> float4& { return own[index * kWarpgroupThreads]; };
+  }
+
+  FMHA_DEVICE auto chunk_buffer(int chunk) const {
+    return strided(shared_.chunks[sum_cursor_.count() % Config::kSumStages][chunk % kConsumers]);
+  }
+
   FMHA_DEVICE auto out_cursor() const { return Cursor<Config::kOutStages>(cursor_); }
   FMHA_DEVICE int thread() const {
     return Config::kHasStretches && Config::kBands == 1 ? anew(threadIdx.x) % kWarpgroupThreads

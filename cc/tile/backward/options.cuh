@@ -188,7 +188,24 @@ class StepOptions {
     return panel[step_.first_key_of_warp() + group % 4 * 4 + lane_index() / 8][lane_index() % 8];
   }
 
-  // No registers are left for the derivatives, which wait in shared memory as float16.
+  // The cap's derivative in 16 bits: four of exponent and twelve of significand. float16's ten
+  // would add as much error as rounding dS does. Adding `kLeast` keeps it within those exponents.
+  static constexpr float kLeast = 0x1p-14f;
+
+  static FMHA_DEVICE uint32_t pack_derivatives(float low_tanh, float high_tanh) {
+    const auto bits = [](float tanh) {
+      return __float_as_uint(fmaf(-tanh, tanh, 1.f + kLeast)) * 32 + 0x8000;
+    };
+    return __byte_perm(bits(low_tanh), bits(high_tanh), 0x7632);
+  }
+
+  static FMHA_DEVICE float unpack_derivative(uint32_t word, int half) {
+    constexpr uint32_t kStoredBits = 0xffff << 11, kHighExponent = 0x70 << 23;
+    return __uint_as_float(((half ? word >> 5 : word << 11) & kStoredBits) | kHighExponent) -
+           kLeast;
+  }
+
+  // No registers are left for the derivatives, which wait in shared memory.
   FMHA_DEVICE void cap(StepScores& scores) {
     const float inner = __fdividef(tile_.scale, options_.soft_cap);
     step_.wait_for_score_buffer();
@@ -199,7 +216,7 @@ class StepOptions {
       for (int word = 0; word < 4; ++word) {
         float* const pair = scores.values + 8 * group + 2 * word;
         pair[0] = fast_tanh(pair[0] * inner), pair[1] = fast_tanh(pair[1] * inner);
-        words[word] = pack<Float16>(fmaf(-pair[0], pair[0], 1.f), fmaf(-pair[1], pair[1], 1.f));
+        words[word] = pack_derivatives(pair[0], pair[1]);
       }
       spare_memory(group) = {words[0], words[1], words[2], words[3]};
     }
@@ -212,7 +229,7 @@ class StepOptions {
       const uint32_t words[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
-        gradients.values[8 * group + index] *= unpack<Float16>(words[index / 2], index % 2);
+        gradients.values[8 * group + index] *= unpack_derivative(words[index / 2], index % 2);
       }
     }
     __syncwarp();

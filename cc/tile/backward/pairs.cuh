@@ -80,21 +80,25 @@ class Pairs {
   }
 
   // The gradient of the dropped weights becomes that of the scaled scores, in place.
-  template <class Weights>
-  FMHA_DEVICE void through_softmax(StepScores& gradients, Weights& weights) {
+  // It takes the weights in float32: an offset of the keys would magnify their rounding in dQ.
+  FMHA_DEVICE void through_softmax(StepScores& gradients, StepScores& weights) {
     back_to_logits(gradients, weights);
+    through_changes(gradients);
+  }
+
+  // Its two parts.
+
+  FMHA_DEVICE void through_changes(StepScores& gradients) {
     if constexpr (kHasChanges) options_.through_changes(gradients);
   }
 
-  // The same, as far as the logits.
-  template <class Weights>
-  FMHA_DEVICE void back_to_logits(StepScores& gradients, Weights& weights) {
+  FMHA_DEVICE void back_to_logits(StepScores& gradients, StepScores& weights) {
     const auto subtract_and_weigh = [&](float factor) {
 #pragma unroll
       for (int band = 0; band < Config::kBands; ++band) {
         for_each_slot(band, &BandStatistics::deltas, [&](int row, int slot, float delta) {
           gradients.at(row, slot) =
-              weights.value_at(row, slot) * (gradients.at(row, slot) * factor - delta);
+              weights.at(row, slot) * (gradients.at(row, slot) * factor - delta);
         });
       }
     };
@@ -107,6 +111,26 @@ class Pairs {
       for (float& gradient : gradients.values) asm volatile("" : "+f"(gradient));
     } else {
       subtract_and_weigh(1.f);
+    }
+  }
+
+  // `back_to_logits` in two parts, so that stashed weights can come back a few at a time.
+
+  FMHA_DEVICE void subtract_delta(StepScores& gradients) {
+    float factor = 1.f;
+    if (options_.has_dropout()) options_.drop(gradients), factor = options_.dropout_factor();
+#pragma unroll
+    for (int band = 0; band < Config::kBands; ++band) {
+      for_each_slot(band, &BandStatistics::deltas, [&](int row, int slot, float delta) {
+        gradients.at(row, slot) = gradients.at(row, slot) * factor - delta;
+      });
+    }
+  }
+
+  static FMHA_DEVICE void multiply(StepScores& gradients, const StepScores& weights) {
+#pragma unroll
+    for (int index = 0; index < kLaneRows * StepScores::kSlots; ++index) {
+      gradients.values[index] *= weights.values[index];
     }
   }
 
