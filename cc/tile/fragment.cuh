@@ -49,8 +49,6 @@ struct Fragment {
 
   FMHA_DEVICE float& at(int row, int slot) { return values[slot / 2 * 4 + row * 2 + slot % 2]; }
 
-  FMHA_DEVICE float value_at(int row, int slot) { return at(row, slot); }
-
   FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
 #pragma unroll
     for (int index = 0; index < kLaneRows * kSlots; ++index) {

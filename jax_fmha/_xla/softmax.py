@@ -77,7 +77,8 @@ def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     total = state.total * shrink + weights.sum(-1)
     # A softmax does not depend on its shift, whose gradient is thus only rounding. If the shift has
     # the derivative of the log-sum-exp, that cancels the rounding in an attention sink's gradient.
-    # A custom derivative would give wrong second derivatives through a scan on JAX 0.10.
+    # `states.peak_over` spares the second sum by a custom derivative, but through a scan that gives
+    # wrong second derivatives on JAX 0.10.
     log_total = jnp.log(jnp.where(total == 0, 1, total))
     zero = log_total - lax.stop_gradient(log_total)
     weights, shrink = weights * jnp.exp(-zero)[..., None], shrink * jnp.exp(-zero)

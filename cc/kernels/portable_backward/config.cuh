@@ -48,6 +48,7 @@ struct SharedMemory {
   Panels<Config::kTileKeys, Config::kReadsValues ? Config::kSize : 8> values;
   typename Config::Strip strips[Config::kStages];
   // They pass through here because the query gradient needs them transposed, and from all keys.
+  // Earlier in a step, stashed weights or a soft cap's derivatives may wait here.
   Panels<Config::kTileKeys, Config::kBlockQueries> score_gradients;
   alignas(16) BandStatistics statistics[2];
   // Registers are too scarce for these.

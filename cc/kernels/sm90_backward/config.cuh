@@ -60,11 +60,12 @@ struct SharedMemory {
   // They pass through here because the query gradient needs them transposed, and from all keys.
   typename Config::ScoreGradients score_gradients[2];
   // Chunks of the query gradient, as the registers hold them. Chunk c is warpgroup c % 2's.
+  // Earlier in a step, stashed weights may wait here.
   float4 chunks[Config::kSumStages][kConsumers][kChunkElements / 4];
   BandStatistics statistics[2][Config::kBands];  // They come with the queries.
   typename Config::Tile tiles[2];
   // From one role to the other, as the registers hold them.
-  float4 weights[Config::kBlockQueries / 8][Config::kPlan == Plan::kRoles ? kWarpgroupThreads : 1];
+  float4 weights[Config::kPlan == Plan::kRoles ? Config::kBlockQueries * Config::kTileKeys / 4 : 1];
 
   Pipeline<2> tile_pipeline, query_pipeline, score_pipeline;
   Pipeline<1> key_pipeline, value_pipeline;

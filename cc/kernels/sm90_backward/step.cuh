@@ -84,14 +84,14 @@ class Step {
 
   // One buffer is enough: the giver's step cannot end before the taker has used these.
   FMHA_DEVICE void give_weights(const StepScores& weights) {
-    stash<kWeightQuads>(weights, strided(shared_.weights[0]));
+    stash<kWeightQuads>(weights, strided(shared_.weights));
     __syncwarp();
     if (lane_index() == 0) shared_.weights_given.arrive();
   }
 
   FMHA_DEVICE void take_weights(StepScores& weights) {
     shared_.weights_given.wait(cursor_.stage());
-    unstash<kWeightQuads>(weights, strided(shared_.weights[0]));
+    unstash<kWeightQuads>(weights, strided(shared_.weights));
   }
 
   // Frees the weights' registers, or half of them. They wait where `chunk` will next be staged.
@@ -126,6 +126,7 @@ class Step {
 
  private:
   static constexpr int kWeightQuads = Config::kBlockQueries / 8;
+  // Half is enough for the general kernels, and all that fits at 128 queries.
   static constexpr int kStashedQuads = kWeightQuads / (Config::kPlan == Plan::kLean ? 1 : 2);
   static_assert(kStashedQuads <= kChunkSide / 8);
 

@@ -190,10 +190,11 @@ class StepOptions {
 
   // The cap's derivative in 16 bits: four of exponent and twelve of significand. float16's ten
   // would add as much error as rounding dS does. Adding `kLeast` keeps it within those exponents.
+  // NaN is lost, but that pair's weight is NaN too.
   static constexpr float kLeast = 0x1p-14f;
 
   static FMHA_DEVICE uint32_t pack_derivatives(float low_tanh, float high_tanh) {
-    const auto bits = [](float tanh) {
+    const auto bits = [](float tanh) {  // Shifts the five constant bits out, and rounds.
       return __float_as_uint(fmaf(-tanh, tanh, 1.f + kLeast)) * 32 + 0x8000;
     };
     return __byte_perm(bits(low_tanh), bits(high_tanh), 0x7632);

@@ -114,7 +114,8 @@ class Pairs {
     }
   }
 
-  // `back_to_logits` in two parts, so that stashed weights can come back a few at a time.
+  // `back_to_logits` in two parts, for stashed weights. With no branch between their loads and
+  // `multiply`, ptxas loads them a few at a time.
 
   FMHA_DEVICE void subtract_delta(StepScores& gradients) {
     float factor = 1.f;
