@@ -24,8 +24,6 @@ struct Config {
                         kHasOneBranch = false;  // No register is left.
   static constexpr Scores kScores = kVariant.scores;
   static constexpr bool kHasStretches = kScores != Scores::kPlain;
-  // Its two gradients leave too few registers for all the weights in float32.
-  static constexpr bool kStashesWeights = kRole == Role::kBoth && kSize > 64;
   // Of the query gradient, that a warp computes at a time.
   static constexpr int kSumColumns = kSize == 64 ? 32 : 64;
 
@@ -48,7 +46,7 @@ struct SharedMemory {
   Panels<Config::kTileKeys, Config::kReadsValues ? Config::kSize : 8> values;
   typename Config::Strip strips[Config::kStages];
   // They pass through here because the query gradient needs them transposed, and from all keys.
-  // Earlier in a step, stashed weights or a soft cap's derivatives may wait here.
+  // Earlier in a step, a soft cap's derivatives may wait here.
   Panels<Config::kTileKeys, Config::kBlockQueries> score_gradients;
   alignas(16) BandStatistics statistics[2];
   // Registers are too scarce for these.

@@ -9,7 +9,6 @@
 #include "tile/backward/confinement.cuh"
 #include "tile/backward/pairs.cuh"
 #include "tile/backward/results.cuh"
-#include "tile/backward/stash.cuh"
 #include "tile/backward/stretches.cuh"
 #include "tile/products.cuh"
 
@@ -57,17 +56,6 @@ class Worker {
   // The warp's. It is worked out where it is needed, which spares a register.
   static FMHA_DEVICE int first_row() { return anew(threadIdx.x) / kWarpThreads * kWarpRows; }
 
-  // Half of the weights fit into the warp's own rows of the buffer for score gradients.
-  static constexpr int kStashedQuads = kChunkSide / 16;
-  static_assert(!Config::kStashesWeights || !may_have(Scores::kSoftCap, Config::kScores),
-                "The cap's derivatives wait there.");
-
-  FMHA_DEVICE auto spare_memory() const {
-    float4* const own = reinterpret_cast<float4*>(shared_.score_gradients.chunks[0][first_row()]) +
-                        anew(threadIdx.x) % kWarpThreads;
-    return [own](int index) -> float4& { return own[index * kWarpThreads]; };
-  }
-
   // What `Pairs` needs to know.
   struct Step {
     SharedMemory<Config>& shared;
@@ -113,7 +101,6 @@ class Worker {
     pairs.weigh(scores[0]);
     PackedSquare weights;
     weights.round_from(scores[0]);
-    if constexpr (Config::kStashesWeights) stash<kStashedQuads>(scores[0], spare_memory());
     if constexpr (Config::kKeepsValues) pairs.draw_dropout();
 
     Square gradients[1] = {};
@@ -132,10 +119,6 @@ class Worker {
     }
     if constexpr (!Config::kKeepsValues) pairs.draw_dropout();
     if constexpr (Config::kKeepsKeys) {
-      if constexpr (Config::kStashesWeights) {
-        unstash<kStashedQuads>(scores[0], spare_memory());
-        __syncwarp();
-      }
       pairs.through_softmax(gradients[0], scores[0]);
       finish_step(tile, stream, gradients[0]);
     } else if constexpr (Config::kRole == Role::kSlopes) {

@@ -42,6 +42,10 @@ struct Config {
   // Chunk c of a block's query gradient is its band c % kBands, and its panel c / kBands.
   static constexpr int kBands = kBlockQueries / kChunkSide;
   static constexpr int kChunks = kBands * Keys::kCount;
+  // The lean plan has room for only one buffer of dS beside one for each chunk. With a shared
+  // buffer, its stash would wait for the copy of the chunk that was staged just before.
+  static constexpr int kScoreStages = kPlan == Plan::kLean ? 1 : 2;
+  static constexpr int kChunkBuffers = kPlan == Plan::kLean ? kChunks : kConsumers;
   // For the mask and a large lse together, which spares most steps a jump. It takes a register.
   static constexpr bool kHasOneBranch = kScores != Scores::kDropout;
   // The others have no register left for it.
@@ -49,6 +53,10 @@ struct Config {
       kBands == 1 && (kHasStretches || kPlan == Plan::kStaggered);
   static_assert(kChunkSide == kPanelColumns && kChunks >= kConsumers && kWriters % kSumStages == 0);
   static_assert(kPlan != Plan::kLean || !kHasStretches);
+
+  static FMHA_DEVICE int buffer_of(int chunk) {
+    return kPlan == Plan::kLean ? chunk : chunk % kConsumers;
+  }
 };
 
 template <class Config>
@@ -58,19 +66,21 @@ struct SharedMemory {
   typename Config::QueryBlock queries[2];
   typename Config::OutBlock out_gradients[Config::kOutStages];
   // They pass through here because the query gradient needs them transposed, and from all keys.
-  typename Config::ScoreGradients score_gradients[2];
+  typename Config::ScoreGradients score_gradients[Config::kScoreStages];
   // Chunks of the query gradient, as the registers hold them. Chunk c is warpgroup c % 2's.
   // Earlier in a step, stashed weights may wait here.
-  float4 chunks[Config::kSumStages][kConsumers][kChunkElements / 4];
+  float4 chunks[Config::kSumStages][Config::kChunkBuffers][kChunkElements / 4];
   BandStatistics statistics[2][Config::kBands];  // They come with the queries.
   typename Config::Tile tiles[2];
   // From one role to the other, as the registers hold them.
   float4 weights[Config::kPlan == Plan::kRoles ? Config::kBlockQueries * Config::kTileKeys / 4 : 1];
 
-  Pipeline<2> tile_pipeline, query_pipeline, score_pipeline;
+  Pipeline<2> tile_pipeline, query_pipeline;
+  Pipeline<Config::kScoreStages> score_pipeline;
   Pipeline<1> key_pipeline, value_pipeline;
   Pipeline<Config::kOutStages> out_pipeline;
-  Barrier chunk_staged[kWriters][Config::kChunks], chunk_free[Config::kSumStages][kConsumers];
+  Barrier chunk_staged[kWriters][Config::kChunks];
+  Barrier chunk_free[Config::kSumStages][Config::kChunkBuffers];
   Barrier weights_given, unclean_keys_loaded, unclean_queries_loaded;
 
   FMHA_DEVICE void initialize() {

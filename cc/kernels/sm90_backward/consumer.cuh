@@ -95,6 +95,17 @@ class Consumer {
     step_.stage_query_gradient(chunk, index);
   }
 
+  // For kernels that are too short of registers to compute dP under the exponentials.
+  FMHA_DEVICE void find_logit_gradients(StepPairs& pairs, StepScores& weights,
+                                        StepScores& gradients) {
+    step_.stash_weights(weights, warpgroup_);
+    step_.issue_weight_gradients(gradients);
+    wgmma::wait<0>(gradients.values);
+    pairs.subtract_delta(gradients);
+    step_.unstash_weights(weights, warpgroup_);
+    pairs.multiply(gradients, weights);
+  }
+
   // The query gradient is that of the step before, so neither warpgroup waits for the other's share
   // of this one, and one's arithmetic can run under the other's products.
   template <bool kHasChunk>
@@ -111,12 +122,7 @@ class Consumer {
       wgmma::wait<0>(scores.values);
       pairs.change(scores);
       pairs.weigh(scores);
-      step_.stash_weights(scores, warpgroup_);
-      step_.issue_weight_gradients(gradients);
-      wgmma::wait<0>(gradients.values);
-      pairs.subtract_delta(gradients);
-      step_.unstash_weights(scores, warpgroup_);
-      pairs.multiply(gradients, scores);
+      find_logit_gradients(pairs, scores, gradients);
       weights.round_from(scores);
       wgmma::pin(weights.words);
       pairs.through_changes(gradients);
@@ -162,25 +168,21 @@ class Consumer {
     step_.issue_scores(scores);
     wgmma::wait<0>(scores.values);
     pairs.weigh(scores);
+    find_logit_gradients(pairs, scores, gradients);
     weights.round_from(scores);
-    wgmma::pin(weights.words);
-    step_.wait_for_out_gradient();
-    step_.issue_value_gradient(value_gradient_, weights);
-    step_.stash_weights(scores, warpgroup_);
-    step_.issue_weight_gradients(gradients);
-    wgmma::wait<0>(gradients.values, weights.words, value_gradient_.values);
-    pairs.subtract_delta(gradients);
-    step_.unstash_weights(scores, warpgroup_);
-    pairs.multiply(gradients, scores);
     score_gradients.round_from(gradients);
+    wgmma::pin(weights.words), wgmma::pin(score_gradients.words);
+    // The value gradient runs while the other warpgroup's dS is awaited.
+    step_.issue_value_gradient(value_gradient_, weights);
     step_.share_score_gradients(score_gradients);
+    step_.wait_for_score_gradients();
+    wgmma::wait<0>(value_gradient_.values, weights.words);
 
     Chunk chunk;
-    step_.wait_for_score_gradients();
     step_.issue_query_gradient(chunk, warpgroup_);
     step_.issue_key_gradient(key_gradient_, score_gradients);
-    wgmma::wait<1>(value_gradient_.values, chunk.values);
     step_.release_out_gradient();
+    wgmma::wait<1>(chunk.values);
     step_.stage_query_gradient(chunk, warpgroup_);
     wgmma::wait<0>(key_gradient_.values, score_gradients.words);
     step_.release_queries();

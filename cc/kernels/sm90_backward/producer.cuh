@@ -140,9 +140,9 @@ FMHA_DEVICE void add_step(const BackwardProblem& problem, SharedMemory<Config>& 
     shared.chunk_staged[writer][chunk].wait(phase);
     if (const int panel = chunk / Config::kBands; panel < problem.scratch.band_chunks) {
       store_or_add_floats(problem.scratch.chunk(band + chunk % Config::kBands, panel),
-                          shared.chunks[stage][chunk % kConsumers], turn > 0);
+                          shared.chunks[stage][Config::buffer_of(chunk)], turn > 0);
     }
-    shared.chunk_free[stage][chunk % kConsumers].arrive();
+    shared.chunk_free[stage][Config::buffer_of(chunk)].arrive();
   }
   if constexpr (Config::kHasStretches) {
     if (in_order) turn = tile.rank();

@@ -6,7 +6,7 @@
 
 #include "arch/wgmma.cuh"
 #include "kernels/sm90_backward/config.cuh"
-#include "tile/backward/stash.cuh"
+#include "kernels/sm90_backward/stash.cuh"
 
 namespace fmha::sm90_backward {
 
@@ -56,12 +56,15 @@ class Step {
                                  wgmma::across_depth(shared_.queries, cursor_.stage()));
   }
 
-  FMHA_DEVICE void wait_for_score_gradients() { shared_.score_pipeline.wait(sum_cursor_); }
+  FMHA_DEVICE void wait_for_score_gradients() {
+    shared_.score_pipeline.wait(ScoreCursor(sum_cursor_));
+  }
 
   FMHA_DEVICE void issue_query_gradient(Chunk& sums, int chunk) {
     const int band = chunk % Config::kBands, panel = chunk / Config::kBands;
     wgmma::multiply<Element>(
-        sums.values, wgmma::across_depth(shared_.score_gradients, sum_cursor_.stage(), band),
+        sums.values,
+        wgmma::across_depth(shared_.score_gradients, ScoreCursor(sum_cursor_).stage(), band),
         wgmma::across_depth(&shared_.keys, 0, panel));
   }
 
@@ -70,7 +73,7 @@ class Step {
 
   // Once the warpgroup's share of a step's query gradient is staged.
   FMHA_DEVICE void finish_chunks() {
-    shared_.score_pipeline.release(sum_cursor_);
+    shared_.score_pipeline.release(ScoreCursor(sum_cursor_));
     sum_cursor_.advance();
   }
 
@@ -79,8 +82,8 @@ class Step {
   FMHA_DEVICE const BandStatistics* statistics() const {
     return shared_.statistics[cursor_.stage()];
   }
-  FMHA_DEVICE void wait_for_score_buffer() { shared_.score_pipeline.acquire(cursor_); }
-  FMHA_DEVICE auto& score_buffer() { return shared_.score_gradients[cursor_.stage()]; }
+  FMHA_DEVICE void wait_for_score_buffer() { shared_.score_pipeline.acquire(ScoreCursor(cursor_)); }
+  FMHA_DEVICE auto& score_buffer() { return shared_.score_gradients[ScoreCursor(cursor_).stage()]; }
 
   // One buffer is enough: the giver's step cannot end before the taker has used these.
   FMHA_DEVICE void give_weights(const StepScores& weights) {
@@ -94,9 +97,9 @@ class Step {
     unstash<kWeightQuads>(weights, strided(shared_.weights));
   }
 
-  // Frees the weights' registers, or half of them. They wait where `chunk` will next be staged.
+  // Frees some of the weights' registers. They wait where `chunk` will next be staged.
   FMHA_DEVICE void stash_weights(const StepScores& weights, int chunk) {
-    wait_for_chunk_buffer(chunk);
+    if constexpr (kStashedQuads > 0) wait_for_chunk_buffer(chunk);
     stash<kStashedQuads>(weights, chunk_buffer(chunk));
   }
 
@@ -105,7 +108,7 @@ class Step {
   }
 
   FMHA_DEVICE void share_score_gradients(PackedScores& gradients) {
-    Barrier& full = shared_.score_pipeline.acquire(cursor_);
+    Barrier& full = shared_.score_pipeline.acquire(ScoreCursor(cursor_));
     auto& target = score_buffer();
     const int row = first_key_of_warp() + anew(threadIdx.x) % 16;
 #pragma unroll
@@ -125,17 +128,24 @@ class Step {
   }
 
  private:
+  using ScoreCursor = Cursor<Config::kScoreStages>;
+
   static constexpr int kWeightQuads = Config::kBlockQueries / 8;
-  // Half is enough for the general kernels, and all that fits at 128 queries.
-  static constexpr int kStashedQuads = kWeightQuads / (Config::kPlan == Plan::kLean ? 1 : 2);
+  // As few as avoid spills, since these kernels are bound by shared memory's bandwidth.
+  static constexpr int kStashedQuads = Config::kPlan == Plan::kLean ? 2
+                                       : Config::kBands > 1         ? 8
+                                                                    : 0;
   static_assert(kStashedQuads <= kChunkSide / 8);
 
   FMHA_DEVICE void wait_for_chunk_buffer(int chunk) {
     const uint32_t count = sum_cursor_.count();
-    const int stage = count % Config::kSumStages, owner = chunk % kConsumers;
-    const uint32_t uses_per_step = divide_rounding_up(Config::kChunks - owner, kConsumers);
-    const uint32_t use = count / Config::kSumStages * uses_per_step + chunk / kConsumers;
-    shared_.chunk_free[stage][owner].wait(use % 2 ^ 1);
+    uint32_t use = count / Config::kSumStages;
+    if constexpr (Config::kChunkBuffers < Config::kChunks) {
+      const int uses_per_step =
+          divide_rounding_up(Config::kChunks - Config::buffer_of(chunk), kConsumers);
+      use = use * uses_per_step + chunk / kConsumers;
+    }
+    shared_.chunk_free[count % Config::kSumStages][Config::buffer_of(chunk)].wait(use % 2 ^ 1);
   }
 
   FMHA_DEVICE auto strided(float4* buffer) const {
@@ -144,7 +154,8 @@ class Step {
   }
 
   FMHA_DEVICE auto chunk_buffer(int chunk) const {
-    return strided(shared_.chunks[sum_cursor_.count() % Config::kSumStages][chunk % kConsumers]);
+    return strided(
+        shared_.chunks[sum_cursor_.count() % Config::kSumStages][Config::buffer_of(chunk)]);
   }
 
   FMHA_DEVICE auto out_cursor() const { return Cursor<Config::kOutStages>(cursor_); }
