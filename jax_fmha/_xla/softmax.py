@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jax_fmha._problem import Inputs, Options, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.confinement import finite_part, with_finite_cotangent
+from jax_fmha._xla.zeros import zeros_with_derivative
 
 
 class State(NamedTuple):
@@ -77,10 +78,7 @@ def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
     total = state.total * shrink + weights.sum(-1)
     # A softmax does not depend on its shift, whose gradient is thus only rounding. If the shift has
     # the derivative of the log-sum-exp, that cancels the rounding in an attention sink's gradient.
-    # `states.peak_over` spares the second sum by a custom derivative, but through a scan that gives
-    # wrong second derivatives on JAX 0.10.
-    log_total = jnp.log(jnp.where(total == 0, 1, total))
-    zero = log_total - lax.stop_gradient(log_total)
+    zero = zeros_with_derivative(jnp.log(jnp.where(total == 0, 1, total)))
     weights, shrink = weights * jnp.exp(-zero)[..., None], shrink * jnp.exp(-zero)
     total = state.total * shrink + weights.sum(-1)
     return State(peak + zero, total, state.weighted * shrink[..., None]), weights
