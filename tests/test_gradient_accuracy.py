@@ -120,6 +120,20 @@ def test_a_row_max_with_little_weight_in_float32():
     assert distance(learned["sinks"], exact) < 1e-5 * distance(exact)
 
 
+@pytest.mark.parametrize("sink", [10, 20, 45])
+@pytest.mark.parametrize("keys", [100, 2100])
+def test_a_bias_of_rows_beside_sinks_that_take_all_the_weight(implementation, keys, sink):
+    """Its gradient is in proportion to the keys' share, however small."""
+    inputs = attention_inputs((1,), 30, keys, (2, 1))
+    options = {"bias": normal((2, 30, 1), np.float32), "sinks": np.float32([sink, sink + 1])}
+    cotangents = cotangents_for(*inputs)
+    _, _, learned = both_passes(
+        dot_product_attention, inputs, cotangents, implementation=implementation, **options
+    )
+    exact = Naive(*inputs, **options).gradients(*cotangents)[GRADIENTS.index("bias")]
+    assert distance(learned["bias"], exact) < jnp.finfo(jnp.bfloat16).eps * distance(exact)
+
+
 def in_two_parts(query, key, value, return_lse, **options):
     options |= {"return_lse": return_lse, "out_dtype": jnp.float32}
     parts = (

@@ -18,13 +18,8 @@ def matters(operands: Cotangents) -> jax.Array:
 
 def sink_terms(operands: Cotangents) -> jax.Array:
     """Each row's gradient of its sink, which is a key like any other but for its value of zero."""
-    assert operands.inputs.sinks is not None
-    out, lse, lse_low, out_low = operands.saved
-    out = out.astype(jnp.float32) + (0 if out_low is None else out_low.astype(jnp.float32))
-    terms = jnp.where(out == 0, 0, out * operands.out_gradient.astype(jnp.float32))
-    delta = terms.sum(-1) - _lse_gradient(operands)
-    weights = jnp.exp(operands.inputs.sinks[..., None, :] - lse - lse_low)
-    return jnp.where(matters(operands), -weights * delta, 0)
+    terms = jnp.exp(_log_sink_weights(operands)) * (_lse_gradient(operands) - _delta(operands))
+    return jnp.where(matters(operands), terms, 0)
 
 
 def gradient_of_row_bias(operands: Cotangents, request: Request) -> jax.Array:
@@ -47,8 +42,23 @@ def slope_correction(operands: Cotangents, row_sums: dict[str, jax.Array]) -> ja
 
 def _logit_sums(operands: Cotangents) -> jax.Array:
     """With the sink's, the gradients of a row's logits add up to lse's."""
-    rows = jnp.where(matters(operands), _lse_gradient(operands), 0)
-    return rows if operands.inputs.sinks is None else rows - sink_terms(operands)
+    rows = _lse_gradient(operands)
+    if operands.inputs.sinks is not None:
+        # Subtracting `sink_terms` would leave only rounding where the sink has all the weight.
+        logs = _log_sink_weights(operands)
+        rows = jnp.exp(logs) * _delta(operands) - jnp.expm1(logs) * rows
+    return jnp.where(matters(operands), rows, 0)
+
+
+def _log_sink_weights(operands: Cotangents) -> jax.Array:
+    assert operands.inputs.sinks is not None
+    return operands.inputs.sinks[..., None, :] - operands.saved.lse - operands.saved.lse_low
+
+
+def _delta(operands: Cotangents) -> jax.Array:
+    out, _, _, out_low = operands.saved
+    out = out.astype(jnp.float32) + (0 if out_low is None else out_low.astype(jnp.float32))
+    return jnp.where(out == 0, 0, out * operands.out_gradient.astype(jnp.float32)).sum(-1)
 
 
 def _lse_gradient(operands: Cotangents) -> jax.Array | float:

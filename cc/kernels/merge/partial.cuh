@@ -16,11 +16,14 @@ namespace fmha::merge {
 // `Number` is the type of an lse: float or `Lse`.
 template <int kVector, class Number = float>
 struct Partial {
+  static constexpr bool kHasLowParts = std::is_same_v<Number, Lse>;
+
   Number peak;
   float total, values[kMergeVectors][kVector];
+  float total_low;  // What rounding lost. Beside a sink, that may be all of the keys' share.
 
   // The peak is finite, so that an lse of -inf gives a weight of zero and not NaN.
-  static FMHA_DEVICE Partial empty() { return {Number{-FLT_MAX}, 0.f, {}}; }
+  static FMHA_DEVICE Partial empty() { return {Number{-FLT_MAX}, 0.f, {}, 0.f}; }
 
   FMHA_DEVICE float weight_of(Number lse) const { return fast_exp2((lse - peak) * kLog2OfE); }
 
@@ -35,20 +38,26 @@ struct Partial {
     if (total != 0.f) scale_values(__fdividef(1.f, total));
   }
 
-  FMHA_DEVICE Number lse() const { return peak + __logf(total); }
+  FMHA_DEVICE Number lse() const {
+    return peak + (kHasLowParts ? log1pf(total - 1.f + total_low) : __logf(total));
+  }
 
   FMHA_DEVICE void raise_peak(Number at_least) {
     const Number old_peak = peak;
     peak = larger_lse(peak, at_least);
     const float shrink = weight_of(old_peak);
     total *= shrink;
+    if constexpr (kHasLowParts) total_low *= shrink;
     scale_values(shrink);
   }
 
   template <class Vectors>
-  FMHA_DEVICE void add(Number lse, float count, const Vectors& others) {
-    const float weight = weight_of(lse);
-    total = fmaf(weight, count, total);
+  FMHA_DEVICE void add(Number lse, const Vectors& others, float count = 1.f,
+                       float count_low = 0.f) {
+    const float weight = weight_of(lse), term = weight * count, sum = fmaf(weight, count, total);
+    if constexpr (kHasLowParts)
+      total_low += fmaf(weight, count_low, fmaxf(total, term) - sum + fminf(total, term));
+    total = sum;
 #pragma unroll
     for (int index = 0; index < kMergeVectors * kVector; ++index) {
       float& value = values[index / kVector][index % kVector];
@@ -96,7 +105,7 @@ FMHA_DEVICE Partial<kVector, Number> gather(const MergeProblem& problem, const M
       // rather than skipping it keeps the compiler from making its load wait for its lse.
 #pragma unroll
       for (auto& vector : outs[index]) vector.clear_if(high_part(lses[index]) == -INFINITY);
-      partial.add(lses[index], 1.f, outs[index]);
+      partial.add(lses[index], outs[index]);
     }
   }
   return partial;
@@ -113,7 +122,7 @@ FMHA_DEVICE void reduce_part_lanes(Partial<kVector, Number>& partial, const Merg
     if (part_lane < distance) {
       const auto other = published[threadIdx.x + (distance << plan.column_bits)];
       partial.raise_peak(other.peak);
-      partial.add(other.peak, other.total, other.values);
+      partial.add(other.peak, other.values, other.total, other.total_low);
     }
   }
   if (plan.part_lanes() > 1) __syncthreads();  // The next columns write here again.
