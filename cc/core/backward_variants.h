@@ -10,7 +10,7 @@ struct BackwardVariant {
   // sizes than the one before, and overlaps less.
   enum class Plan {
     kStaggered,  // Each has 64 keys, and they run half a step apart.
-    kLean,       // Each has 64 keys, and runs one product after another.
+    kLean,       // Each has 64 keys, and they meet in every step.
     kRoles,      // They share 64 keys: one keeps the value gradient, and one the key gradient.
   };
 

@@ -32,8 +32,8 @@ struct RowSummary {
     const Lse peak = larger_lse(Lse{fmaxf(sink, -FLT_MAX)}, lse);
     const float of_keys = __expf(lse - peak), of_sink = __expf(Lse{sink} - peak);
     scale_output(of_keys == 0.f ? 0.f : __fdividef(of_keys, of_keys + of_sink));
-    // The larger is 1, or 0 if there is neither key nor sink. The backward pass finds the keys'
-    // share from this sum, however small it is.
+    // The backward pass finds the keys' share from `lse`, however small it is. The larger weight is
+    // 1, or 0 without keys and sink. So the product is the smaller, and unlike fminf it keeps NaN.
     lse = peak + log1pf(of_keys * of_sink + (fmaxf(of_keys, of_sink) - 1.f));
   }
 };

@@ -7,7 +7,7 @@ from jax.interpreters import ad, batching, mlir
 
 
 def zeros_with_derivative(array: jax.Array) -> jax.Array:
-    """`array - stop_gradient(array)`, but XLA sees constants, and drops the work on their values.
+    """Like `array - stop_gradient(array)`, but XLA sees constants, and drops the work on them.
 
     Through a scan, `custom_jvp` gives wrong second derivatives on JAX 0.10.
     """

@@ -55,7 +55,7 @@ struct Partial {
   FMHA_DEVICE void add(Number lse, const Vectors& others, float count = 1.f,
                        float count_low = 0.f) {
     const float weight = weight_of(lse), term = weight * count, sum = fmaf(weight, count, total);
-    if constexpr (kHasLowParts)
+    if constexpr (kHasLowParts)  // Fast2Sum: the order of the terms matters.
       total_low += fmaf(weight, count_low, fmaxf(total, term) - sum + fminf(total, term));
     total = sum;
 #pragma unroll

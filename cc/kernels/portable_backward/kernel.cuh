@@ -117,7 +117,7 @@ class Worker {
             gradients, left_rows(shared_.values, first_row(), strip * kStripPanels), out_gradient);
       }
     }
-    if constexpr (!Config::kKeepsValues) pairs.draw_dropout();
+    if constexpr (!Config::kKeepsValues) pairs.draw_dropout();  // Earlier, it would spill.
     if constexpr (Config::kKeepsKeys) {
       pairs.through_softmax(gradients[0], scores[0]);
       finish_step(tile, stream, gradients[0]);

@@ -42,8 +42,8 @@ struct Config {
   // Chunk c of a block's query gradient is its band c % kBands, and its panel c / kBands.
   static constexpr int kBands = kBlockQueries / kChunkSide;
   static constexpr int kChunks = kBands * Keys::kCount;
-  // The lean plan has room for only one buffer of dS beside one for each chunk. With a shared
-  // buffer, its stash would wait for the copy of the chunk that was staged just before.
+  // The lean plan gives each chunk its own buffer, or its stash would wait for the copy of the
+  // chunk staged just before. That leaves room for only one buffer of dS.
   static constexpr int kScoreStages = kPlan == Plan::kLean ? 1 : 2;
   static constexpr int kChunkBuffers = kPlan == Plan::kLean ? kChunks : kConsumers;
   // For the mask and a large lse together, which spares most steps a jump. It takes a register.

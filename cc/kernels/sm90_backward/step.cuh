@@ -97,7 +97,7 @@ class Step {
     unstash<kWeightQuads>(weights, strided(shared_.weights));
   }
 
-  // Frees some of the weights' registers. They wait where `chunk` will next be staged.
+  // The weights that registers cannot hold, if any, wait where `chunk` will next be staged.
   FMHA_DEVICE void stash_weights(const StepScores& weights, int chunk) {
     if constexpr (kStashedQuads > 0) wait_for_chunk_buffer(chunk);
     stash<kStashedQuads>(weights, chunk_buffer(chunk));
@@ -131,7 +131,8 @@ class Step {
   using ScoreCursor = Cursor<Config::kScoreStages>;
 
   static constexpr int kWeightQuads = Config::kBlockQueries / 8;
-  // As few as avoid spills, since these kernels are bound by shared memory's bandwidth.
+  // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of the
+  // general kernels, only that with two bands of queries needs any.
   static constexpr int kStashedQuads = Config::kPlan == Plan::kLean ? 2
                                        : Config::kBands > 1         ? 8
                                                                     : 0;

@@ -114,8 +114,8 @@ class Pairs {
     }
   }
 
-  // `back_to_logits` in two parts, for stashed weights. With no branch between their loads and
-  // `multiply`, ptxas loads them a few at a time.
+  // `back_to_logits` in two parts, for weights that may be stashed. With no branch between their
+  // loads and `multiply`, ptxas loads them a few at a time.
 
   FMHA_DEVICE void subtract_delta(StepScores& gradients) {
     float factor = 1.f;
