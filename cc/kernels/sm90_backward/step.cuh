@@ -141,8 +141,7 @@ class Step {
   FMHA_DEVICE void wait_for_chunk_buffer(int chunk) {
     const uint32_t count = sum_cursor_.count();
     uint32_t use = count / Config::kSumStages;
-    // Staggered plans could skip this too, but ptxas then makes head size 128 1% slower.
-    if constexpr (Config::kPlan != Plan::kLean) {
+    if constexpr (Config::kChunkBuffers < Config::kChunks) {
       const int uses_per_step =
           divide_rounding_up(Config::kChunks - Config::buffer_of(chunk), kConsumers);
       use = use * uses_per_step + chunk / kConsumers;

@@ -141,12 +141,11 @@ struct SharedMemory {
   Pipeline<Config::kKeyStages> key_pipeline, value_pipeline;
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;
   ClearedValues<Config::kBlockKeys> cleared_values[Config::kKeyStages];
-  // memcheck ignores its strides of zero, and wants as many bytes again after it.
-  std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
-      row_summer;
   std::conditional_t<Config::kHasStretches, StretchFinder<Config::kSlabs, Config::kBlockKeys>, char>
       stretches;
   ByteMemory<Config> bytes;
+  std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
+      row_summer;
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {
