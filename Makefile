@@ -32,7 +32,7 @@ test: build
 	$(PYTEST) $(PYTEST_FLAGS)
 
 campaign: build
-	$(PYTEST) tests/test_campaign.py --rounds $(ROUNDS) \
+	$(PYTEST) tests/integration/test_campaign.py --rounds $(ROUNDS) \
 	  $(if $(CUDA_EXTRA),-m gpu,-k cpu-handlers) $(PYTEST_FLAGS)
 
 # Only memcheck's reports fail this. docs/development.md explains those of the others.

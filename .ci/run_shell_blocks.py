@@ -65,7 +65,7 @@ def run_others() -> None:
         if is_about_installing(command) or command == "make test":
             continue  # `.ci/run` ends with the latter.
         if "benchmark" in command:
-            # tests/test_benchmarks.py emulates the rest, but for `portable`, which needs PyTorch.
+            # test_benchmarks.py emulates the rest, but for `portable`, which needs PyTorch.
             run(command, prints="needs a GPU", fails=True)
         elif command.startswith("ncu "):
             run(command[command.index(".venv/") :])  # What it profiles.

@@ -1,6 +1,6 @@
 """Prints the errors of the 8-bit modes, for docs/quantization.md. Without a GPU it emulates one.
 
-Run `python -m tests.capture_activations` first.
+Run `python -m tests.support.capture_activations` first.
 """
 
 import functools

@@ -20,7 +20,8 @@ from hypothesis.internal.conjecture import providers
 
 from jax_fmha import _extension
 from jax_fmha._primitives import operation
-from tests import _on_cpu, selection
+from tests import _on_cpu
+from tests.support import selection
 
 jax.config.update("jax_num_cpu_devices", 8)
 for target, handler in _on_cpu.handlers().items():

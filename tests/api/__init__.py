@@ -1,0 +1,1 @@
+"""The public functions' arguments, errors, limits and helpers."""

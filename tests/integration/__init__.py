@@ -1,0 +1,1 @@
+"""Whole programs: Flax, the examples, exports and random combinations."""

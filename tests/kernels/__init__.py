@@ -1,0 +1,1 @@
+"""Each implementation's numbers against the reference."""

@@ -1,0 +1,1 @@
+"""The repository's own structure, docs and benchmarks."""

@@ -1,0 +1,82 @@
+"""The docs' code runs, and their pictures are the library's own output."""
+
+import inspect
+import re
+
+import jax.numpy as jnp
+import pytest
+
+import jax_fmha
+from docs import draw_masks
+from tests.support.programs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return {
+        f"{page.name}:{index}": block
+        for page in PAGES
+        for index, block in enumerate(
+            re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+        )
+    }
+
+
+@pytest.mark.parametrize("name", blocks("python"))
+def test_code_blocks(name):
+    exec(compile(blocks("python")[name], name, "exec"), {"__name__": "__main__"})
+
+
+def test_no_other_language_escapes_the_checks():
+    """`.ci/run_shell_blocks.py` runs those in sh."""
+    checked = sum(len(blocks(language)) for language in ("python", "sh", "cpp", "text"))
+    assert sum(page.read_text().count("```") for page in PAGES) == 2 * checked
+
+
+def test_quoted_cpp_is_in_the_source():
+    source = "".join(path.read_text() for path in (ROOT / "tests" / "cc").rglob("*.cc"))
+    assert all(block.strip() in source for block in blocks("cpp").values())
+
+
+def test_signatures_are_the_functions_own():
+    text = re.sub(r"#.*", "", "".join(blocks("text").values()))
+    names = set(jax_fmha.__all__)
+    found = [each for each in re.findall(r"(\w+)\(([^()]*)\)", text) if each[0] in names]
+    assert len(found) > 15
+    for name, parameters in found:
+        shown = inspect.signature(eval(f"lambda {' '.join(parameters.split())}: 0", {"jnp": jnp}))
+        real = inspect.signature(getattr(jax_fmha, name)).parameters.values()
+        real = [each.replace(annotation=each.empty) for each in real]
+        if "options" in shown.parameters:
+            real = [
+                each
+                for each in real
+                if each.name in shown.parameters or each.kind < each.KEYWORD_ONLY
+            ]
+        assert inspect.Signature(
+            each for each in real if each.name != "options"
+        ) == inspect.Signature(
+            each for each in shown.parameters.values() if each.name != "options"
+        ), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings
+            ]
+
+
+def test_the_pictures_of_masks_are_current():
+    pictures = dict(draw_masks.pictures())
+    assert set(pictures) == set((ROOT / "docs" / "masks").iterdir())
+    assert len(set(pictures.values())) == len(pictures)
+    for path, picture in pictures.items():
+        assert path.read_text() == picture, "run `python -m docs.draw_masks`"

@@ -1,0 +1,1 @@
+"""References, inputs and helpers that the tests share."""

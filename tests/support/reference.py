@@ -1,0 +1,302 @@
+"""Naive attention in NumPy, and the accuracy rules. It shares no code with the library.
+
+Against float64, a result must meet both:
+- Its relative L2 error is at most twice that of `jax.nn`'s recipe, or the dtype's epsilon.
+- Its largest error is at most twice that of the formula with every step in the inputs' dtype
+  (three times with a soft cap), plus one rounding step.
+"""
+
+import functools
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+
+from tests.support.dropout_reference import kept_pairs
+from tests.support.memory import remembered
+
+NEW_AXES = (None,) * 3
+LEARNED = ("bias", "alibi_slopes", "sinks")
+GRADIENTS = ("query", "key", "value", "scale", *LEARNED)
+
+
+def visible_pairs(
+    batch_shape,
+    queries,
+    keys,
+    *,
+    is_causal=False,
+    local_window_size=None,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    first_query_position=0,
+    segment_ids=None,
+    key_ranges=None,
+    global_keys=0,
+):
+    """bool[*B, T, S]"""
+
+    def per_batch(values):
+        return np.asarray(values, np.int64)[..., None, None]
+
+    row, column = np.arange(queries)[:, None], np.arange(keys)
+    position = row + per_batch(first_query_position)
+    visible = np.ones((*batch_shape, queries, keys), bool)
+    if query_seq_lengths is not None:
+        visible &= row < per_batch(query_seq_lengths)
+    if key_value_seq_lengths is not None:
+        visible &= column < per_batch(key_value_seq_lengths)
+    if is_causal:
+        visible &= column <= position
+    left, right = np.broadcast_to(np.array(local_window_size, object), 2)
+    is_global = column < per_batch(global_keys)
+    if left is not None:
+        visible &= is_global | (column >= position - left)
+    if key_ranges is not None:
+        start, end = (np.asarray(bound)[..., None] for bound in key_ranges)
+        visible &= is_global | ((start <= column) & (column < end))
+    if segment_ids is not None:
+        pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
+        visible &= np.asarray(pair[0])[..., None] == np.asarray(pair[1])[..., None, :]
+    if right is not None:
+        visible &= column <= position + right
+    return visible
+
+
+@remembered
+class Naive:
+    """Attention with the whole score matrix, in float64. With `dtype`, every step is rounded to it.
+
+    With `recipe`, it works as `jax.nn` does on a GPU: in float32, with only P, dS and the results
+    rounded to that dtype.
+    """
+
+    def __init__(
+        self,
+        query,
+        key,
+        value,
+        *,
+        dtype=None,
+        recipe=None,
+        scale=None,
+        mask=True,
+        bias=0.0,
+        logits_soft_cap=None,
+        alibi_slopes=None,
+        sinks=None,
+        dropout_rate=0.0,
+        dropout_rng=None,
+        broadcast_dropout=False,
+        first_element=0,
+        **masks,
+    ):
+        self.work = np.float64 if recipe is None else np.float32
+        self.round = functools.partial(rounded_to, dtype, self.work)
+        self.narrow = functools.partial(rounded_to, dtype or recipe, self.work)
+        *batch, queries, heads, _ = query.shape
+        keys, self.group = key.shape[-3], heads // key.shape[-2]
+        self.scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+        bias = np.asarray(bias).astype(np.float64)
+        self.bias_shape = bias.shape
+        visible = visible_pairs(batch, queries, keys, **masks)[..., None, :, :]
+        self.visible = visible & np.asarray(mask) & (bias != -np.inf)
+        self.live_rows = self.visible.any(-1)[..., None]
+        live_keys = self.visible.any(-2)[..., None]
+        rows = np.arange(queries)[:, None]
+        self.is_padding = (
+            rows >= np.asarray(masks.get("query_seq_lengths", queries))[..., *NEW_AXES]
+        )
+        position = rows + np.asarray(masks.get("first_query_position", 0))[..., *NEW_AXES]
+        self.distances = np.abs(position - np.arange(keys))
+        self.factors = 1.0
+        if dropout_rate:
+            shape = (*batch, heads, queries, keys)
+            kept = kept_pairs(dropout_rng, dropout_rate, shape, broadcast_dropout, first_element)
+            self.factors = np.where(kept, 1 / max(1 - dropout_rate, 1e-9), 0)
+
+        self.query = np.where(self.live_rows, heads_first(query, self.work), 0)
+        self.key, self.value = (
+            np.where(live_keys, np.repeat(heads_first(x, self.work), self.group, -3), 0)
+            for x in (key, value)
+        )
+        with np.errstate(all="ignore"):
+            self.scores = self.round(self.query @ self.key.mT)
+            logits, self.cap_slope = self.round(self.scores * self.scale), 1.0
+            if logits_soft_cap is not None:
+                tanh = self.round(np.tanh(logits / logits_soft_cap))
+                logits, self.cap_slope = self.round(logits_soft_cap * tanh), 1 - tanh**2
+            logits = self.round(logits + bias)
+            if alibi_slopes is not None:
+                logits = self.round(logits - per_head(alibi_slopes) * self.distances)
+            logits = np.where(self.visible, logits, -np.inf)
+            sink = -np.inf if sinks is None else per_head(sinks).astype(self.work)
+            peak = np.maximum(logits.max(-1, keepdims=True, initial=-np.inf), sink)
+            peak = np.where(peak == -np.inf, 0, peak)
+            weights = np.exp(logits - peak)
+            total = weights.sum(-1, keepdims=True) + np.exp(sink - peak)
+            self.probabilities = self.round(weights / np.where(total > 0, total, 1))
+            self.sink_probability = np.exp(sink - peak) / np.where(total > 0, total, 1)
+            self.dropped = self.narrow(self.probabilities * self.factors)
+            self.out = self.narrow(self.dropped @ self.value).swapaxes(-2, -3)
+            self.lse = (peak + np.log(total))[..., 0].mT
+
+    def gradients_rounded_anew(self, index, cotangents):
+        """One of them, from multiples of the cotangents. A few numbers' error is mostly luck."""
+        for factor in 2 ** np.linspace(0, 1, 9, dtype=np.float32)[1:-1]:
+            multiples = (factor * np.asarray(each, np.float32) for each in cotangents)
+            yield self.gradients(*multiples)[index] / factor
+
+    @remembered
+    def gradients(self, out_gradient, lse_gradient):
+        """Those of `GRADIENTS`."""
+        out_gradient = np.where(self.live_rows, heads_first(out_gradient, self.work), 0)
+        has_sink = (self.sink_probability > 0) & ~self.is_padding
+        lse_gradient = np.where(
+            self.live_rows | has_sink, np.asarray(lse_gradient).mT[..., None], 0
+        )
+
+        def over_group(array):
+            *batch, heads, keys, size = array.shape
+            grouped = array.reshape(*batch, heads // self.group, self.group, keys, size)
+            return self.narrow(grouped.sum(-3)).swapaxes(-2, -3)
+
+        def by_head(array):
+            return np.moveaxis(array, -3, 0).reshape(array.shape[-3], -1).sum(1)
+
+        with np.errstate(all="ignore"):
+            weights = self.round(self.round(out_gradient @ self.value.mT) * self.factors)
+            mean = self.round((weights * self.probabilities).sum(-1, keepdims=True))
+            logits = self.round(self.probabilities * (weights - mean + lse_gradient))
+            scaled = self.narrow(logits * self.cap_slope)
+            scores = self.round(scaled * self.scale)
+            shape = (1,) * (logits.ndim - len(self.bias_shape)) + self.bias_shape
+            shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+            return (
+                self.narrow(scores @ self.key).swapaxes(-2, -3),
+                over_group(scores.mT @ self.query),
+                over_group(self.dropped.mT @ out_gradient),
+                np.asarray((scaled * self.scores).sum()),
+                self.narrow(logits.sum(shared).reshape(self.bias_shape)),
+                self.round(by_head(self.round(-logits * self.distances))),
+                self.round(by_head(self.narrow(self.sink_probability * (lse_gradient - mean)))),
+            )
+
+
+def rounded_to(dtype, work, array):
+    return np.asarray(array if dtype is None else array.astype(dtype), work)
+
+
+def per_head(values):
+    return np.asarray(values).astype(np.float64)[:, None, None]
+
+
+def heads_first(array, dtype):
+    return np.asarray(array).astype(dtype).swapaxes(-2, -3)
+
+
+def distance(one, other=0.0):
+    return np.linalg.norm(np.asarray(one).astype(np.float64) - other)
+
+
+def assert_as_accurate(name, actual, exact, peer, dtype, more_peers=()):
+    """The first rule. `peer` is `jax.nn`'s result or its recipe's, and `dtype` the inputs'."""
+    epsilon = max(float(jnp.finfo(each).eps) for each in (dtype, actual.dtype))
+    size, error = distance(exact), distance(actual, exact)
+    allowed = epsilon * size
+    for each in itertools.chain([peer], more_peers):
+        # Where the peer overflows, it earns no allowance.
+        allowed = max(allowed, 2 * np.nan_to_num(distance(each, exact), posinf=0))
+        if error <= allowed:
+            return
+    raise AssertionError(f"{name}, of norm {size:.3g}, is off by {error:.3g}, not {allowed:.3g}")
+
+
+def assert_all_as_accurate(out, gradients, learned, cotangents, exact, recipe, dtype):
+    """The first rule alone, for both passes. `exact` and `recipe` are of `Naive`."""
+    assert_as_accurate("out", out, exact.out, recipe.out, dtype)
+    actual = dict(zip(GRADIENTS, gradients, strict=False)) | learned
+    expected = zip(exact.gradients(*cotangents), recipe.gradients(*cotangents), strict=True)
+    for name, pair in zip(GRADIENTS, expected, strict=True):
+        if name in actual:
+            assert_as_accurate(name, actual[name], *pair, dtype)
+
+
+def assert_within_rule(name, actual, exact, rounded, *, absolute=0.0, times=2):
+    """The second rule."""
+    assert actual.shape == exact.shape, name
+    step = float(jnp.finfo(actual.dtype).eps) * np.abs(exact).max(initial=0)
+    if actual.dtype == np.float32:
+        step *= 16  # Here the sums round as much as the operands, and `rounded` leaves them exact.
+    # Where the naive formula overflows, it earns no allowance.
+    naive_error = np.nan_to_num(np.abs(rounded - exact), posinf=0).max(initial=0)
+    error = np.abs(np.asarray(actual).astype(np.float64) - exact).max(initial=0)
+    allowed = times * naive_error + step + absolute
+    assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
+
+
+def assert_lse_close(actual, exact):
+    assert actual.dtype == np.float32
+    assert actual.shape == exact.shape
+    actual, empty = np.asarray(actual), exact == -np.inf
+    np.testing.assert_array_equal(actual == -np.inf, empty)
+    error = np.abs(actual[~empty] - exact[~empty])
+    assert (error <= np.maximum(1e-3, 1e-5 * np.abs(exact[~empty]))).all(), error.max()
+
+
+def allowance(options):
+    return 3 if options.get("logits_soft_cap") else 2
+
+
+def assert_attention(results, query, key, value, **options):
+    out, lse = results
+    exact = Naive(query, key, value, **options)
+    rounded = Naive(query, key, value, dtype=query.dtype, **options)
+    assert_within_rule("out", out, exact.out, rounded.out, times=allowance(options))
+    recipe = Naive(query, key, value, recipe=query.dtype, **options)
+    assert_as_accurate("out", out, exact.out, recipe.out, query.dtype)
+    assert_lse_close(lse, exact.lse)
+    assert not np.asarray(out)[exact.lse == -np.inf].any()
+
+
+def assert_gradients(gradients, inputs, cotangents, learned=None, **options):
+    """`learned` has the gradients of some of the options, by name."""
+    exact = Naive(*inputs, **options)
+    rounded = Naive(*inputs, dtype=inputs[0].dtype, **options).gradients(*cotangents)
+    recipe = Naive(*inputs, recipe=inputs[0].dtype, **options)
+    expected, peer = exact.gradients(*cotangents), recipe.gradients(*cotangents)
+    given = dict(zip(GRADIENTS[:3], inputs, strict=True)) | options
+    actual = dict(zip(GRADIENTS[:3], gradients, strict=False)) | (learned or {})
+    for name, gradient in actual.items():
+        assert gradient.dtype == given[name].dtype
+        index, title = GRADIENTS.index(name), f"the gradient of {name}"
+        assert_within_rule(
+            title,
+            gradient,
+            expected[index],
+            rounded[index],
+            absolute=1e-3,
+            times=allowance(options),
+        )
+        if not expected[index].any():
+            continue  # Zero has no relative error.
+        again = recipe.gradients_rounded_anew(index, cotangents) if gradient.size <= 16 else ()
+        assert_as_accurate(title, gradient, expected[index], peer[index], inputs[0].dtype, again)
+    query, key, value = map(np.asarray, gradients[:3])
+    assert not query[~exact.visible.any((-3, -1))].any()
+    assert not key[~exact.visible.any((-3, -2))].any()
+    assert not value[~exact.visible.any((-3, -2))].any()
+
+
+def assert_rounded(actual, exact):
+    """For results that are computed in float32 and rounded once."""
+    assert_within_rule("out", actual, exact, exact)
+
+
+def assert_merged(results, outs, lses):
+    outs, lses = np.asarray(outs).astype(np.float64), np.asarray(lses, np.float64)
+    lse = np.logaddexp.reduce(lses, 0, initial=-np.inf)
+    is_live = lses > -np.inf
+    weights = np.exp(np.subtract(lses, lse, out=lses.copy(), where=is_live))
+    assert_rounded(results[0], (weights[..., None] * np.where(is_live[..., None], outs, 0)).sum(0))
+    assert_lse_close(results[1], lse)

@@ -1,0 +1,1 @@
+"""Differentiation, vmap, meshes, and what XLA compiles."""
