@@ -24,21 +24,21 @@ function(add_family library family table)
 endfunction()
 
 add_library(hopper_kernels STATIC)
-add_family(hopper_kernels sm90_forward cc/core/forward_variants.inc)
-add_family(hopper_kernels sm90_backward cc/core/backward_variants.inc)
+add_family(hopper_kernels sm90_forward cc/core/dispatch/sm90_forward_variants.inc)
+add_family(hopper_kernels sm90_backward cc/core/dispatch/sm90_backward_variants.inc)
 
 add_library(
   kernels STATIC
-  cc/kernels/merge/finish.cu
+  cc/kernels/merge/split_kv_combine.cu
   cc/kernels/merge/kernel.cu
-  cc/kernels/prepare/block_sights.cu
-  cc/kernels/prepare/gradients.cu
-  cc/kernels/prepare/plan.cu
-  cc/kernels/prepare/row_ranges.cu
-  cc/kernels/prepare/statistics.cu
+  cc/kernels/prepare/backward_block_bounds.cu
+  cc/kernels/prepare/backward_postprocess.cu
+  cc/kernels/prepare/split_kv_plan.cu
+  cc/kernels/prepare/backward_row_ranges.cu
+  cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/quantize/kernel.cu)
-add_family(kernels portable_forward cc/core/portable_forward_variants.inc)
-add_family(kernels portable_backward cc/core/portable_backward_variants.inc)
+add_family(kernels portable_forward cc/core/dispatch/sm80_forward_variants.inc)
+add_family(kernels portable_backward cc/core/dispatch/sm80_backward_variants.inc)
 target_link_libraries(kernels PUBLIC hopper_kernels)
 
 # Machine code for 8.0 also runs on 8.6 and 8.9. The driver compiles the PTX for later chips.

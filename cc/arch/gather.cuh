@@ -4,9 +4,9 @@
 
 #include <climits>
 
-#include "arch/async_copy.cuh"
-#include "arch/panels.cuh"
+#include "arch/cp_async.cuh"
 #include "arch/pipeline.cuh"
+#include "arch/smem_tile.cuh"
 
 namespace fmha {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arch/tma.cuh"
-#include "core/visibility.h"
+#include "core/integers.h"
 
 namespace fmha {
 

@@ -5,8 +5,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "arch/panels.cuh"
 #include "arch/pipeline.cuh"
+#include "arch/smem_tile.cuh"
 
 namespace fmha {
 

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "arch/warp.cuh"
-#include "core/row_facts.h"
+#include "core/mask/row_info.h"
 
 namespace fmha {
 
-// The `search` of core/stretches.h.
+// The `search` of core/mask/block_runs.h.
 struct WarpSearch {
   template <class Test>
   FMHA_DEVICE int operator()(Range range, Test test) const {

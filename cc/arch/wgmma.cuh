@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "arch/numbers.cuh"
-#include "arch/panels.cuh"
 #include "arch/pipeline.cuh"
+#include "arch/smem_tile.cuh"
 
 namespace fmha::wgmma {
 

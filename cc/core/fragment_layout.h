@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "core/visibility.h"
+#include "core/integers.h"
 
 namespace fmha {
 

@@ -33,6 +33,21 @@ FMHA_HOST_DEVICE constexpr T divide_rounding_up(T dividend, T divisor) {
   return (dividend + divisor - 1) / divisor;
 }
 
+// The integers from `begin` up to, but not including, `end`.
+struct Range {
+  int begin, end;
+
+  FMHA_HOST_DEVICE bool empty() const { return end <= begin; }
+  FMHA_HOST_DEVICE bool contains(int value) const { return begin <= value && value < end; }
+
+  // The same range, counted from `origin`.
+  FMHA_HOST_DEVICE Range from(int origin) const { return {begin - origin, end - origin}; }
+
+  FMHA_HOST_DEVICE Range within(Range other) const {
+    return {larger(begin, other.begin), smaller(end, other.end)};
+  }
+};
+
 struct Division {
   int quotient, remainder;
 };

@@ -1,7 +1,7 @@
 // What the decoders of attention's operands share.
 #pragma once
 
-#include "core/backward_problem.h"
+#include "core/problem/backward_problem.h"
 #include "ffi/call.h"
 
 namespace fmha {

@@ -1,9 +1,9 @@
 // Turns custom calls into checked problems. docs/architecture.md gives each target's operands.
 #pragma once
 
-#include "core/backward_problem.h"
-#include "core/merge_problem.h"
-#include "core/quantize_problem.h"
+#include "core/problem/backward_problem.h"
+#include "core/problem/merge_problem.h"
+#include "core/problem/quantize_problem.h"
 #include "ffi/call.h"
 
 namespace fmha {

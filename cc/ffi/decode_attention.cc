@@ -1,4 +1,4 @@
-#include "core/plan.h"
+#include "core/scheduler/split_kv_plan.h"
 #include "ffi/attention_axes.h"
 #include "ffi/decode.h"
 

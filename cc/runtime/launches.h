@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "core/backward_problem.h"
-#include "core/merge_problem.h"
-#include "core/quantize_problem.h"
+#include "core/problem/backward_problem.h"
+#include "core/problem/merge_problem.h"
+#include "core/problem/quantize_problem.h"
 #include "runtime/device.h"
 
 namespace fmha {

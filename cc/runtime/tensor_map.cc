@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/panel_shape.h"
+#include "core/swizzle_atom.h"
 
 namespace fmha {
 namespace {

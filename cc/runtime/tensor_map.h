@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "core/forward_problem.h"
+#include "core/problem/forward_problem.h"
 #include "core/status.h"
 
 namespace fmha {

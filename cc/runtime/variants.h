@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/forward_problem.h"
+#include "core/problem/forward_problem.h"
 #include "core/status.h"
 
 namespace fmha {

@@ -3,7 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/backward_choice.h"
+#include "core/dispatch/backward_choice.h"
 #include "core/fragment_layout.h"
 #include "on_cpu.h"
 

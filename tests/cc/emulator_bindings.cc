@@ -6,10 +6,10 @@
 
 #include <cstring>
 
-#include "emulator/fault.h"
-#include "emulator/tensor_map.h"
-#include "emulator_settings.h"
 #include "on_cpu.h"
+#include "ptx_emulator/fault.h"
+#include "ptx_emulator/stand_in/settings.h"
+#include "ptx_emulator/tensor_map.h"
 
 namespace fmha::testing {
 namespace {

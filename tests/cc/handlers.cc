@@ -5,9 +5,9 @@
 #include "ffi/decode.h"
 #include "kernels/prepare/instances.h"
 #include "on_cpu.h"
+#include "ptx_emulator/stand_in/stream.h"
 #include "runtime/device.h"
 #include "runtime/launches.h"
-#include "stand_in/stream.h"
 
 namespace fmha::testing {
 namespace {

@@ -1,8 +1,8 @@
 // Takes the place of handlers.cc where there is no nvcc, and so no kernel to emulate.
 #include <stdexcept>
 
-#include "emulator_settings.h"
 #include "on_cpu.h"
+#include "ptx_emulator/stand_in/settings.h"
 
 namespace fmha::testing {
 

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
-#include "core/backward_tile.h"
-#include "core/backward_variants.h"
-#include "core/forward_choice.h"
-#include "core/plan.h"
+#include "core/dispatch/sm90_backward_variants.h"
+#include "core/dispatch/sm90_forward_choice.h"
+#include "core/scheduler/backward_tile_scheduler.h"
+#include "core/scheduler/split_kv_plan.h"
 
 namespace fmha::testing {
 

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "arch/warp.cuh"
-#include "core/forward_problem.h"
+#include "core/problem/forward_problem.h"
 
 namespace fmha::merge {
 

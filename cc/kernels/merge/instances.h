@@ -1,8 +1,8 @@
 // The kernels that combine attention states.
 #pragma once
 
-#include "core/merge_plan.h"
-#include "core/plan.h"
+#include "core/scheduler/merge_plan.h"
+#include "core/scheduler/split_kv_plan.h"
 #include "kernels/kernel_image.h"
 
 namespace fmha::merge {

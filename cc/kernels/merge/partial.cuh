@@ -7,8 +7,8 @@
 #include <cmath>
 
 #include "arch/vectors.cuh"
-#include "core/merge_plan.h"
-#include "tile/lse.cuh"
+#include "core/scheduler/merge_plan.h"
+#include "kernels/common/tile/lse.cuh"
 
 namespace fmha::merge {
 

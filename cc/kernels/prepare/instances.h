@@ -1,8 +1,8 @@
 // The small kernels that run before and after those of attention.
 #pragma once
 
-#include "core/backward_problem.h"
-#include "core/plan.h"
+#include "core/problem/backward_problem.h"
+#include "core/scheduler/split_kv_plan.h"
 #include "kernels/kernel_image.h"
 
 namespace fmha::prepare {

@@ -1,7 +1,7 @@
 // The kernel that rounds arrays to 8 bits.
 #pragma once
 
-#include "core/quantize_problem.h"
+#include "core/problem/quantize_problem.h"
 #include "kernels/kernel_image.h"
 
 namespace fmha::quantize {

@@ -1,0 +1,68 @@
+// Copies into shared memory that a thread starts, groups, and later waits for.
+#pragma once
+
+#include "arch/smem_tile.cuh"
+
+namespace fmha {
+
+// One instruction. From 64-bit arithmetic, the compiler makes up to five.
+FMHA_DEVICE const char* row_address(const char* first, int row, int row_bytes) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
+  return first;
+}
+
+// 16 bytes, or zeros if the source is not to be read.
+FMHA_DEVICE void start_copy(void* target, const void* source, bool is_read) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
+          cute::cast_smem_ptr_to_uint(target)),
+      "l"(source), "r"(int{is_read})
+      : "memory");
+}
+
+FMHA_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns when no more than the thread's last `kRunning` groups are unfinished.
+template <int kRunning>
+FMHA_DEVICE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kRunning) : "memory");
+}
+
+// Rows that lie `step` bytes apart. Zeros follow the `bytes` of each.
+struct alignas(16) RowSource {
+  const char* first;
+  int step, bytes;
+
+  // Rows of an array, from `first_row` on and `row_step` apart.
+  static FMHA_DEVICE RowSource of(const void* array, int bytes, int64_t first_row, int row_step) {
+    return {static_cast<const char*>(array) + first_row * bytes, row_step * bytes, bytes};
+  }
+};
+
+// With the 128 threads of a block, eight to a row. A thread's rows are `copied_row(0)`, and so on.
+inline constexpr int kRowsCopiedAtOnce = kWarpgroupThreads / 8;
+
+FMHA_DEVICE int copied_row(int index, uint32_t thread = threadIdx.x) {
+  return index * kRowsCopiedAtOnce + thread / 8;
+}
+
+// `row_of(index)` gives the source's row for `copied_row(index)`, or -1 for zeros.
+template <class Target, class RowOf>
+FMHA_DEVICE void start_copying_rows(Target& target, RowSource source, RowOf row_of) {
+  const uint32_t thread = anew(threadIdx.x);
+  const int column = thread % 8 * 8;
+  uint4* const first = &target.chunk_at(thread / 8, column);
+#pragma unroll
+  for (int index = 0; index < Target::kRows / kRowsCopiedAtOnce; ++index) {
+    const int row = row_of(index);
+    const char* const start = row_address(source.first + 2 * column, row, source.step);
+#pragma unroll
+    for (int panel = 0; panel < Target::kCount; ++panel) {
+      start_copy(first + (panel * Target::kRows + index * kRowsCopiedAtOnce) * Target::kRowChunks,
+                 start + panel * kPanelRowBytes,
+                 row >= 0 && 2 * column + panel * kPanelRowBytes < source.bytes);
+    }
+  }
+}
+
+}  // namespace fmha

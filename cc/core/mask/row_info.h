@@ -1,0 +1,46 @@
+// The mask model for rows that differ in more than their positions. A table has each query row's
+// facts, which the caller works out from lengths, windows, ranges and runs of segment ids.
+#pragma once
+
+#include <climits>
+
+#include "core/mask/visibility.h"
+
+namespace fmha {
+
+// A row sees up to two intervals: its own, and the global keys, which lie left of all rows' own.
+enum Part { kOwnKeys, kGlobalKeys, kPartCount };
+
+// Keys count through the batch element, except that paged ones count from their sequence's first.
+// The kernels clamp them as they read, so a bad table cannot lead out of bounds.
+struct alignas(16) RowFacts {
+  Range keys[kPartCount];
+
+  int segment;
+  int is_scattered;  // Then keys of other segments lie in its intervals, and ids must be compared.
+  int mask_origin;   // The key of the boolean mask's first column. It hides none before that.
+  int position;
+
+  // What dropout counts by.
+  int first_key;  // Of the sequence.
+  int index;      // Within the sequence.
+  int stream;
+  int unused;
+};
+
+// What some rows see of one part.
+struct Sight {
+  Range any = {INT_MAX, 0};  // Spans what each sees.
+  Range all = {0, INT_MAX};
+
+  FMHA_HOST_DEVICE void add(Range keys, bool is_scattered) {
+    if (!keys.empty()) any = {smaller(any.begin, keys.begin), larger(any.end, keys.end)};
+    all = all.within(is_scattered ? Range{} : keys);
+  }
+};
+
+// How much of a block of pairs is visible. The least of two is that of both masks together, or
+// more.
+enum class Cover { kHidden, kPartial, kFull };
+
+}  // namespace fmha

@@ -1,0 +1,166 @@
+// One call of the attention forward pass, with checked sizes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/data_type.h"
+#include "core/problem/score_options.h"
+#include "core/problem/sequences.h"
+
+namespace fmha {
+
+// Finds an operand's batch element when vmap shares it along a run of the batch axes.
+struct BatchSharing {
+  Divisor inner;     // The elements in the axes after the run.
+  Divisor with_run;  // The elements in the run and the axes after it.
+  int count = 0;     // The elements that the operand holds.
+
+  static BatchSharing of(int outer, int run, int inner) {
+    return {Divisor(inner), Divisor(run * inner), outer * inner};
+  }
+
+  FMHA_HOST_DEVICE int element_for(int batch) const {
+    return with_run.divide(batch).quotient * inner.value() + inner.divide(batch).remainder;
+  }
+};
+
+// An argument that is either a constant or an array [batch] on the device.
+template <class T>
+struct PerElement {
+  const T* values = nullptr;
+  T constant{};
+
+  FMHA_HOST_DEVICE T at(int element) const { return values ? values[element] : constant; }
+};
+
+// The rows from one token, or one head, to the next. They are further apart in a packed array.
+struct RowSteps {
+  int token, head;
+};
+
+// What the values of a quantized array stand to be multiplied by.
+struct BlockScales {
+  const float* values = nullptr;  // [batch, blocks, heads]
+  int blocks = 1, heads;
+  Divisor block_tokens;
+
+  FMHA_HOST_DEVICE bool has_blocks() const { return blocks > 1; }
+
+  FMHA_HOST_DEVICE int block_of(int token) const {
+    return smaller(block_tokens.divide(larger(token, 0)).quotient, blocks - 1);
+  }
+
+  FMHA_HOST_DEVICE float at(int element, int token, int head) const {
+    return values ? values[(int64_t{element} * blocks + block_of(token)) * heads + head] : 1.f;
+  }
+};
+
+// No size is zero.
+struct ForwardProblem {
+  DataType input_type;  // The 16-bit type that the call works in, even if all its inputs have 8.
+  DataType query_type, key_type, value_type, out_type;
+  int batch, queries, keys;  // With pages, `keys` is as many as a sequence's table can hold.
+  int query_heads, key_heads, group_heads, head_size, value_size;
+
+  const void* query;  // [batch, queries, query heads, head size]
+  const void* key;    // [key_batch.count, keys, key heads, head size], or as many pools
+  const void* value;  // [value_batch.count, keys, key heads, value size]
+  void* out;          // [batch, queries, query heads, value size]
+  float* lse;         // [batch, queries, query heads]
+  int* scratch;       // A `PlanScratch`, holding anything.
+
+  // For the backward pass, or null. Each is shaped like the result whose rounding it makes up for.
+  void* out_low;  // In bfloat16, beside a 16-bit output.
+  float* lse_low;
+  bool sums_rounded_weights;  // For `out_low`, or for a float32 output that may get a gradient.
+  BatchSharing key_batch, value_batch;
+  RowSteps query_steps, key_steps;  // The keys' are also the values'. Pools have their own.
+  int query_gap;                    // Packed heads between one group of queries and the next.
+
+  bool is_latent;  // Then values are the first columns of the keys.
+  BlockScales query_scales, key_scales, value_scales;
+  const float* out_scales;  // [batch, query heads], which divide an e4m3 output; or null.
+
+  bool reproducible;  // Then nothing but the head sizes may decide the order of the sums.
+  Window window;
+  PerElement<int> query_lengths, key_lengths, first_query_positions;
+  PerElement<float> scales;
+  const float* sinks;    // [batch, query heads], or null.
+  ScoreOptions options;  // With a table of rows, `window` and the lengths only bound it.
+
+  // A dense batch element is one sequence. A ragged one has both offsets. A paged one has pages,
+  // and query offsets unless it is one sequence.
+  Divisor sequences;  // In each batch element.
+  Offsets query_offsets, key_offsets;
+  Pages pages;
+
+  bool is_planned;  // Without a plan, the Hopper kernels use only the first word of `scratch`.
+  int parts;        // How many states of a token's heads that can hold.
+
+  bool needs_residuals() const { return sums_rounded_weights || lse_low; }
+
+  // Room for the sums of a tile of 8-bit products, for so many blocks of threads.
+  static constexpr int kTotalWords = 128 * kMaxHeadSize;
+  static constexpr int kMostKeysWithoutTotals = 256;
+  float* totals;
+  int total_slots;
+
+  FMHA_HOST_DEVICE bool is_paged() const { return pages.table != nullptr; }
+  FMHA_HOST_DEVICE bool is_dense() const { return !is_paged() && !query_offsets.values; }
+  FMHA_HOST_DEVICE int sequence_count() const { return batch * sequences.value(); }
+  FMHA_HOST_DEVICE int element_of(int sequence) const {
+    return sequences.divide(sequence).quotient;
+  }
+
+  // In a sequence, as far as the host knows and may take into account.
+  int typical_queries() const {
+    return reproducible && is_planned ? 1 : divide_rounding_up(queries, sequences.value());
+  }
+
+  // Whether the host can tell which keys each query sees.
+  bool has_known_work() const {
+    return is_dense() && !options.rows && !query_lengths.values && !key_lengths.values &&
+           !first_query_positions.values;
+  }
+
+  // Where it cannot, full sequences whose queries are the last tokens.
+  Visibility assumed_visibility() const {
+    const bool has_position = is_dense() && !first_query_positions.values;
+    return Visibility::of(queries, keys, queries, keys,
+                          has_position ? first_query_positions.constant : keys - queries, window);
+  }
+
+  FMHA_HOST_DEVICE Span span_at(int element, int index) const {
+    const auto range = [&](const Offsets& offsets, int tokens) {
+      return offsets.values ? Range{offsets.at(element, index), offsets.at(element, index + 1)}
+                            : Range{0, tokens};
+    };
+    const Range rows = range(query_offsets, queries);
+    const Range columns = range(
+        key_offsets,
+        is_paged() ? clamp(pages.lengths[element * sequences.value() + index], 0, keys) : keys);
+    return {rows.begin, rows.end - rows.begin, columns.begin, columns.end - columns.begin};
+  }
+
+  FMHA_HOST_DEVICE Span span_of(int sequence) const {
+    const auto [element, index] = sequences.divide(sequence);
+    return span_at(element, index);
+  }
+
+  // Of a dense batch element.
+  FMHA_HOST_DEVICE Visibility visibility(int element) const {
+    return Visibility::of(queries, keys, query_lengths.at(element), key_lengths.at(element),
+                          first_query_positions.at(element), window);
+  }
+
+  FMHA_HOST_DEVICE Visibility visibility(int sequence, const Span& span) const {
+    return is_dense() ? visibility(sequence) : span.visibility(window);
+  }
+
+  // The index of a query row in `lse`, and in rows of `out`.
+  FMHA_HOST_DEVICE int64_t row_index(int element, int token, int head) const {
+    return (int64_t{element} * queries + token) * query_heads + head;
+  }
+};
+
+}  // namespace fmha

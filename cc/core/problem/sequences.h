@@ -1,0 +1,86 @@
+// Ragged and paged calls: how a batch element's tokens are divided among sequences.
+#pragma once
+
+#include <cstdint>
+#include <numeric>
+
+#include "core/mask/visibility.h"
+
+namespace fmha {
+
+// Boundaries [batch, sequences + 1] on the device. They are clamped as they are read, so bad ones
+// cannot lead out of bounds. They may still fall, which those who use them must look for.
+struct Offsets {
+  const int* values = nullptr;
+  int sequences, tokens;
+  bool has_first;  // Or else the first counts as 0.
+
+  FMHA_HOST_DEVICE int at(int element, int index) const {
+    return index == 0 && !has_first
+               ? 0
+               : clamp(values[int64_t{element} * (sequences + 1) + index], 0, tokens);
+  }
+
+  FMHA_HOST_DEVICE int first(int element) const { return at(element, 0); }
+  FMHA_HOST_DEVICE int total(int element) const { return at(element, sequences); }
+
+  // For a token from the first offset up to the total.
+  FMHA_HOST_DEVICE int sequence_of(int element, int token) const {
+    int low = 0, high = sequences;
+    while (high - low > 1) {
+      const int middle = low + (high - low) / 2;
+      (at(element, middle) <= token ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+// Where a sequence's tokens lie within its batch element. Paged keys count from 0.
+struct Span {
+  int first_query, queries, first_key, keys;
+
+  FMHA_HOST_DEVICE bool falls() const { return queries < 0 || keys < 0; }
+
+  // The queries are the sequence's last tokens.
+  FMHA_HOST_DEVICE Visibility visibility(Window window) const {
+    return Visibility::of(queries, keys, queries, keys, keys - queries, window);
+  }
+};
+
+// A pool is an array of rows, each one token of one head.
+struct Pages {
+  static constexpr int kNone = -1, kLargestBox = 32;
+
+  const int* table = nullptr;    // [batch, sequences, table_width]
+  const int* lengths = nullptr;  // [batch, sequences]
+  int table_width, count;
+  // A page outside the pool reads as zeros, and loads set this flag of the plan. If
+  // `spoils_bad_sequences`, the last kernel then makes NaN of the page's sequence.
+  int* saw_bad_page;
+  bool spoils_bad_sequences;
+  Divisor size;
+  int page_rows, slot_rows, head_rows;  // The rows from one page, slot or head to the next.
+  int box_rows = 1;                     // Blocks start at a multiple of this. 1 rules out TMA.
+
+  // A box lies within a page, and is whole periods of the swizzle.
+  static int box_rows_for(int size) { return size % 8 == 0 ? std::gcd(size, kLargestBox) : 1; }
+
+  // A key outside `live` gets some entry of the sequence's table.
+  FMHA_HOST_DEVICE int page_of(int sequence, int key, Range live) const {
+    const int entry = size.divide(larger(smaller(key, live.end - 1), 0)).quotient;
+    return table[int64_t{sequence} * table_width + entry];
+  }
+
+  FMHA_HOST_DEVICE int slot_of(int key) const { return size.divide(key).remainder; }
+
+  FMHA_HOST_DEVICE int in_all_pools(int pool, int page) const {
+    return is_below(page, count) ? pool * count + page : kNone;
+  }
+
+  FMHA_HOST_DEVICE int row_of(int pool, int page, int key, int head) const {
+    if (!is_below(page, count)) return kNone;
+    return (pool * count + page) * page_rows + slot_of(key) * slot_rows + head * head_rows;
+  }
+};
+
+}  // namespace fmha

@@ -1,0 +1,149 @@
+// The tiles of the backward pass. A tile owns some keys of one head, and goes through the blocks of
+// queries that see them, from the last to the first, for each query head of its group; or through
+// one share of those blocks and heads.
+//
+// All key tiles that a block of queries sees add to its gradient. Unless the sums were cleared, the
+// first overwrites them, and the others wait for it. For sums that repeat bit for bit, each waits
+// for the one before. Either way a tile waits only for tiles that started before it, which rules
+// out deadlock. And since those go through the blocks in the same direction, they are mostly ahead.
+#pragma once
+
+#include "core/mask/key_blocks.h"
+#include "core/problem/backward_problem.h"
+#include "core/scheduler/tile_order.h"
+
+namespace fmha {
+
+// One block of queries of one head, which counts from the tile's first.
+struct BackwardStep {
+  int block, head;
+};
+
+struct BackwardSchedule {
+  SectionOrder order;
+  Divisor batch_columns, key_head_columns, token_shares;
+  int column_heads, share_blocks;  // The most that a tile goes through.
+  KeyArrays results;
+  // Taking one head after another keeps tiles that share sums close in time, so the sums stay in
+  // L2. But with unequal tiles, the shorter would catch up at each head and wait for the longer.
+  bool head_by_head;
+
+  // Returns false after the tile's last step. It has no branches, since the tensor cores wait for
+  // it.
+  FMHA_HOST_DEVICE bool advance(BackwardStep& step, Range blocks) const {
+    const bool last_block = step.block == blocks.begin, last_head = step.head + 1 == column_heads;
+    const bool next_block = head_by_head | last_head, next_head = !head_by_head | last_block;
+    step.block = next_block ? (last_block ? blocks.end : step.block) - 1 : step.block;
+    step.head = next_head ? (last_head ? 0 : step.head + 1) : step.head;
+    return !(last_block & last_head);
+  }
+
+  // Those of `blocks` that are in a column's share of the tokens.
+  FMHA_HOST_DEVICE Range share_of(Range blocks, int column) const {
+    const int first = token_shares.divide(column).remainder * share_blocks;
+    const Range share = blocks.within({first, first + share_blocks});
+    return {share.begin, larger(share.begin, share.end)};
+  }
+
+  static BackwardSchedule of(const BackwardProblem& problem, int block_queries, int tile_keys,
+                             int multiprocessors) {
+    const ForwardProblem& forward = problem.forward;
+    const Splits splits = problem.splits;
+    const int batch_columns = forward.key_heads * splits.parts();
+    const int column_heads = forward.group_heads / splits.heads;
+    const int blocks = divide_rounding_up(forward.queries, block_queries);
+    const int ranks = divide_rounding_up(forward.keys, tile_keys);
+    // A section's columns keep the tiles of one column apart in time, and all that the GPU touches
+    // in that time must fit in L2. Only tiles that each wait for the one before need a distance.
+    const int section_columns =
+        forward.reproducible ? clamp(1024 / (forward.head_size * column_heads), 4, 16) : 1;
+    const auto [left, right] = forward.window;
+    const bool equal_tiles =
+        smaller(left, right) == Window::kUnbounded || left + right < forward.queries / 2;
+    const int last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, multiprocessors);
+    return {SectionOrder(forward.batch * batch_columns, ranks, section_columns, last_columns),
+            Divisor(batch_columns),
+            Divisor(splits.parts()),
+            Divisor(splits.tokens),
+            column_heads,
+            divide_rounding_up(blocks, splits.tokens),
+            splits.parts() > 1 ? problem.key_parts : problem.key_gradients,
+            equal_tiles};
+  }
+};
+
+struct alignas(16) BackwardTile {
+  int batch, column, key_head, first_head;
+  int gap_heads;  // Those of keys and values before its queries, in a packed array.
+  int first_key;  // Negative if no tiles are left.
+  Visibility visibility;
+  Range blocks;    // Block b holds the queries from b * block size.
+  Range interior;  // The blocks in which every query sees every key of the tile.
+  float scale;
+  const Range *keys_of_query, *queries_of_key;  // The batch element's `RowRanges`, or null.
+
+  FMHA_HOST_DEVICE bool exists() const { return first_key >= 0; }
+  FMHA_HOST_DEVICE bool starts_its_keys() const { return true; }
+  FMHA_HOST_DEVICE bool ends_its_keys() const { return true; }
+  FMHA_HOST_DEVICE BackwardStep first_step() const { return {blocks.end - 1, 0}; }
+
+  // How many tiles add to a block of queries before this one does.
+  FMHA_HOST_DEVICE int turn_at(int block, int block_queries, int tile_keys) const {
+    const int row = block * block_queries;
+    const Range keys =
+        keys_of_query ? keys_of_query[row] : visibility.keys_of_any({row, row + block_queries});
+    return first_key / tile_keys - keys.begin / tile_keys;
+  }
+
+  FMHA_HOST_DEVICE Range queries_of(int key) const {
+    const Visibility transposed = visibility.transposed();
+    // Lanes have different keys, and a branch on that would make the main loop divergent.
+    const bool is_live = transposed.is_live(key);
+    const Range queries =
+        queries_of_key ? queries_of_key[is_live ? key : 0] : transposed.keys_of(key);
+    return {queries.begin, is_live ? queries.end : 0};
+  }
+
+  // Returns false if no tiles are left.
+  FMHA_HOST_DEVICE bool take_place(uint32_t index, const BackwardProblem& problem,
+                                   const BackwardSchedule& schedule, int tile_keys) {
+    first_key = -1;
+    if (index >= static_cast<uint32_t>(schedule.order.tile_count())) return false;
+    const SectionOrder::Place place = schedule.order.at(index);
+    const Division batch_and_column = schedule.batch_columns.divide(place.column);
+    batch = batch_and_column.quotient;
+    column = batch_and_column.remainder;
+    key_head = schedule.key_head_columns.divide(column).quotient;
+    first_head = schedule.token_shares.divide(column).quotient * schedule.column_heads;
+    gap_heads = key_head * problem.forward.query_gap;
+    first_key = place.rank * tile_keys;
+    scale = problem.forward.scales.at(batch);
+    return true;
+  }
+
+  // Fills the tile in where it lies, since the warp that calls this has very few registers.
+  FMHA_HOST_DEVICE void become(uint32_t index, const BackwardProblem& problem,
+                               const BackwardSchedule& schedule, int block_queries, int tile_keys) {
+    if (!take_place(index, problem, schedule, tile_keys)) return;
+    visibility = problem.visibility(batch);
+    keys_of_query = queries_of_key = nullptr;
+    if (problem.ranges.exist()) {
+      keys_of_query = problem.ranges.keys_of_query + int64_t{batch} * problem.forward.queries;
+      queries_of_key = problem.ranges.queries_of_key + int64_t{batch} * problem.forward.keys;
+    }
+
+    blocks = interior = {};
+    const int end_key = smaller(first_key + tile_keys, visibility.key_length);
+    if (end_key <= first_key) return;
+    const Range first = queries_of(first_key), last = queries_of(end_key - 1);
+    if (!queries_of_key && last.end <= first.begin) return;
+    blocks = schedule.share_of(
+        {first.begin / block_queries, divide_rounding_up(last.end, block_queries)}, column);
+    // Unlike dead queries in the forward pass, dead keys would add to the others' results.
+    if (end_key == first_key + tile_keys) {
+      interior = KeyBlocks{}.inside({last.begin, first.end}, block_queries);
+    }
+  }
+};
+
+}  // namespace fmha

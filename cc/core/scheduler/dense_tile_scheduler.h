@@ -1,0 +1,55 @@
+// Cuts a forward problem into tiles of query rows, and puts them in the order they should start.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem/forward_problem.h"
+#include "core/scheduler/pack_gqa.h"
+#include "core/scheduler/tile_order.h"
+
+namespace fmha {
+
+struct TilePlace {
+  int batch, key_head, first_head, first_token;
+};
+
+struct ForwardSchedule : Packing {
+  SectionOrder order;           // A pack is a column.
+  int first_token, token_step;  // Where a pack's first tile starts, and the way to its next.
+  Divisor packs_per_batch;
+
+  FMHA_HOST_DEVICE TilePlace place_of(int index) const {
+    const auto [column, rank] = order.at(index);
+    const auto [batch, pack] = packs_per_batch.divide(column);
+    return {batch, packs_per_key_head.divide(pack).quotient, pack * pack_heads.value(),
+            first_token + rank * token_step};
+  }
+};
+
+inline ForwardSchedule schedule_forward(const ForwardProblem& problem, int slabs,
+                                        int multiprocessors) {
+  ForwardSchedule schedule{Packing::of(problem.queries, problem.group_heads, slabs, true)};
+  schedule.packs_per_batch = Divisor(problem.query_heads / schedule.pack_heads.value());
+
+  // With a right bound, late rows see the most keys. Counting tiles back from the last row also
+  // leaves the partly filled one where it is cheapest.
+  const bool bounded_left = problem.window.left < Window::kUnbounded;
+  const bool bounded_right = problem.window.right < Window::kUnbounded;
+  schedule.first_token = bounded_right ? problem.queries - schedule.tile_tokens : 0;
+  schedule.token_step = bounded_right ? -schedule.tile_tokens : schedule.tile_tokens;
+
+  // Equal tiles run in step, and then the fewer heads at a time, the fewer reads miss L2.
+  const bool equal_tiles = !bounded_left && !bounded_right;
+  const int64_t section_bytes = (equal_tiles ? 1 : 8) << 20;
+  const int64_t key_head_bytes = int64_t{problem.keys} * (problem.head_size + problem.value_size) *
+                                 bytes_of(problem.input_type);
+  const int64_t section_packs =
+      larger<int64_t>(section_bytes / key_head_bytes, 1) * schedule.packs_per_key_head.value();
+  const int ranks = divide_rounding_up(problem.queries, schedule.tile_tokens);
+  schedule.order =
+      SectionOrder(problem.batch * schedule.packs_per_batch.value(), ranks, section_packs,
+                   equal_tiles ? 1 : columns_for_waves(2, ranks, multiprocessors));
+  return schedule;
+}
+
+}  // namespace fmha

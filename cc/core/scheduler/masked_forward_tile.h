@@ -1,0 +1,50 @@
+// One stretch of a forward tile whose rows come from a table. A tile is announced once for each.
+#pragma once
+
+#include "core/scheduler/planned_forward_tile.h"
+
+namespace fmha {
+
+template <int kSlabs>
+struct MaskedTile : PlannedTile<kSlabs> {
+  bool is_first, is_last;  // Among the tile's stretches.
+  bool needs_bits;         // Or else each row sees all of its interval.
+  int part;
+  const RowFacts* rows;            // From the sequence's first.
+  int64_t first_word, first_bias;  // The key head's, in the mask and in the bias.
+
+  FMHA_HOST_DEVICE bool starts_its_rows() const { return is_first; }
+  FMHA_HOST_DEVICE bool ends_its_rows() const { return is_last; }
+
+  FMHA_HOST_DEVICE int head_in_group(const ForwardProblem& problem, TileRow row) const {
+    return problem.group_heads - this->heads + this->head_in_pack(problem, row);
+  }
+
+  // The key head, counted through the batch.
+  FMHA_HOST_DEVICE int batch_key_head(const ForwardProblem& problem) const {
+    return this->place.batch * problem.key_heads + this->place.key_head;
+  }
+
+  FMHA_HOST_DEVICE Range live_tokens(int first, int count) const {
+    const int begin = this->place.first_token + first;
+    return this->visibility.live_part({begin, begin + count});
+  }
+
+  // A row that does not exist borrows another's.
+  FMHA_HOST_DEVICE const RowFacts& facts_of(int token) const {
+    return rows[clamp(token, 0, this->queries - 1)];
+  }
+
+  FMHA_HOST_DEVICE Range keys_of(int token) const {
+    return facts_of(token).keys[part].from(this->first_key).within(this->live_keys);
+  }
+};
+
+// Blocks start where pages' boxes, the bias's chunks and dropout's groups do.
+FMHA_HOST_DEVICE int key_alignment(const ForwardProblem& problem) {
+  const int of_bias = problem.options.bias.values ? Bias::kChunkColumns : 1;
+  const int of_dropout = problem.options.dropout.seeds ? Dropout::kGroupKeys : 1;
+  return larger(problem.pages.box_rows, larger(of_bias, of_dropout));
+}
+
+}  // namespace fmha

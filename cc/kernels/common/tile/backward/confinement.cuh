@@ -1,0 +1,60 @@
+// Keeps NaN from the gradients of rows and keys that a mask parts from it. Their weights are zero,
+// but zero times NaN is NaN. So no operand of a product may hold one, and a row that has met one
+// spreads it through its weights instead: `BandStatistics::kNanShift`.
+#pragma once
+
+#include "arch/smem_tile.cuh"
+#include "core/problem/backward_problem.h"
+#include "kernels/common/tile/fragment.cuh"
+
+namespace fmha {
+
+// A whole warp, for its 16 keys or values. NaN becomes zero. Anything else beyond 2^100 saturates,
+// so that not even uninitialised memory overflows in a product. Returns whether it wrote.
+template <class Element, class Matrix>
+FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
+  constexpr bool kIsHalf = std::is_same_v<Element, Float16>;
+  // One instruction a pair: in bfloat16, the sum of squares overflows long before that limit.
+  uint32_t sums[4] = {};
+  const uint4* const own = &matrix.chunks[0][first_row][0] + anew(threadIdx.x) % kWarpThreads;
+#pragma unroll
+  for (int index = 0; index < Matrix::kCount * 4; ++index) {
+    const uint4 chunk =
+        own[index / 4 * Matrix::kRows * Matrix::kRowChunks + index % 4 * kWarpThreads];
+    const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      sums[word] = fma_pairs<Element>(words[word], kIsHalf ? 0 : words[word], sums[word]);
+    }
+  }
+  const uint32_t found = non_finite_bits<Element>(uint4{sums[0], sums[1], sums[2], sums[3]});
+  if (__builtin_expect(!any_lane(found), true)) return false;
+
+  const auto saturated = [](uint32_t pair) {
+    constexpr float kLargest = kIsHalf ? 65504.f : 0x1p100f;
+    const auto half = [&](bool high) {
+      const float value = unpack<Element>(pair, high);
+      return isnan(value) ? 0.f : fminf(fmaxf(value, -kLargest), kLargest);
+    };
+    return pack<Element>(half(false), half(true));
+  };
+  matrix.change_rows(first_row, first_row + kWarpRows, [&](uint4& chunk) {
+    chunk = {saturated(chunk.x), saturated(chunk.y), saturated(chunk.z), saturated(chunk.w)};
+  });
+  return true;
+}
+
+// A whole warp, for a block of queries or of the output's gradient, and its bands' statistics.
+template <class Block>
+FMHA_DEVICE void clear_marked_rows(Block& block, const BandStatistics* bands) {
+#pragma unroll 1
+  for (int row = lane_index(); row < Block::kRows; row += kWarpThreads) {
+    const float shift = bands[row / kChunkSide].shifts[statistic_index(row % kChunkSide)];
+    if (!BandStatistics::must_clear(shift)) continue;
+#pragma unroll 1
+    for (int column = 0; column < Block::kColumns; column += 8) block.chunk_at(row, column) = {};
+  }
+  __syncwarp();
+}
+
+}  // namespace fmha

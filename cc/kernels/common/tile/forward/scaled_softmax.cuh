@@ -1,0 +1,284 @@
+// Turns a warp's products into weights, where rows and keys may have scales of their own.
+//
+// With such scales, peaks are kept as logits, so that they may have any sign. An interior block
+// without score options gets them with the exponent's own multiplication, and any other pays for
+// one more. Without them, logits are rounded just as the backward pass rounds them.
+#pragma once
+
+#include "kernels/common/score_mod/score_mod.cuh"
+#include "kernels/common/tile/forward/epilogue.cuh"
+#include "kernels/common/tile/forward/masks.cuh"
+
+namespace fmha {
+
+// Stands in for sums, and notes what they are to be multiplied by.
+struct RowFactors {
+  float of_row[kLaneRows] = {1.f, 1.f};
+
+  FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
+    of_row[0] *= factors[0], of_row[1] *= factors[1];
+  }
+};
+
+// `Config::kOptions` says how much the kernel takes. With `kMasked` that includes a soft cap.
+template <class Config, class Cell = float>
+class Weigher {
+ public:
+  using Tile = typename Config::Tile;
+  static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr Results kResults = Config::kHasScales        ? Results::kBytes
+                                      : Config::kKeepsResiduals ? Results::kResiduals
+                                                                : Results::kPlain;
+
+  // One block of a warp's 16 rows.
+  struct Place : LaneRows<Tile> {
+    int block;
+    Range interior;
+
+    FMHA_DEVICE int first_key() const { return this->tile.blocks.first_key_of(block, kKeys); }
+
+    FMHA_DEVICE float scale_of(const BlockScales& scales, int key) const {
+      const Tile& tile = this->tile;
+      return scales.at(tile.place.batch, tile.first_key + key, tile.place.key_head);
+    }
+  };
+
+  // Which of a stretch's blocks may be weighed against the old peaks, and with what factors.
+  struct Shortcut {
+    Range blocks;
+    float scale;      // The tile's. With `Config::kHasScales` it is among the rows' factors.
+    int first_key;    // Within the batch element.
+    int first_scale;  // The key head's, or -1 unless it is needed for each block.
+
+    FMHA_DEVICE float factor_at(const ForwardProblem& problem, int block) const {
+      if (!Config::kHasScales) return scale;
+      if (first_scale < 0) return 1.f;
+      const BlockScales& scales = problem.key_scales;
+      return scales.values[first_scale + scales.block_of(first_key + block * kKeys) * scales.heads];
+    }
+  };
+
+  FMHA_DEVICE void use_cells(Cell peak, Cell rounded_sum) { softmax_.use_cells(peak, rounded_sum); }
+
+  FMHA_DEVICE void start_tile(const Place& at) {
+    // Each is the form in which ptxas fits those kernels without a spill.
+    constexpr bool kReadsOne = Softmax::kGain > 0 && kResults != Results::kResiduals;
+    softmax_.reset(kReadsOne ? at.is_live(kept_row()) : kept_row() ? at.is_live(1) : at.is_live(0));
+    softmax_.clear();
+    if constexpr (Config::kHasScales) read_scales(at);
+  }
+
+  static FMHA_DEVICE Shortcut shortcut(const Place& at) {
+    const ForwardProblem& problem = at.problem;
+    const Tile& tile = at.tile;
+    bool is_open = Config::kOptions == Scores::kPlain || !problem.options.has_changes();
+    const int first_key = tile.first_key + tile.blocks.first_key;
+    const BlockScales& scales = problem.key_scales;
+    if constexpr (Config::kHasScales) {
+      const bool are_whole = (scales.block_tokens.value() | first_key) % kKeys == 0;
+      is_open &= !problem.value_scales.has_blocks() && (!scales.has_blocks() || are_whole);
+    }
+    // Scales for whole blocks are few enough to count in 32 bits.
+    const int first_scale =
+        is_open && scales.has_blocks()
+            ? tile.place.batch * scales.blocks * scales.heads + tile.place.key_head
+            : -1;
+    return {is_open ? at.interior : Range{}, tile.scale, first_key, first_scale};
+  }
+
+  // Whether a block that the shortcut has, if `is_open`, is worth an attempt.
+  template <int kCount>
+  static FMHA_DEVICE bool may_try(const Weigher (&weighers)[kCount], bool is_open) {
+    bool fails = !is_open;
+#pragma unroll
+    for (const Weigher& weigher : weighers) fails |= weigher.softmax_.lacks_a_peak();
+    return !any_lane(fails);
+  }
+
+  // Weighs a block of the shortcut against the old peaks, with its `factor`. If that fails, only
+  // `weights` has changed, and the block needs the two steps below.
+  template <class Weights>
+  FMHA_DEVICE bool try_quickly(float factor, Fragment<kKeys>& products, Weights& weights) {
+    const auto result = attempt(factor, products, weights);
+    if (__builtin_expect(any_lane(result.fails), false)) return false;
+    softmax_.accept(result);
+    return true;
+  }
+
+  // The same for a few weighers, all or none.
+  template <int kCount, class Weights>
+  static FMHA_DEVICE bool try_quickly(Weigher (&weighers)[kCount], float factor,
+                                      Fragment<kKeys> (&products)[kCount],
+                                      Weights (&weights)[kCount]) {
+    typename Softmax::Attempt attempts[kCount];
+    bool fails = false;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      attempts[index] = weighers[index].attempt(factor, products[index], weights[index]);
+      fails |= attempts[index].fails;
+    }
+    if (any_lane(fails)) return false;
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) weighers[index].softmax_.accept(attempts[index]);
+    return true;
+  }
+
+  // Products become masked logits, in place, but for the softmax's scale.
+  FMHA_DEVICE void find_logits(const Place& at, Fragment<kKeys>& scores) const {
+    const ScoreOptions& options = at.problem.options;
+    const float scale = Config::kHasScales ? 1.f : at.tile.scale;
+    if constexpr (Config::kHasScales) {
+      scores.scale_rows(factors_);
+    } else if (Config::kOptions == Scores::kPlain || !options.has_score_changes()) {
+      scores.scale_rows({sign_of_scale(scale), sign_of_scale(scale)});
+    }
+    if (Config::kHasScales && at.problem.key_scales.has_blocks()) {
+      KeyScales(at, at.problem.key_scales).apply(scores, [](float score, float scale) {
+        return score * scale;
+      });
+    }
+    if constexpr (Config::kOptions == Scores::kGeneral) {
+      if (options.has_score_changes()) {
+        using Bias = BiasFragment<typename Config::Element, kKeys>;
+        ScoreChanges<kKeys, Scores::kGeneral, Bias> changes(options);
+        changes.look_up(at, scale);
+        changes.load_bias(at.first_key());
+        changes.apply(scores, at.first_key(), options.retry.is_running);
+      }
+    } else if (Config::kOptions == Scores::kMasked && options.has(Scores::kSoftCap)) {
+      cap_scores(scores, __fdividef(1.f, options.soft_cap));
+    }
+    if (!any_lane(at.interior.contains(at.block))) mask(at, scores);
+  }
+
+  // Logits become weights, and `out` is rescaled to match.
+  template <class Sums, class Weights>
+  FMHA_DEVICE void weigh(const Place& at, Fragment<kKeys>& scores, Sums& out, Weights& weights) {
+    softmax_.set_scale(softmax_scale(at.problem, at.tile));  // So that it holds no register.
+    if constexpr (Config::kHasScales) {
+      RowFactors shrink;
+      softmax_.update(scores, shrink);
+      if (at.problem.value_scales.has_blocks()) apply_value_scales(at, scores, shrink);
+      weights.round_from(scores);
+      out.scale_rows(shrink.of_row);
+    } else {
+      softmax_.update(scores, out);
+      weights.round_from(scores);
+      softmax_.add_rounded(weights);
+    }
+    if constexpr (Config::kOptions == Scores::kGeneral) {
+      WeightDropper<kKeys>::drop_if_asked(at, at.first_key(), weights);
+    }
+  }
+
+  FMHA_DEVICE RowSummary summarize(const ForwardProblem& problem, const Tile& tile) const {
+    RowSummary summary = softmax_.summarize(softmax_scale(problem, tile));
+    if constexpr (Config::kOptions == Scores::kGeneral)
+      summary.scale_output(problem.options.dropout.factor);
+    if constexpr (Config::kHasScales) summary.scale_output(of_kept_row(units_.of_row));
+    return summary;
+  }
+
+ private:
+  static constexpr RoundedSums kRoundedSums =
+      kResults == Results::kResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
+  using Softmax = OnlineSoftmax<typename Config::Weight, true, kRoundedSums, Cell>;
+
+  // One for each of a block's keys, spread over the lanes. Those of dead keys are zero.
+  class KeyScales {
+   public:
+    FMHA_DEVICE KeyScales(const Place& at, const BlockScales& scales) {
+#pragma unroll
+      for (int index = 0; index < kKeys / kWarpThreads; ++index) {
+        const int key = at.first_key() + index * kWarpThreads + lane_index();
+        own_[index] = at.tile.live_keys.contains(key) ? at.scale_of(scales, key) : 0.f;
+      }
+      __syncwarp();
+    }
+
+    // `change` gives a score from the old one and its key's scale.
+    template <class Change>
+    FMHA_DEVICE void apply(Fragment<kKeys>& scores, Change change) const {
+      const int own_lane = anew(quad_lane());
+#pragma unroll
+      for (int slot = 0; slot < Fragment<kKeys>::kSlots; ++slot) {
+        const float scale =
+            __shfl_sync(kAllLanes, own_[slot / 8], column_of_slot(slot % 8, own_lane));
+#pragma unroll
+        for (int row = 0; row < kLaneRows; ++row)
+          scores.at(row, slot) = change(scores.at(row, slot), scale);
+      }
+    }
+
+   private:
+    float own_[kKeys / kWarpThreads];
+  };
+
+  template <class Weights>
+  FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& products, Weights& weights) const {
+    const auto exponent = [&](int row, int slot, float shift) {
+      const float to_exponent = (Config::kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
+      return fmaf(products.at(row, slot), to_exponent, -shift);
+    };
+    return softmax_.attempt(exponent, weights);
+  }
+
+  static FMHA_DEVICE float softmax_scale(const ForwardProblem& problem, const Tile& tile) {
+    const float scale = Config::kHasScales ? 1.f : positive_scale(tile.scale);
+    return Config::kOptions == Scores::kPlain ? scale : problem.options.factor_left(scale);
+  }
+
+  FMHA_DEVICE void read_scales(const Place& at) {
+    const ForwardProblem& problem = at.problem;
+    const int batch = at.tile.place.batch;
+    const float of_keys =
+        problem.key_scales.has_blocks() ? 1.f : at.scale_of(problem.key_scales, 0);
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const int head = at.batch_head(row) - batch * problem.query_heads;
+      factors_[row] = at.tile.scale * of_keys *
+                      problem.query_scales.at(batch, at.tile.first_query + at.token_of(row), head);
+    }
+    const float unit =
+        problem.value_scales.has_blocks() ? 0.f : at.scale_of(problem.value_scales, 0);
+    units_ = {{unit, unit}};
+  }
+
+  FMHA_DEVICE void mask(const Place& at, Fragment<kKeys>& scores) const {
+    if constexpr (Config::kOptions != Scores::kPlain) {
+      if (!Config::kMayLackRows || at.problem.options.rows) {
+        return mask_by_table(at, keys_in_table(at), at.first_key(), scores);
+      }
+    }
+    mask_by_position(at, at.first_key(), scores);
+  }
+
+  // Weights take on their values' scales, in units that keep each row's largest so far in range.
+  FMHA_DEVICE void apply_value_scales(const Place& at, Fragment<kKeys>& weights,
+                                      RowFactors& shrink) {
+    constexpr float kLeastUnit = 1e-30f;  // Never zero, which would stand for an empty row.
+    KeyScales(at, at.problem.value_scales).apply(weights, [](float weight, float scale) {
+      return weight == 0.f ? 0.f : weight * scale;
+    });
+    float inverses[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      float largest = 0.f;
+#pragma unroll
+      for (int slot = 0; slot < Fragment<kKeys>::kSlots; ++slot)
+        largest = fmaxf(largest, fabsf(weights.at(row, slot)));
+      const float old_unit = units_.of_row[row] * shrink.of_row[row];
+      units_.of_row[row] =
+          fmaxf(fmaxf(old_unit, kLeastUnit), quad_maximum(largest) * (1.f / (1 << Softmax::kGain)));
+      inverses[row] = __fdividef(1.f, units_.of_row[row]);
+      shrink.of_row[row] = old_unit * inverses[row];
+    }
+    weights.scale_rows(inverses);
+  }
+
+  Softmax softmax_;
+  float factors_[kLaneRows];  // From a product to a logit, but for the scales of blocks of keys.
+  RowFactors units_;          // What the rows' outputs stand to be multiplied by.
+};
+
+}  // namespace fmha

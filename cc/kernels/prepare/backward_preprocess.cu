@@ -1,0 +1,187 @@
+// Starts a backward pass: writes what it needs of each query row, and clears its counts.
+#include <cmath>
+
+#include "arch/vectors.cuh"
+#include "kernels/common/tile/gemm_sm80.cuh"
+#include "kernels/prepare/q_blocks.cuh"
+
+namespace fmha::prepare {
+namespace {
+
+constexpr int kStatisticsThreads = 4 * kChunkSide;  // A quad for each row.
+
+// Eight columns of the output, as the inputs' type holds them and what that lacks.
+template <class Element, class Output>
+struct OutColumns {
+  Vector<Element, 8> high;
+  Vector<Bfloat16, 8> low;
+
+  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index) {
+    high = high.load_once(static_cast<const Element*>(problem.out) + index);
+    if (problem.out_low) low = low.load_once(static_cast<const Bfloat16*>(problem.out_low) + index);
+  }
+  FMHA_DEVICE uint4 high_part(float) const { return high.bits; }
+  FMHA_DEVICE float low_part(int column, float) const { return low[column]; }
+  static FMHA_DEVICE float unit(const ForwardProblem&) { return 1.f; }
+};
+
+template <class Element>
+struct OutColumns<Element, float> {
+  Vector<float, 4> halves[2];
+
+  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index) {
+    const float* const first = static_cast<const float*>(problem.out) + index;
+    halves[0] = halves[0].load_once(first), halves[1] = halves[1].load_once(first + 4);
+  }
+  FMHA_DEVICE uint4 high_part(float unit) const {
+    return {pair(0, unit), pair(2, unit), pair(4, unit), pair(6, unit)};
+  }
+  FMHA_DEVICE float low_part(int column, float unit) const {
+    return fmaf(unpack<Element>(pair(column / 2 * 2, unit), column % 2), -unit, at(column));
+  }
+
+  // A high part counts in these, so that it can still be a key's value.
+  static FMHA_DEVICE float unit(const ForwardProblem& problem) {
+    return fmaxf(problem.options.dropout.factor, 1.f);
+  }
+
+ private:
+  FMHA_DEVICE float at(int column) const { return halves[column / 4][column % 4]; }
+  FMHA_DEVICE uint32_t pair(int column, float unit) const {
+    return pack<Element>(__fdividef(at(column), unit), __fdividef(at(column + 1), unit));
+  }
+};
+
+// out . out_gradient of each quad's row. All lanes call this.
+//
+// Where one key has nearly all the weight, the output's high part is that key's value, and the
+// gradients are the tiny difference between this and its dP. So the tensor cores make both, and
+// round both alike.
+template <class Element, class Output, int kInFlight>
+FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool is_live) {
+  const int size = problem.forward.value_size;
+  const float unit = OutColumns<Element, Output>::unit(problem.forward);
+  float products[4] = {};  // Of the warp's eight outputs with its eight gradients.
+  float rest = 0.f;
+  for (int first = 0; first < size; first += kInFlight * 32) {
+    Vector<Element, 8> gradients[kInFlight] = {};
+    OutColumns<Element, Output> outs[kInFlight] = {};
+#pragma unroll
+    for (int index = 0; index < kInFlight; ++index) {  // All loads start before the first is used.
+      const int column = first + index * 32 + quad_lane() * 8;
+      if (!is_live || column >= size) continue;
+      gradients[index] = Vector<Element, 8>::load_once(
+          static_cast<const Element*>(problem.out_gradient) + row * size + column);
+      outs[index].load(problem.forward, row * size + column);
+    }
+#pragma unroll
+    for (int index = 0; index < kInFlight; ++index) {
+      if (first + index * 32 >= size) break;
+#pragma unroll
+      for (int column = 0; column < 8; ++column) {
+        rest = fmaf(gradients[index][column], outs[index].low_part(column, unit), rest);
+      }
+      const uint4 high = outs[index].high_part(unit), gradient = gradients[index].bits;
+      uint32_t left[] = {high.x, high.y, high.z, high.w};
+      uint32_t right[] = {gradient.x, gradient.y, gradient.z, gradient.w};
+      quad_transpose(left), quad_transpose(right);
+#pragma unroll
+      for (int word = 0; word < 4; word += 2) {
+        const uint32_t upper_rows[] = {left[word], 0, left[word + 1], 0};
+        multiply_add<Element>(products, upper_rows, right[word], right[word + 1]);
+      }
+    }
+  }
+  const int own = lane_index() / 4;
+  const float of_high = __shfl_sync(kAllLanes, own % 2 ? products[1] : products[0], own / 2, 4);
+  return fmaf(of_high, unit, quad_sum(rest));
+}
+
+template <class Element>
+FMHA_DEVICE bool is_query_finite(const ForwardProblem& problem, const Band& band, int token) {
+  const int64_t row = (int64_t{band.batch} * problem.queries + token) * problem.query_steps.token +
+                      band.head + band.head / problem.group_heads * problem.query_gap;
+  const uint4* const chunks =
+      static_cast<const uint4*>(problem.query) + row * (problem.head_size / 8);
+  uint32_t found = 0;
+#pragma unroll 4
+  for (int index = 0; index < problem.head_size / 8; ++index)
+    found |= non_finite_bits<Element>(chunks[index]);
+  return !found;
+}
+
+FMHA_DEVICE void clear_sums(const BackwardScratch& scratch, int64_t band) {
+  auto* const sums = reinterpret_cast<float4*>(scratch.chunk(band, 0));
+#pragma unroll 1
+  for (int index = threadIdx.x; index < scratch.band_chunks * kChunkElements / 4;
+       index += kStatisticsThreads) {
+    sums[index] = {};
+  }
+}
+
+template <class Element, class Output, int kInFlight>
+__global__ void __launch_bounds__(kStatisticsThreads)
+    backward_statistics(const __grid_constant__ BandParameters parameters) {
+  const BackwardProblem& problem = parameters.problem;
+  const ForwardProblem& forward = problem.forward;
+  const Band band = band_at(parameters, reversed_block(gridDim.x));
+  const int row = threadIdx.x / 4, token = band.first_token + row;
+  if (problem.clears_sums) clear_sums(problem.scratch, band.index);
+
+  const bool is_live = token < problem.live_queries(band.batch);
+  const int64_t index = forward.row_index(band.batch, token, band.head);
+  const float lse = is_live ? forward.lse[index] : -INFINITY;
+  const float lse_gradient = is_live && problem.lse_gradient ? problem.lse_gradient[index] : 0.f;
+  const float product = row_product<Element, Output, kInFlight>(problem, index, is_live);
+  const float delta = product - lse_gradient;
+
+  // A row that sees nothing has weights of zero, whatever its gradients hold. Its lse may be a
+  // sink's.
+  const bool is_empty = lse == -INFINITY || !problem.may_see_a_key(band.batch, token);
+  bool is_nan = false;
+  if (problem.confines_nan() && !is_empty) {
+    // A query that is not finite shows in its lse, but for a cap, or a sink with an output of zero.
+    const bool may_hide = product == 0.f || forward.options.soft_cap > 0;
+    is_nan = !isfinite(lse) || !isfinite(delta) ||
+             (may_hide && !is_query_finite<Element>(forward, band, token));
+  }
+  const bool has_large_lse = __syncthreads_or(!is_empty && fabsf(lse) > BandStatistics::kLargeLse);
+  const bool has_rows_to_clear =
+      problem.confines_nan() && __syncthreads_or(is_live && (is_nan || is_empty));
+  BandStatistics& statistics = problem.scratch.statistics[band.index];
+  if (quad_lane() == 0) {
+    const float shift = has_large_lse ? lse : lse * kLog2OfE;
+    statistics.shifts[statistic_index(row)] = is_empty ? INFINITY
+                                              : is_nan ? BandStatistics::kNanShift
+                                                       : shift;
+    statistics.deltas[statistic_index(row)] = is_empty || is_nan ? 0.f : delta;
+  }
+  if (threadIdx.x == 0) {
+    const ScoreOptions& options = forward.options;
+    const int head = band.batch * forward.query_heads + band.head;
+    statistics.seed = options.dropout.seeds ? options.dropout.seeds[head] : HeadSeed{};
+    statistics.slope = options.slopes ? options.slopes[head] : 0.f;
+    statistics.has_large_lse = has_large_lse, statistics.has_rows_to_clear = has_rows_to_clear;
+    // On Hopper, clearing takes the first turn.
+    problem.scratch.additions[band.index] = problem.clears_sums && !parameters.is_portable;
+    if (blockIdx.x == 0) *problem.scratch.tiles_taken = 0;
+  }
+}
+
+// Short rows take fewer registers, so that more of them load at once.
+template <class Element>
+KernelImage statistics_image_for(DataType out_type, int value_size) {
+  return image_of(out_type == DataType::kFloat32 ? &backward_statistics<Element, float, 4>
+                  : value_size <= 64             ? &backward_statistics<Element, Element, 2>
+                                                 : &backward_statistics<Element, Element, 4>,
+                  kStatisticsThreads);
+}
+
+}  // namespace
+
+KernelImage statistics_image(DataType input_type, DataType out_type, int value_size) {
+  return input_type == DataType::kFloat16 ? statistics_image_for<Float16>(out_type, value_size)
+                                          : statistics_image_for<Bfloat16>(out_type, value_size);
+}
+
+}  // namespace fmha::prepare

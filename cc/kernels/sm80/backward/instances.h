@@ -1,0 +1,30 @@
+// The portable backward kernels in this build. CMake generates the definitions from
+// instances.cu.in.
+#pragma once
+
+#include <vector>
+
+#include "core/dispatch/sm80_variants.h"
+#include "core/scheduler/backward_tile_scheduler.h"
+#include "kernels/kernel_image.h"
+
+namespace fmha::portable_backward {
+
+struct Parameters {
+  BackwardProblem problem;
+  BackwardSchedule schedule;
+};
+
+struct Instance {
+  const PortableBackwardVariant* variant;
+  KernelImage image;
+};
+
+const std::vector<Instance>& float16_instances();
+const std::vector<Instance>& bfloat16_instances();
+
+inline const std::vector<Instance>& instances(DataType type) {
+  return type == DataType::kFloat16 ? float16_instances() : bfloat16_instances();
+}
+
+}  // namespace fmha::portable_backward

@@ -1,0 +1,157 @@
+// Feeds the steps of the portable backward kernel. A step's items are its queries, the output's
+// gradient and its queries again, each a strip of columns at a time.
+#pragma once
+
+#include "kernels/sm80/backward/loads.cuh"
+
+namespace fmha::portable_backward {
+
+// What both ways of buffering share.
+template <class Config>
+class StepLoader {
+ public:
+  FMHA_DEVICE const BandStatistics* statistics() const {
+    return shared_.statistics + anew(parity_);
+  }
+  FMHA_DEVICE const BackwardStep& step() const { return shared_.steps[anew(parity_)]; }
+  // After a step's last item.
+  FMHA_DEVICE bool has_another_step() const { return next_step().block >= 0; }
+
+ protected:
+  FMHA_DEVICE StepLoader(const Parameters& parameters, const BackwardTile& tile,
+                         SharedMemory<Config>& shared)
+      : parameters_(parameters), tile_(tile), shared_(shared) {
+    announce(tile.first_step());
+  }
+
+  // Its block is negative after the last. All threads have it once they have met.
+  FMHA_DEVICE const BackwardStep& next_step() const { return shared_.steps[anew(parity_) ^ 1]; }
+
+  FMHA_DEVICE BackwardStep find_next_step() {
+    BackwardStep next = step();
+    if (!parameters_.schedule.advance(next, tile_.blocks)) next.block = -1;
+    announce(next);
+    return next;
+  }
+
+  // One group of copies. Item 0 is always of the next step.
+  FMHA_DEVICE void start(BackwardStep step, int item, int stage) {
+    if (step.block >= 0) copy(step, item, shared_.strips[stage]);
+    end_group_of_copies();
+  }
+
+  const Parameters& parameters_;
+  const BackwardTile& tile_;
+  SharedMemory<Config>& shared_;
+  int parity_ = 1;  // Of the step in use. The next one and its statistics go to the other buffers.
+
+ private:
+  FMHA_DEVICE void announce(BackwardStep next) {
+    if (threadIdx.x == 0) shared_.steps[parity_ ^ 1] = next;
+  }
+
+  FMHA_DEVICE void copy(BackwardStep step, int item, typename Config::Strip& target) const {
+    const StepSources& sources = shared_.sources;
+    RowSource source = item / Config::kStrips == 1 ? sources.out_gradient : sources.queries;
+    const int skipped = item % Config::kStrips * 2 * Config::kStripColumns;
+    source.first = row_address(source.first + skipped, step.head, source.bytes);
+    source.bytes -= skipped;
+    const int band = step.head * parameters_.problem.scratch.head_bands + step.block;
+    // One branch for all rows: with a predicate on each, other calls lose 4%.
+    if (parameters_.problem.confines_nan()) {
+      const int own_first = anew(copied_row(0));
+      const float* const shifts = sources.statistics[band].shifts + statistic_index(own_first);
+      start_copying_rows(target, source, [&](int index) {
+        static_assert(statistic_index(kRowsCopiedAtOnce) == kRowsCopiedAtOnce);
+        const int offset = index * kRowsCopiedAtOnce;
+        const int row = step.block * Config::kBlockQueries + own_first + offset;
+        const float shift = __ldg(shifts + offset);
+        return sources.live.contains(row) && !BandStatistics::must_clear(shift) ? row : -1;
+      });
+    } else {
+      copy_live_rows(target, source, step.block * Config::kBlockQueries, sources.live);
+    }
+
+    const uint32_t thread = anew(threadIdx.x);
+    if (item > 0 || thread >= sizeof(BandStatistics) / sizeof(uint4)) return;
+    start_copy(reinterpret_cast<uint4*>(shared_.statistics + (parity_ ^ 1)) + thread,
+               reinterpret_cast<const uint4*>(sources.statistics + band) + thread, true);
+  }
+};
+
+// A ring, in which all buffers are filling but the one in use. This lets head size 256 fit.
+template <class Config>
+class RingStream : public StepLoader<Config> {
+ public:
+  FMHA_DEVICE RingStream(const Parameters& parameters, const BackwardTile& tile,
+                         SharedMemory<Config>& shared)
+      : StepLoader<Config>(parameters, tile, shared) {
+#pragma unroll
+    for (int item = 0; item < kAhead; ++item) this->start(tile.first_step(), item, item);
+  }
+
+  // This waits for all threads, who must be done with the item before.
+  FMHA_DEVICE const typename Config::Strip& take(int item) {
+    wait_for_groups<kAhead - 1>();
+    __syncthreads();
+    // Where the buffers divide a step evenly, this is a constant.
+    const int before = kItems % Config::kStages == 0 ? (item + kAhead) % Config::kStages : stage_;
+    stage_ = before == kAhead ? 0 : before + 1;
+    if (item == 0) this->parity_ = anew(this->parity_ ^ 1);
+    const int later = item + kAhead;
+    this->start(later < kItems    ? this->step()
+                : later == kItems ? this->find_next_step()
+                                  : this->next_step(),
+                later % kItems, before);
+    return this->shared_.strips[stage_];
+  }
+
+ private:
+  static constexpr int kItems = (Config::kKeepsKeys ? 3 : 2) * Config::kStrips;
+  static constexpr int kAhead = Config::kStages - 1;
+  static_assert(kAhead >= 2, "A barrier must come between writing a step and asking for it.");
+  static_assert(kAhead <= kItems, "Statistics have buffers for only two steps.");
+
+  int stage_ = kAhead;  // The one in use.
+};
+
+// Where a strip holds whole rows, queries stay for their second use. They take turns in two
+// buffers, and the output's gradient has the third.
+template <class Config>
+class WholeStream : public StepLoader<Config> {
+ public:
+  FMHA_DEVICE WholeStream(const Parameters& parameters, const BackwardTile& tile,
+                          SharedMemory<Config>& shared)
+      : StepLoader<Config>(parameters, tile, shared) {
+    this->start(tile.first_step(), 0, 0);
+    this->start(tile.first_step(), 1, kOutStage);
+  }
+
+  // This waits for all threads.
+  FMHA_DEVICE const typename Config::Strip& take(int item) {
+    if (item == 1) {
+      __syncthreads();  // Only to keep ptxas from starting the next products early, and spilling.
+      return this->shared_.strips[kOutStage];
+    }
+    if (item == 0) {
+      wait_for_groups<0>();
+      __syncthreads();
+      this->parity_ = anew(this->parity_ ^ 1);
+      this->start(this->find_next_step(), 0, this->parity_ ^ 1);
+    } else {
+      __syncthreads();
+      this->start(this->next_step(), 1, kOutStage);
+    }
+    return this->shared_.strips[anew(this->parity_)];
+  }
+
+ private:
+  static constexpr int kOutStage = 2;
+  static_assert(Config::kStages == 3);
+};
+
+template <class Config>
+using Stream = std::conditional_t<Config::kStrips == 1 && Config::kKeepsKeys, WholeStream<Config>,
+                                  RingStream<Config>>;
+
+}  // namespace fmha::portable_backward

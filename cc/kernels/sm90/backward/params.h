@@ -1,0 +1,17 @@
+// What the host passes to the Hopper backward kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/scheduler/backward_tile_scheduler.h"
+
+namespace fmha::sm90_backward {
+
+struct Parameters {
+  CUtensorMap query, out_gradient;  // A box is one panel of a block.
+  CUtensorMap key, value;           // A box is one panel of a tile.
+  BackwardProblem problem;
+  BackwardSchedule schedule;
+};
+
+}  // namespace fmha::sm90_backward

@@ -1,0 +1,110 @@
+// Loads a tile's keys or values from a pool of pages, with a whole warp.
+//
+// A block that is all live goes through TMA, if pages can be cut into boxes. Any other is gathered
+// row by row, with zeros for dead tokens. Both ways, a page outside the pool reads as zeros.
+#pragma once
+
+#include "arch/gather.cuh"
+#include "arch/tma.cuh"
+#include "core/problem/forward_problem.h"
+
+namespace fmha::sm90_forward {
+
+struct Pool {
+  const void* data;
+  const CUtensorMap& map;
+  int index;  // Among those that vmap stacked.
+  int size;
+};
+
+// Every lane arrives at a buffer's barrier. The table is read a block ahead: the warp has little
+// time to spare, and its latency would add to each block's.
+template <class Block, class Tile, bool kReportsBadPages>
+class PageLoader {
+ public:
+  FMHA_DEVICE PageLoader(const Pages& pages, const Pool& pool, const Tile& tile)
+      : pages_(pages), pool_(pool), tile_(tile) {}
+
+  // With each block's index, `before` is called ahead of its lookups, `acquire` gives the barrier
+  // for its loads, and `after` follows them.
+  template <int kStages, class Before, class Acquire, class After>
+  FMHA_DEVICE void run(Block (&buffers)[kStages], Cursor<kStages>& cursor, Before before,
+                       Acquire acquire, After after) {
+    const bool has_boxes = pages_.box_rows > 1;
+    int block = __shfl_sync(kAllLanes, tile_.blocks.count - 1, 0);
+    int first_key = tile_.blocks.first_key_of(block, Block::kRows);
+    const auto look_up = [&](int key) { has_boxes ? look_up_boxes(key) : look_up_rows(key); };
+    look_up(first_key);
+    bool saw_bad_page = false;
+#pragma unroll 1
+    for (; block >= 0; after(), --block, first_key -= Block::kRows, cursor.advance()) {
+      before(block);
+      Block& target = buffers[cursor.stage()];
+      const Range live = tile_.live_keys.from(first_key);
+      if (has_boxes && !any_lane(live.begin > 0 || live.end < Block::kRows)) {
+        const BoxOrigin origin = own_box(first_key);
+        saw_bad_page |= origin.batch == Pages::kNone;
+        look_up_boxes(first_key - Block::kRows);
+        load_boxes(target, origin, acquire(block));
+        continue;
+      }
+      if (has_boxes) look_up_rows(first_key);
+      int rows[kLaneKeys];
+#pragma unroll
+      for (int each = 0; each < kLaneKeys; ++each) {
+        const int row = pages_.row_of(pool_.index, page_[each], first_key + gathered_row(each),
+                                      tile_.place.key_head);
+        const bool is_live = live.contains(gathered_row(each));
+        rows[each] = is_live ? row : Pages::kNone;
+        saw_bad_page |= is_live && row == Pages::kNone;
+      }
+      if (!kIsNarrow) look_up(first_key - Block::kRows);
+      Barrier& full = acquire(block);
+      gather_rows(target, pool_.data, pool_.size, rows);
+      arrive_after_gathers(full);
+      if (kIsNarrow) look_up(first_key - Block::kRows);
+    }
+    if (kReportsBadPages && saw_bad_page) *pages_.saw_bad_page = true;
+    __syncwarp();
+  }
+
+ private:
+  // Then registers are too few for the pages of two blocks.
+  static constexpr bool kIsNarrow = Block::kCount == 1;
+  static constexpr int kLaneKeys = Block::kRows / kWarpThreads;
+  static_assert(Block::kRows % kWarpThreads == 0 && Block::kRows % Pages::kLargestBox == 0);
+
+  FMHA_DEVICE int box_row() const { return lane_index() * pages_.box_rows; }
+
+  FMHA_DEVICE void look_up_boxes(int first_key) {
+    page_[0] = pages_.page_of(tile_.sequence, first_key + smaller(box_row(), Block::kRows - 1),
+                              tile_.live_keys);
+  }
+
+  FMHA_DEVICE void look_up_rows(int first_key) {
+#pragma unroll
+    for (int each = 0; each < kLaneKeys; ++each) {
+      page_[each] = pages_.page_of(tile_.sequence, first_key + gathered_row(each), tile_.live_keys);
+    }
+  }
+
+  FMHA_DEVICE BoxOrigin own_box(int first_key) const {
+    return {pages_.in_all_pools(pool_.index, page_[0]), pages_.slot_of(first_key + box_row()),
+            tile_.place.key_head};
+  }
+
+  FMHA_DEVICE void load_boxes(Block& target, BoxOrigin origin, Barrier& full) const {
+    const auto hint = tile_.reads_alone ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+    full.arrive_and_expect_tx(sizeof(Block) / kWarpThreads);
+    __syncwarp();
+    if (box_row() < Block::kRows) load_box(target, box_row(), pool_.map, origin, hint, full);
+    __syncwarp();
+  }
+
+  const Pages& pages_;
+  const Pool pool_;
+  const Tile& tile_;
+  int page_[kLaneKeys];
+};
+
+}  // namespace fmha::sm90_forward

@@ -1,0 +1,19 @@
+// What the host passes to the Hopper forward kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/scheduler/dense_tile_scheduler.h"
+
+namespace fmha::sm90_forward {
+
+template <class Schedule>
+struct Parameters {
+  CUtensorMap query;       // A box is one panel of a slab.
+  CUtensorMap key, value;  // A box is one panel of a block, or of part of a page.
+  ForwardProblem problem;
+  Schedule schedule;
+  int* tiles_taken;  // After each block's first. It starts at zero, or is null if there are none.
+};
+
+}  // namespace fmha::sm90_forward

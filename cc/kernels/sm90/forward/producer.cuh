@@ -1,0 +1,118 @@
+// The loading side of the Hopper forward kernel: one warp each for keys, values and queries, so
+// that none waits behind another's full buffers. Blocks go from a tile's last to its first.
+#pragma once
+
+#include "arch/live_rows.cuh"
+#include "kernels/sm90/forward/config.cuh"
+#include "kernels/sm90/forward/load_q.cuh"
+#include "kernels/sm90/forward/paged_kv.cuh"
+#include "kernels/sm90/forward/tile_scheduler.cuh"
+#include "kernels/sm90/forward/value_buffers.cuh"
+
+namespace fmha::sm90_forward {
+
+// A whole warp.
+template <class Config>
+FMHA_DEVICE void load_planned_keys(const typename Config::Parameters& parameters,
+                                   SharedMemory<Config>& shared) {
+  const ForwardProblem& problem = parameters.problem;
+  constexpr int kBlocksLeft = Config::kHasStretches ? 5 : 1;  // A table takes long to survey.
+  Cursor<Config::kKeyStages> cursor;
+
+  for (typename TileQueue<Config>::Position position;; position.advance()) {
+    const auto& tile = shared.tiles.wait_for(position);
+    if (!any_lane(tile.exists())) return wait_for_gathers();
+    const auto ask_in_time = [&](int block) {
+      if (block == smaller(tile.blocks.count - 1, kBlocksLeft) && lane_index() == 0) {
+        shared.next_tile_wanted.arrive();
+      }
+      __syncwarp();
+    };
+    const int batch = problem.key_batch.element_for(tile.place.batch);
+    if (problem.is_paged()) {
+      const Pool pool = {problem.key, parameters.key, batch,
+                         Config::columns_for(problem.head_size)};
+      PageLoader<typename Config::KeyBlock, typename Config::Tile, true>(problem.pages, pool, tile)
+          .run(
+              shared.keys, cursor, ask_in_time,
+              [&](int) -> Barrier& { return shared.key_pipeline.acquire(cursor); }, [] {});
+      continue;
+    }
+#pragma unroll 1
+    for (int block = tile.blocks.count - 1; block >= 0; --block, cursor.advance()) {
+      ask_in_time(block);
+      const int key = tile.first_key + tile.blocks.first_key_of(block, Config::kBlockKeys);
+      Barrier& full = shared.key_pipeline.acquire(cursor);
+      if (cute::elect_one_sync()) {
+        load_panels(shared.keys[cursor.stage()], Config::kBlockKeys, parameters.key,
+                    {batch, key, tile.place.key_head}, CacheHint::EVICT_NORMAL, full);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+// A whole warp. Unlike dead keys, whose scores the mask overwrites, dead values need cleaning. So
+// do those of the next sequence.
+template <class Config>
+FMHA_DEVICE void load_values(const typename Config::Parameters& parameters,
+                             SharedMemory<Config>& shared) {
+  const ForwardProblem& problem = parameters.problem;
+  Cursor<Config::kKeyStages> cursor;
+  LiveRowLoader loader(shared.unclean_values_loaded);
+  ValueBuffers<Config> buffers(problem, shared);
+
+  for (typename TileQueue<Config>::Position position;; position.advance()) {
+    const auto& tile = shared.tiles.wait_for(position);
+    if (!tile.exists()) break;
+    const int batch = problem.value_batch.element_for(tile.place.batch);
+    if constexpr (Config::kIsPlanned) {
+      if (problem.is_paged()) {
+        const Pool pool = {problem.value, parameters.value, batch,
+                           Config::columns_for(problem.value_size)};
+        PageLoader<typename Config::ValueBlock, typename Config::Tile, false>(problem.pages, pool,
+                                                                              tile)
+            .run(
+                shared.values, cursor, [](int) {},
+                [&](int block) -> Barrier& { return buffers.acquire(cursor, tile, block); },
+                [&] { buffers.pass_on(cursor); });
+        continue;
+      }
+    }
+    const KeyBlocks blocks = {tile.first_key + tile.blocks.first_key, tile.blocks.count};
+    const int head = tile.place.key_head;
+    // Plain blocks start at a live key.
+    Range live = {0, tile.first_key + tile.visibility.live_keys().end};
+    if constexpr (Config::kHasStretches) live = tile.live_keys.from(-tile.first_key);
+#pragma unroll 1
+    for (int block = blocks.count - 1; block >= 0; --block, cursor.advance()) {
+      const int first_key = blocks.first_key_of(block, Config::kBlockKeys);
+      loader.load(shared.values[cursor.stage()], parameters.value, {batch, first_key, head}, live,
+                  problem.keys, buffers.acquire(cursor, tile, block));
+      buffers.pass_on(cursor);
+    }
+  }
+  if constexpr (Config::kIsPlanned) wait_for_gathers();
+}
+
+template <class Config>
+FMHA_DEVICE void produce(const typename Config::Parameters& parameters,
+                         SharedMemory<Config>& shared, int warp) {
+  if (warp == 0) {
+    if constexpr (Config::kIsPlanned) {
+      load_planned_keys(parameters, shared);
+    } else if (cute::elect_one_sync()) {
+      schedule_and_load_keys(parameters, shared);
+    }
+  } else if (warp == 1) {
+    if constexpr (!Config::kIsLatent) load_values(parameters, shared);
+  } else if (warp == 2) {
+    if (cute::elect_one_sync()) load_queries(parameters, shared);
+  } else if constexpr (Config::kHasStretches) {
+    follow_plan_in_stretches(parameters, shared);
+  } else if constexpr (Config::kIsPlanned) {
+    follow_plan(parameters, shared);
+  }
+}
+
+}  // namespace fmha::sm90_forward

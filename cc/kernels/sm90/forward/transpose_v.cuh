@@ -1,0 +1,63 @@
+// Transposes blocks of e4m3 values, with a whole warpgroup: 8-bit products take operands only along
+// their depth. It also puts the keys in the order that a `ByteFragment` needs.
+#pragma once
+
+#include "arch/ldmatrix.cuh"
+#include "kernels/sm90/forward/config.cuh"
+
+namespace fmha::sm90_forward {
+
+// Transposing pairs of bytes gives a lane two keys of two columns, and so from 16 keys its four
+// slots of both. Half the lanes swap those columns, which spreads each stored matrix over all
+// banks.
+template <class Source, class Target>
+FMHA_DEVICE void transpose_block(const Source& source, Target& target, int warp) {
+  constexpr int kAtOnce = Source::kRows / 32;
+  const int lane = lane_index(), own_row = lane % 8;
+  const uint32_t first = lane < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
+  const int own_column = 2 * own_row + (own_row / 4 ^ lane / 8 % 2);
+  const LanePlace from(source, lane, 8 * warp);
+  const LanePlace to(target, 16 * warp + own_column, lane / 16 * 8);
+#pragma unroll
+  for (uint32_t column = 0; column < 2 * Source::kColumns; column += 16 * kWarpgroupWarps) {
+    uint32_t words[kAtOnce][4];
+#pragma unroll
+    for (int each = 0; each < kAtOnce; ++each)
+      load_matrices<true>(words[each], from.plus(32 * each, column / 2));
+#pragma unroll
+    for (int each = 0; each < kAtOnce; ++each) {
+      const uint32_t (&own)[4] = words[each];
+      store_matrices(to.plus(column, 16 * each),
+                     {__byte_perm(own[0], own[1], first), __byte_perm(own[0], own[1], second),
+                      __byte_perm(own[2], own[3], first), __byte_perm(own[2], own[3], second)});
+    }
+  }
+}
+
+template <class Config>
+FMHA_DEVICE void transpose_values(const ScoreOptions& options, SharedMemory<Config>& shared,
+                                  int warp) {
+  Cursor<Config::kKeyStages> cursor;
+  Cursor<2> target_cursor;
+  for (typename TileQueue<Config>::Position position;; position.advance()) {
+    const int blocks = __shfl_sync(kAllLanes, shared.tiles.wait_for(position).blocks.count, 0);
+    if (blocks == 0) return;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, cursor.advance(), target_cursor.advance()) {
+      Barrier& full = shared.bytes.pipeline.acquire(target_cursor);
+      shared.value_pipeline.wait(cursor);
+      __syncwarp();
+      transpose_block(shared.values[cursor.stage()], shared.bytes.values[target_cursor.stage()],
+                      warp);
+      if (Config::is_retry(options) && warp == 0 && lane_index() == 0) {
+        shared.bytes.cleared_values[target_cursor.stage()] = shared.cleared_values[cursor.stage()];
+      }
+      fence_for_async_units();
+      __syncwarp();
+      shared.value_pipeline.release(cursor);
+      if (lane_index() == 0) full.arrive();
+    }
+  }
+}
+
+}  // namespace fmha::sm90_forward
