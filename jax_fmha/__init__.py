@@ -6,8 +6,8 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_fmha._extension import EXPORT_DISABLED_CHECKS
-from jax_fmha._primitives.attention_derivatives import RESIDUAL_NAME
-from jax_fmha._primitives.operation import FallbackWarning
+from jax_fmha._jax.operation import FallbackWarning
+from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME
 from jax_fmha._quantized import Quantized
 from jax_fmha.attention import dot_product_attention
 from jax_fmha.cache import check_metadata, write_pages

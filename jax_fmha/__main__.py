@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_fmha
 from jax_fmha import _extension
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha._jax.operation import Implementation
 
 TOLERANCE = 0.01
 

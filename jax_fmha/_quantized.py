@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha import _arguments
-from jax_fmha._arguments import describe
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.arguments import describe
 from jax_fmha._problem import Scales
 from jax_fmha._xla.quantization import E4M3, LARGEST, by_token, rounded
 
@@ -59,13 +59,13 @@ def spread(like: Quantized, scale: jax.Array, shape: tuple[int, ...]) -> jax.Arr
 
 def check_layout(name: str, shape: tuple[int, ...], block_size: Any, head_axis: Any) -> None:
     """`name` goes before those of the two arguments."""
-    if not (_arguments.is_integer(head_axis) and -len(shape) <= head_axis < len(shape)):
+    if not (arguments.is_integer(head_axis) and -len(shape) <= head_axis < len(shape)):
         raise ValueError(
             f"{name}head_axis must be an axis of {shape}, but is {describe(head_axis)}"
         )
     if block_size is None:
         return
-    if not (_arguments.is_integer(block_size) and 0 < block_size <= _ALL_TOKENS):
+    if not (arguments.is_integer(block_size) and 0 < block_size <= _ALL_TOKENS):
         raise ValueError(
             f"{name}block_size must be a positive int or None, but is {describe(block_size)}"
         )
@@ -77,8 +77,8 @@ def check_layout(name: str, shape: tuple[int, ...], block_size: Any, head_axis: 
 
 
 def _checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
-    values = _arguments.as_array(f"{name}.values", array.values)
-    scale = _arguments.real_array(f"{name}.scale", array.scale).astype(jnp.float32)
+    values = arguments.as_array(f"{name}.values", array.values)
+    scale = arguments.real_array(f"{name}.scale", array.scale).astype(jnp.float32)
     if values.dtype not in LARGEST:
         raise TypeError(f"{name}.values must be float8_e4m3fn or int8, but is {values.dtype}")
     if scale.ndim == 0 and array.block_size is None:
@@ -102,9 +102,9 @@ def operand(
     `axes` names the last axes, among them the heads as "N" or "K".
     """
     if not isinstance(value, Quantized):
-        return _arguments.floating_array(name, value, axes, batched=batched, also=(E4M3,)), None
+        return arguments.floating_array(name, value, axes, batched=batched, also=(E4M3,)), None
     values, scale = _checked(name, value)
-    _arguments.floating_array(name, values, axes, batched=batched, also=tuple(LARGEST))
+    arguments.floating_array(name, values, axes, batched=batched, also=tuple(LARGEST))
     if value.block_size is not None and not has_blocks:
         raise ValueError(f"{name}.block_size must be None here, but is {value.block_size}")
     heads_axes = [index - len(axes) for index, axis in enumerate(axes) if axis in ("N", "K")]
@@ -134,13 +134,13 @@ def check_types(query: jax.Array, key: jax.Array, value: jax.Array, names: tuple
 
 def out_dtype(value: Any, query: Any) -> np.dtype[Any]:
     default = jnp.bfloat16 if query.dtype in LARGEST else query.dtype
-    return _arguments.floating_dtype("out_dtype", value, default, also=(E4M3,))
+    return arguments.floating_dtype("out_dtype", value, default, also=(E4M3,))
 
 
 def out_scale(value: Any, heads: int) -> jax.Array | None:
     if value is None:
         return None
-    scale = _arguments.real_array("out_scale", value)
+    scale = arguments.real_array("out_scale", value)
     if scale.shape not in ((), (heads,)):
         raise ValueError(
             f"out_scale must be a scalar or have shape ({heads},), but has {scale.shape}"

@@ -5,11 +5,11 @@ from typing import Any, Literal, overload
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha._arguments import Integers
-from jax_fmha._attend import Form, Window
-from jax_fmha._dense import checked_inputs, dense_attention
-from jax_fmha._options import KeyRanges
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.attend import Form, Window
+from jax_fmha._frontend.dense import checked_inputs, dense_attention
+from jax_fmha._frontend.options import KeyRanges
+from jax_fmha._jax.operation import Implementation
 from jax_fmha._quantized import Quantized
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import checkify
 
-from jax_fmha import _arguments, _options, _quantized
-from jax_fmha._arguments import Integers
-from jax_fmha._attend import Window
-from jax_fmha._options import KeyRanges
-from jax_fmha._paging import (
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.attend import Window
+from jax_fmha._frontend.options import KeyRanges
+from jax_fmha._frontend.paging import (
     MaskOptions,
     Metadata,
     PageLayout,
@@ -25,7 +27,7 @@ from jax_fmha._paging import (
     checked_metadata,
     checked_pool,
 )
-from jax_fmha._primitives import sharding
+from jax_fmha._jax import sharding
 from jax_fmha._problem import Scales
 from jax_fmha._quantized import Quantized
 from jax_fmha._varying import vary_together
@@ -70,7 +72,7 @@ def write_pages(
     pages, scales, pool = _checked_pages(pages, page_layout)
     is_latent = _is_latent(given)
     axes = ("B", "D") if is_latent else ("B", "K", "D")
-    tokens = _arguments.floating_array(
+    tokens = arguments.floating_array(
         "tokens", tokens, axes, also=(pages.dtype,) * (pages.dtype.itemsize == 1)
     )
     tokens = tokens[..., None, :] if is_latent else tokens
@@ -136,9 +138,9 @@ def check_metadata(
     """
     pages = pages[0] if isinstance(pages, tuple | list) and pages else pages
     *_, pool = _checked_pages(pages, page_layout)
-    window = _arguments.window(local_window_size, _arguments.flag("is_causal", is_causal))
+    window = arguments.window(local_window_size, arguments.flag("is_causal", is_causal))
     masks = MaskOptions(window, key_ranges, global_keys)
-    sequences = _arguments.saturated("page_table", page_table).shape[:1]
+    sequences = arguments.saturated("page_table", page_table).shape[:1]
     rows = _query_rows(query_tokens, key_ranges, sequences if query_offsets is None else None)
     metadata = checked_metadata(
         pool, page_table, key_value_seq_lengths, query_offsets, rows=rows, masks=masks
@@ -161,15 +163,17 @@ def _query_rows(
 ) -> tuple[int, ...] | None:
     """The query's axes before its heads, if they matter. `batch` is None if there are offsets."""
     if tokens is not None:
-        if not _arguments.is_integer(tokens) or tokens < 0:
+        if not arguments.is_integer(tokens) or tokens < 0:
             raise ValueError(
                 "query_tokens must be an int from 0, and static under jit, but is "
-                f"{_arguments.describe(tokens)}"
+                f"{arguments.describe(tokens)}"
             )
         return (*(batch or ()), int(tokens))
     if key_ranges is None:
         return batch
-    shape = max((bound.shape for bound in _options.key_range_bounds(key_ranges)), key=math.prod)
+    shape = max(
+        (bound.shape for bound in option_checks.key_range_bounds(key_ranges)), key=math.prod
+    )
     if batch is None and math.prod(shape) != 1:
         return (math.prod(shape),)
     if batch is not None and shape in ((), (1,), batch):
@@ -184,15 +188,15 @@ def _write(pages: jax.Array, tokens: jax.Array, metadata: Metadata, pool: Pool) 
     if _is_latent(pages):
         return _write(jnp.expand_dims(pages, 2), tokens, metadata, pool).squeeze(2)
     scatter = functools.partial(_scatter, pool=pool)
-    arguments = (pages, tokens, metadata)
-    mesh = sharding.mesh_of([jax.typeof(array) for array in jax.tree.leaves(arguments)])
+    operands = (pages, tokens, metadata)
+    mesh = sharding.mesh_of([jax.typeof(array) for array in jax.tree.leaves(operands)])
     if not mesh.explicit_axes:
-        return scatter(*arguments)
+        return scatter(*operands)
     # XLA keeps a scatter with the pool's shards, for which JAX's own types have no rule.
     with jax.sharding.use_abstract_mesh(mesh):
         spec = jax.sharding.PartitionSpec(*sharding.spec_of(pages))
         return jax.sharding.auto_axes(scatter, axes=mesh.explicit_axes, out_sharding=spec)(
-            *arguments
+            *operands
         )
 
 

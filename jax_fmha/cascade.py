@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments, _quantized
-from jax_fmha._arguments import Integers
-from jax_fmha._paging import PageLayout
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.paging import PageLayout
+from jax_fmha._jax.operation import Implementation
 from jax_fmha._problem import working_dtype
 from jax_fmha._quantized import Quantized
 from jax_fmha.paged import paged_attention
@@ -58,8 +59,8 @@ def cascade_attention(
         and all(isinstance(level, CascadeLevel) for level in levels)
     ):
         raise TypeError("levels must be a sequence of one or more CascadeLevel")
-    is_causal = _arguments.flag("is_causal", is_causal)
-    return_lse = _arguments.flag("return_lse", return_lse)
+    is_causal = arguments.flag("is_causal", is_causal)
+    return_lse = arguments.flag("return_lse", return_lse)
     out_dtype = _quantized.out_dtype(out_dtype, rows)
 
     states: list[Any] = []

@@ -10,11 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 import jax_fmha
-from jax_fmha import _arguments, _options
-from jax_fmha._arguments import Integers
-from jax_fmha._attend import Window
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.operation import FallbackWarning, Implementation
+from jax_fmha._frontend import arguments as argument_checks
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.attend import Window
+from jax_fmha._jax import sharding
+from jax_fmha._jax.operation import FallbackWarning, Implementation
 from jax_fmha._varying import vary_together
 
 try:
@@ -116,12 +117,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
         def per_head(name: str, value: Any, default: Callable[[int], Any]) -> jax.Array | None:
             value = default(self.num_heads) if value is True else None if value is False else value
-            return _options.per_head(name, value, self.num_heads)
+            return option_checks.per_head(name, value, self.num_heads)
 
-        self.local_window_size = _arguments.window(local_window_size, False)
-        self.logits_soft_cap = _options.soft_cap(logits_soft_cap)
-        self.reproducible = _arguments.flag("reproducible", reproducible)
-        self.implementation = _arguments.implementation(implementation)
+        self.local_window_size = argument_checks.window(local_window_size, False)
+        self.logits_soft_cap = option_checks.soft_cap(logits_soft_cap)
+        self.reproducible = argument_checks.flag("reproducible", reproducible)
+        self.implementation = argument_checks.implementation(implementation)
         # As numbers they stay out of the state, which is then that of Flax's layer.
         with jax.ensure_compile_time_eval():
             slopes = per_head("alibi_slopes", alibi_slopes, jax_fmha.alibi_slopes)
@@ -260,7 +261,7 @@ def _promoted(*arrays: Any, dtype: DTypeLike | None) -> list[jax.Array]:
 
 
 def _booleans(mask: ArrayLike | None) -> jax.Array | None:
-    return None if mask is None else _arguments.as_array("mask", mask).astype(bool)
+    return None if mask is None else argument_checks.as_array("mask", mask).astype(bool)
 
 
 def _sharded_as(spec: Any) -> dict[str, Any]:

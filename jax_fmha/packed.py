@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_fmha import _arguments
-from jax_fmha._attend import Form, check_agreement
-from jax_fmha._dense import dense_attention
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.attend import Form, check_agreement
+from jax_fmha._frontend.dense import dense_attention
 from jax_fmha._problem import Inputs
 
 
@@ -28,7 +28,7 @@ def packed_qkv_attention(
     if not (isinstance(layout, str) and layout in ("stacked", "grouped")):
         raise ValueError(f"layout must be 'stacked' or 'grouped', but is {layout!r}")
     axes = ("T", "3", "N", "D") if layout == "stacked" else ("T", "K", "G + 2", "D")
-    qkv = _arguments.floating_array("qkv", qkv, axes)
+    qkv = arguments.floating_array("qkv", qkv, axes)
     if qkv.shape[-3] != 3 if layout == "stacked" else qkv.shape[-2] < 3:
         raise ValueError(
             f"qkv must have shape [..., {', '.join(axes)}] in the {layout!r} layout, "
@@ -53,8 +53,8 @@ def packed_kv_attention(query: ArrayLike, key_value: ArrayLike, **options: Any) 
     Returns:
       `out [*B, T, N, D]`, or `(out, lse [*B, T, N])`.
     """
-    query = _arguments.floating_array("query", query, ("T", "N", "D"))
-    key_value = _arguments.floating_array("key_value", key_value, ("S", "2", "K", "D"))
+    query = arguments.floating_array("query", query, ("T", "N", "D"))
+    key_value = arguments.floating_array("key_value", key_value, ("S", "2", "K", "D"))
     if key_value.shape[-3] != 2 or key_value.shape[:-4] != query.shape[:-3]:
         raise ValueError(
             f"key_value must have shape [*B, S, 2, K, D] with the batch axes of query "

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments, _options, _quantized
-from jax_fmha._arguments import Integers
-from jax_fmha._attend import Form, Window, attend, check_agreement, check_head_size
-from jax_fmha._options import KeyRanges
-from jax_fmha._paging import (
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.attend import Form, Window, attend, check_agreement, check_head_size
+from jax_fmha._frontend.options import KeyRanges
+from jax_fmha._frontend.paging import (
     MaskOptions,
     PageLayout,
     Pool,
@@ -19,8 +21,8 @@ from jax_fmha._paging import (
     checked_metadata,
     checked_pool,
 )
-from jax_fmha._primitives.derivatives import without_derivative
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha._jax.derivatives import without_derivative
+from jax_fmha._jax.operation import Implementation
 from jax_fmha._problem import Inputs, Scales
 from jax_fmha._quantized import Quantized
 
@@ -134,10 +136,10 @@ def paged_mla_attention(
     inputs = _with_query(query, query_offsets, latents, latents, scales, scales)
     _quantized.check_types(inputs.query, latents, latents, ("latent_pages", "latent_pages"))
     check_head_size(inputs.query, latents, "latent_pages")
-    if not (_arguments.is_integer(value_dim) and 0 < value_dim <= latents.shape[-1]):
+    if not (arguments.is_integer(value_dim) and 0 < value_dim <= latents.shape[-1]):
         raise ValueError(
             f"value_dim must be an int from 1 to the rows' {latents.shape[-1]}, and static "
-            f"under jit, but is {_arguments.describe(value_dim)}"
+            f"under jit, but is {arguments.describe(value_dim)}"
         )
     return _attend_to_pages(
         inputs,
@@ -145,7 +147,7 @@ def paged_mla_attention(
         pool,
         (page_table, key_value_seq_lengths, query_offsets),
         return_lse=return_lse,
-        scale=_arguments.real_scalar("scale", scale),
+        scale=arguments.real_scalar("scale", scale),
         is_causal=is_causal,
         out_dtype=out_dtype,
         reproducible=reproducible,
@@ -174,9 +176,9 @@ def _attend_to_pages(
     **options: Any,
 ) -> Any:
     """`options` are those of `attend`."""
-    return_lse = _arguments.flag("return_lse", return_lse)
-    is_causal = _arguments.flag("is_causal", options["is_causal"])
-    window = _arguments.window(options.get("local_window_size"), is_causal)
+    return_lse = arguments.flag("return_lse", return_lse)
+    is_causal = arguments.flag("is_causal", options["is_causal"])
+    window = arguments.window(options.get("local_window_size"), is_causal)
     query = inputs.query
     table, lengths, offsets = checked_metadata(
         pool, *metadata, rows=query.shape[:-2], masks=MaskOptions(window, key_ranges, global_keys)
@@ -187,13 +189,13 @@ def _attend_to_pages(
         # Sequences are then a batch axis that shares the pools, which Explicit axes can shard.
         query = jnp.expand_dims(query, 1) if is_one_token else query
         table, lengths = jnp.expand_dims(table, 1), jnp.expand_dims(lengths, 1)
-    masks = _options.of_sequences(key_ranges, global_keys, mask, query.shape[:-2], len(table))
+    masks = option_checks.of_sequences(key_ranges, global_keys, mask, query.shape[:-2], len(table))
     inputs = inputs._replace(
         query=query, query_offsets=offsets, page_table=table, page_lengths=lengths, **masks
     )
 
     names = ("scale", "alibi_slopes", "sinks", "out_scale")
-    traced = {name: options[name] for name in names if _arguments.is_on_device(options.get(name))}
+    traced = {name: options[name] for name in names if arguments.is_on_device(options.get(name))}
     inputs, traced = without_derivative(_NO_DERIVATIVE, (inputs, traced))
     out, lse = attend(inputs, form, **options | traced)
     if is_one_token:

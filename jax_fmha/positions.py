@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha import _arguments
-from jax_fmha._arguments import Integers
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.arguments import Integers
 from jax_fmha._xla.offsets import sequence_of
 
 
 def alibi_slopes(num_heads: int) -> jax.Array:
     """The slopes of ALiBi (Press et al., 2022) for any number of heads: `float32[num_heads]`."""
-    if not _arguments.is_integer(num_heads):
-        given = _arguments.describe(num_heads)
+    if not arguments.is_integer(num_heads):
+        given = arguments.describe(num_heads)
         raise TypeError(f"num_heads must be an int, and static under jit, but is {given}")
     if num_heads < 1:
         raise ValueError(f"num_heads must be at least 1, but is {num_heads}")
@@ -50,18 +50,18 @@ def multi_item_ranges(
     Returns:
       `(start, end)`, each shaped like `position_in_item`.
     """
-    in_item = _arguments.integers("position_in_item", position_in_item, 0)
+    in_item = arguments.integers("position_in_item", position_in_item, 0)
     if in_item.ndim == 0 or (query_offsets is not None and in_item.ndim != 1):
         shape = "[*B, T]" if query_offsets is None else "[Tq] with query_offsets"
         raise ValueError(f"position_in_item must have shape {shape}, but has {in_item.shape}")
-    first = _arguments.integers("first_query_position", first_query_position)
+    first = arguments.integers("first_query_position", first_query_position)
     rows = jnp.arange(in_item.shape[-1], dtype=jnp.int32)
     if query_offsets is None:
-        first = _arguments.per_batch("first_query_position", first, in_item.shape[:-1])
+        first = arguments.per_batch("first_query_position", first, in_item.shape[:-1])
         positions = first[..., None] + rows.reshape(*[1] * first.ndim, len(rows))
     else:
-        offsets = jnp.asarray(_arguments.offsets("query_offsets", query_offsets, len(rows)))
-        first = _arguments.per_batch("first_query_position", first, (len(offsets) - 1,))
+        offsets = jnp.asarray(arguments.offsets("query_offsets", query_offsets, len(rows)))
+        first = arguments.per_batch("first_query_position", first, (len(offsets) - 1,))
         shifts = jnp.append(first - offsets[:-1], 0)  # One more, as there may be no sequence.
         positions = rows + shifts[sequence_of(offsets, rows)]
     end = positions + jnp.ones_like(in_item)

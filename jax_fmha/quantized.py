@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments, _quantized
-from jax_fmha._attend import Form
-from jax_fmha._dense import checked_inputs, dense_attention
-from jax_fmha._primitives.sage import sage
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.attend import Form
+from jax_fmha._frontend.dense import checked_inputs, dense_attention
+from jax_fmha._ops.sage import sage
 from jax_fmha._quantized import Quantized
 from jax_fmha._xla import quantization
 
@@ -32,13 +33,13 @@ def quantize(
       block_size: With None there is one scale for each head, which is 1 if it holds only zeros.
         Otherwise there is one for each head of so many tokens of each batch element.
     """
-    array = _arguments.floating_array("x", x, ())
+    array = arguments.floating_array("x", x, ())
     try:
         is_known = np.dtype(dtype) in quantization.LARGEST
     except TypeError:
         is_known = False
     if not is_known:
-        raise TypeError(f"dtype must be float8_e4m3fn or int8, but is {_arguments.describe(dtype)}")
+        raise TypeError(f"dtype must be float8_e4m3fn or int8, but is {arguments.describe(dtype)}")
     if head_axis is None:
         if block_size is not None:
             raise ValueError(f"block_size must be None with head_axis=None, but is {block_size}")

@@ -5,11 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments, _options, _quantized
-from jax_fmha._arguments import Integers
-from jax_fmha._attend import Form, Window, attend, check_agreement
-from jax_fmha._options import KeyRanges
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.attend import Form, Window, attend, check_agreement
+from jax_fmha._frontend.options import KeyRanges
+from jax_fmha._jax.operation import Implementation
 from jax_fmha._problem import Inputs
 from jax_fmha._quantized import Quantized
 
@@ -72,19 +74,19 @@ def ragged_attention(
     key, key_scales = _quantized.operand("key", key, ("Tk", "K", "D"), batched=False)
     value, value_scales = _quantized.operand("value", value, ("Tk", "K", "Dv"), batched=False)
     check_agreement(query, key, value, ("key", "value"), -2)
-    return_lse = _arguments.flag("return_lse", return_lse)
-    row_offsets = jnp.asarray(_arguments.offsets("query_offsets", query_offsets, len(query)))
+    return_lse = arguments.flag("return_lse", return_lse)
+    row_offsets = jnp.asarray(arguments.offsets("query_offsets", query_offsets, len(query)))
     name, key_offsets = "key_value_offsets", row_offsets
     if key_value_offsets is None:
         name, key_value_offsets = "query_offsets, used for the keys,", query_offsets
     if key_value_offsets is not query_offsets or len(key) != len(query):
-        key_offsets = jnp.asarray(_arguments.offsets(name, key_value_offsets, len(key)))
+        key_offsets = jnp.asarray(arguments.offsets(name, key_value_offsets, len(key)))
     if key_offsets.shape != row_offsets.shape:
         raise ValueError(
             f"key_value_offsets must have the shape of query_offsets {row_offsets.shape}, "
             f"but has {key_offsets.shape}"
         )
-    masks = _options.of_sequences(
+    masks = option_checks.of_sequences(
         key_ranges, global_keys, mask, (len(query),), len(row_offsets) - 1
     )
     out, lse = attend(

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments, _options
-from jax_fmha._arguments import Integers
-from jax_fmha._attend import Form, Window, attend
-from jax_fmha._dense import checked_inputs
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.operation import Implementation
-from jax_fmha._primitives.ring import Ring
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.attend import Form, Window, attend
+from jax_fmha._frontend.dense import checked_inputs
+from jax_fmha._jax import sharding
+from jax_fmha._jax.operation import Implementation
+from jax_fmha._ops.ring import Ring
 from jax_fmha._quantized import Quantized
 
 
@@ -53,7 +54,7 @@ def ring_attention(
     inputs = checked_inputs(query, key, value)
     if not (isinstance(layout, str) and layout in ("contiguous", "zigzag")):
         raise ValueError(f"layout must be 'contiguous' or 'zigzag', but is {layout!r}")
-    ring = Ring(axis_name, _arguments.axis_size(axis_name), layout == "zigzag")
+    ring = Ring(axis_name, arguments.axis_size(axis_name), layout == "zigzag")
     for name, array in (("query", inputs.query), ("key", inputs.key)):
         tokens = array.shape[-3]
         if ring.is_zigzag and tokens % 2:
@@ -68,12 +69,12 @@ def ring_attention(
             raise ValueError(
                 f"{name}.block_size must be None in a ring, but is {each.block_tokens}"
             )
-    return_lse = _arguments.flag("return_lse", return_lse)
+    return_lse = arguments.flag("return_lse", return_lse)
 
     def of_all_shards(ids: jax.Array) -> jax.Array:
         return jax.lax.all_gather(ids, axis_name, axis=ids.ndim - 1, tiled=True)
 
-    query_segments, key_segments = _options.segment_ids(
+    query_segments, key_segments = option_checks.segment_ids(
         segment_ids, inputs.query.shape[:-2], inputs.key.shape[:-2], of_all_shards
     )
     out, lse = attend(
@@ -103,16 +104,16 @@ def from_zigzag(x: ArrayLike, num_shards: int, axis: int = 1) -> jax.Array:
 
 
 def _zigzag_order(shards: int) -> np.ndarray[Any, Any]:
-    if not _arguments.is_integer(shards) or shards < 1:
-        given = _arguments.describe(shards)
+    if not arguments.is_integer(shards) or shards < 1:
+        given = arguments.describe(shards)
         raise ValueError(f"num_shards must be a positive int, and static under jit, but is {given}")
     return Ring(None, shards, True).chunk_of(np.arange(shards)[:, None], np.arange(2)).ravel()
 
 
 def _reordered(x: ArrayLike, order: np.ndarray[Any, Any], axis: int) -> jax.Array:
-    array = _arguments.as_array("x", x)
-    if not _arguments.is_integer(axis) or not -array.ndim <= axis < array.ndim:
-        raise ValueError(f"axis must be one of x {array.shape}, but is {_arguments.describe(axis)}")
+    array = arguments.as_array("x", x)
+    if not arguments.is_integer(axis) or not -array.ndim <= axis < array.ndim:
+        raise ValueError(f"axis must be one of x {array.shape}, but is {arguments.describe(axis)}")
     axis, spec = axis % array.ndim, sharding.spec_of(array)
     if array.shape[axis] % len(order):
         raise ValueError(

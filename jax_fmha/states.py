@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_fmha import _arguments
-from jax_fmha._arguments import Integers
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.merge import MAX_SEPARATE_PARTS, MergeOptions, Parts, merge
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.arguments import Integers
+from jax_fmha._jax import sharding
+from jax_fmha._jax.operation import Implementation
+from jax_fmha._ops.merge import MAX_SEPARATE_PARTS, MergeOptions, Parts, merge
 from jax_fmha._problem import working_dtype
 from jax_fmha._xla.states import peak_over, weighted_mean
 
@@ -52,9 +52,9 @@ def merge_state(
     if other_out.shape != out.shape:
         raise ValueError(f"other_out must have out's shape {out.shape}, but has {other_out.shape}")
     if where is not None:
-        where = _arguments.booleans("where", where, out.shape[:-2])
+        where = arguments.booleans("where", where, out.shape[:-2])
     options = MergeOptions(lse.ndim, out.dtype, _common_dtype([out, other_out]) == out.dtype)
-    implementation = _arguments.implementation(implementation)
+    implementation = arguments.implementation(implementation)
     return _combine([out, other_out], [lse, other_lse], None, where, options, implementation)
 
 
@@ -112,7 +112,7 @@ def merge_states_across(
       axis_name: One name, or a tuple of them.
     """
     out, lse = _checked_state("out", out, "lse", lse)
-    _arguments.axis_size(axis_name)
+    arguments.axis_size(axis_name)
     dtype = working_dtype(out.dtype)
     maximum = functools.partial(jax.lax.pmax, axis_name=axis_name)
     add = functools.partial(jax.lax.psum, axis_name=axis_name)
@@ -127,8 +127,8 @@ def merge_states_across(
 
 
 def _checked_state(out_name: str, out: Any, lse_name: str, lse: Any) -> tuple[jax.Array, jax.Array]:
-    out = _arguments.floating_array(out_name, out, ("N", "Dv"))
-    lse = _arguments.floating_array(lse_name, lse, ("N",))
+    out = arguments.floating_array(out_name, out, ("N", "Dv"))
+    lse = arguments.floating_array(lse_name, lse, ("N",))
     if lse.shape != out.shape[:-1]:
         raise ValueError(
             f"{lse_name} must have the shape of {out_name} without its last axis, "
@@ -139,8 +139,8 @@ def _checked_state(out_name: str, out: Any, lse_name: str, lse: Any) -> tuple[ja
 
 def _checked_parts(name: str, parts: Any, axes: tuple[str, ...]) -> _Checked:
     if not isinstance(parts, Sequence):
-        return _arguments.floating_array(name, parts, ("parts", *axes))
-    arrays = [_arguments.floating_array(f"{name}[{i}]", part, axes) for i, part in enumerate(parts)]
+        return arguments.floating_array(name, parts, ("parts", *axes))
+    arrays = [arguments.floating_array(f"{name}[{i}]", part, axes) for i, part in enumerate(parts)]
     for index, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
             raise ValueError(
@@ -167,12 +167,12 @@ def _common_dtype(parts: _Checked) -> np.dtype[Any]:
 def _checked_combine(
     outs: _Checked, lses: _Checked | None, offsets: Any, out_dtype: Any, implementation: Any
 ) -> tuple[jax.Array, jax.Array]:
-    implementation = _arguments.implementation(implementation)
+    implementation = arguments.implementation(implementation)
     count, *shape = _stacked_shape(outs)
     dtype = _common_dtype(outs)
-    dtype = _arguments.floating_dtype("out_dtype", out_dtype, dtype)
+    dtype = arguments.floating_dtype("out_dtype", out_dtype, dtype)
     if offsets is not None:
-        offsets = jnp.asarray(_arguments.offsets("offsets", offsets, count))
+        offsets = jnp.asarray(arguments.offsets("offsets", offsets, count))
     if not shape:
         groups = () if offsets is None else (offsets.size - 1,)
         return jnp.zeros(groups, dtype), jnp.full(groups, -np.inf, jnp.float32)

@@ -19,7 +19,7 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 from jax_fmha import _extension
-from jax_fmha._primitives import operation
+from jax_fmha._jax import operation
 from tests import _on_cpu
 from tests.support import selection
 

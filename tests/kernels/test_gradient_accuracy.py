@@ -236,9 +236,7 @@ def test_against_jax_nn_itself(change):
 LAYERS = [("gpt2", 0), ("gpt2", 4), ("gpt2", 11), ("pythia", 3), ("pythia", 4), ("pythia", 5)]
 
 
-@pytest.mark.skipif(
-    not DATA.exists(), reason="run tests.support.capture_activations first"
-)
+@pytest.mark.skipif(not DATA.exists(), reason="run tests.support.capture_activations first")
 @DTYPES
 @pytest.mark.parametrize(("model", "layer"), LAYERS)
 def test_real_activations(implementation, model, layer, dtype):

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fmha
 from jax_fmha import Quantized, dot_product_attention, quantize, sage_attention
-from jax_fmha._primitives import quantize_call
+from jax_fmha._ffi import quantize_call
 from jax_fmha._xla.quantization import Unrounded
 from tests.support.batches import MIXED, Batch
 from tests.support.eight_bits import OPTIONS, relative_error
@@ -324,9 +324,7 @@ def test_quantize(dtype):
 GPT2 = Path(__file__).parents[1] / "data" / "gpt2.npz"
 
 
-@pytest.mark.skipif(
-    not GPT2.exists(), reason="run tests.support.capture_activations first"
-)
+@pytest.mark.skipif(not GPT2.exists(), reason="run tests.support.capture_activations first")
 def test_real_activations(implementation):
     inputs = np.load(GPT2)["layer11"][:, :, :3]
     check(implementation, quantized(inputs), is_causal=True)

@@ -12,8 +12,10 @@ PYTHON_LAYERS = [
     ["__init__"],
     ["cascade"],
     ["attention", "packed", "ragged", "paged", "ring", "quantized", "cache", "states", "positions"],
-    ["_dense", "_attend", "_paging", "_options", "_quantized", "_arguments"],
-    ["_primitives"],
+    ["_frontend", "_quantized"],
+    ["_ops"],
+    ["_ffi"],
+    ["_jax"],
     ["_xla"],
     ["_problem", "_varying", "_extension"],
 ]

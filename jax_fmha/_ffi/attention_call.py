@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha._primitives.arrangement import Arrangement
-from jax_fmha._primitives.custom_call import Operand
-from jax_fmha._primitives.mask_operands import in_whole_groups, packed_mask, row_table
+from jax_fmha._ffi.arrangement import Arrangement
+from jax_fmha._ffi.custom_call import Operand
+from jax_fmha._ffi.mask_operands import in_whole_groups, packed_mask, row_table
 from jax_fmha._problem import Inputs, Options, Packing, Scales
 
 MAX_HEAD_SIZE = 256

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import MERGE_TARGET
-from jax_fmha._primitives import derivatives
-from jax_fmha._primitives.custom_call import Operand, Order, Result, custom_call
-from jax_fmha._primitives.operation import Operation
-from jax_fmha._primitives.sharding import ResultType
+from jax_fmha._ffi.custom_call import Operand, Order, Result, custom_call
+from jax_fmha._jax import derivatives
+from jax_fmha._jax.operation import Operation
+from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import working_dtype
 from jax_fmha._xla import states
 

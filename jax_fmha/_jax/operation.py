@@ -18,8 +18,8 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jax_fmha import _extension
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.sharding import ResultType
+from jax_fmha._jax import sharding
+from jax_fmha._jax.sharding import ResultType
 from jax_fmha._varying import vary_together
 
 Implementation = Literal["cuda", "xla"] | None

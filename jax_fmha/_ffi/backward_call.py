@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import BACKWARD_TARGET
-from jax_fmha._primitives import attention_call
-from jax_fmha._primitives.arrangement import Arrangement
-from jax_fmha._primitives.attention_call import padded, padded_size
-from jax_fmha._primitives.custom_call import Result, custom_call
+from jax_fmha._ffi import attention_call
+from jax_fmha._ffi.arrangement import Arrangement
+from jax_fmha._ffi.attention_call import padded, padded_size
+from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._problem import Inputs, Options, Residuals
 
 _TILE_KEYS, _BLOCK_QUERIES = 128, 64

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha._jax import sharding
+from jax_fmha._jax.operation import Implementation
 from jax_fmha._xla.offsets import rising
 
 Integers = ArrayLike | Sequence[Any]

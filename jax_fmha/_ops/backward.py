@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_fmha._primitives import attention_call
-from jax_fmha._primitives.backward_call import Cotangents, Request, call_backward
-from jax_fmha._primitives.operation import Operation
-from jax_fmha._primitives.row_gradients import (
+from jax_fmha._ffi import attention_call
+from jax_fmha._ffi.backward_call import Cotangents, Request, call_backward
+from jax_fmha._jax.operation import Operation
+from jax_fmha._jax.sharding import ResultType
+from jax_fmha._ops.row_gradients import (
     gradient_of_row_bias,
     matters,
     sink_terms,
     slope_correction,
 )
-from jax_fmha._primitives.sharding import ResultType
 from jax_fmha._problem import Options, Residuals, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.attention import attention

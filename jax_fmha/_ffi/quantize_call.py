@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._extension import QUANTIZE_TARGET
-from jax_fmha._primitives.custom_call import Operand, Order, Result, custom_call
+from jax_fmha._ffi.custom_call import Operand, Order, Result, custom_call
 from jax_fmha._xla import quantization
 from jax_fmha._xla.quantization import Rounded, Unrounded
 

@@ -9,11 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fmha import _arguments, _options, _quantized
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.derivatives import without_derivative
-from jax_fmha._primitives.forward import forward
-from jax_fmha._primitives.operation import Implementation
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._jax import sharding
+from jax_fmha._jax.derivatives import without_derivative
+from jax_fmha._jax.operation import Implementation
+from jax_fmha._ops.forward import forward
 from jax_fmha._problem import Inputs, Options, Packing, Scales, working_dtype
 from jax_fmha._xla.dropout import head_seeds
 from jax_fmha._xla.quantization import E4M3
@@ -81,10 +83,10 @@ def attend(
 ) -> State:
     """`inputs` are checked and laid out as the caller's, with no batch axes on pools."""
     heads, head_size = inputs.query.shape[-2:]
-    scale = max(head_size, 1) ** -0.5 if scale is None else _arguments.real_scalar("scale", scale)
+    scale = max(head_size, 1) ** -0.5 if scale is None else arguments.real_scalar("scale", scale)
     # Constants become attributes of the call, which saves the kernels that would fill arrays.
     constant_scale, scales = (scale, None) if isinstance(scale, float) else (1.0, scale)
-    dropout, rng = _options.dropout(dropout_rate, dropout_rng, broadcast_dropout)
+    dropout, rng = option_checks.dropout(dropout_rate, dropout_rng, broadcast_dropout)
     out_dtype, out_scale = (
         _quantized.out_dtype(out_dtype, inputs.query),
         _quantized.out_scale(out_scale, heads),
@@ -93,21 +95,21 @@ def attend(
     writes_bytes = out_dtype == E4M3 and inputs.has_8_bit_keys and form.operation is forward
     rounds_later = not writes_bytes and (out_dtype == E4M3 or out_scale is not None)
     options = Options(
-        *_arguments.window(local_window_size, _arguments.flag("is_causal", is_causal)),
+        *arguments.window(local_window_size, arguments.flag("is_causal", is_causal)),
         form.first_query_position,
         constant_scale,
         working_dtype(out_dtype) if rounds_later else out_dtype,
-        _arguments.flag("reproducible", reproducible),
+        arguments.flag("reproducible", reproducible),
         form.pages_have_heads_first,
-        _options.soft_cap(logits_soft_cap),
+        option_checks.soft_cap(logits_soft_cap),
         dropout,
         form.packing,
         form.latent_value_size,
     )
     inputs = inputs._replace(
         scale=scales,
-        slopes=_options.per_head("alibi_slopes", alibi_slopes, heads),
-        sinks=_options.per_head("sinks", sinks, heads),
+        slopes=option_checks.per_head("alibi_slopes", alibi_slopes, heads),
+        sinks=option_checks.per_head("sinks", sinks, heads),
     )
     if options.left is None and inputs.range_starts is None:
         inputs = inputs._replace(global_keys=None)  # Nothing hides them anyway.
@@ -116,9 +118,7 @@ def attend(
         inputs, out_scale = without_derivative(refusal, (inputs, out_scale))
     if writes_bytes and out_scale is not None:
         inputs = inputs._replace(out_scales=jnp.broadcast_to(out_scale, (heads,)))
-    out, lse = _bind(
-        inputs, rng, options, _arguments.implementation(implementation), form.operation
-    )
+    out, lse = _bind(inputs, rng, options, arguments.implementation(implementation), form.operation)
     return _quantized.scaled_down(out, out_scale, out_dtype) if rounds_later else out, lse
 
 

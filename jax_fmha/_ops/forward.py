@@ -10,11 +10,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._extension import FORWARD_TARGET
-from jax_fmha._primitives import attention_call
-from jax_fmha._primitives.arrangement import Arrangement
-from jax_fmha._primitives.custom_call import Result, custom_call
-from jax_fmha._primitives.operation import Operation
-from jax_fmha._primitives.sharding import ResultType
+from jax_fmha._ffi import attention_call
+from jax_fmha._ffi.arrangement import Arrangement
+from jax_fmha._ffi.custom_call import Result, custom_call
+from jax_fmha._jax.operation import Operation
+from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.paged import paged_attention

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fmha._primitives.custom_call import Operand, Order, Result
+from jax_fmha._ffi.custom_call import Operand, Order, Result
 from jax_fmha._problem import Inputs
 
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha import _arguments
-from jax_fmha._arguments import Array, Integers, describe
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend.arguments import Array, Integers, describe
 from jax_fmha._problem import Dropout
 
 Shape = tuple[int, ...]
@@ -27,7 +27,7 @@ def _with_shape(name: str, array: Array, shape: Shape, axes: str) -> Array:
 
 
 def _booleans(name: str, value: Any) -> jax.Array:
-    array = _arguments.as_array(name, value)
+    array = arguments.as_array(name, value)
     if array.dtype != bool:
         raise TypeError(f"{name} must be boolean, with True for visible, but is {array.dtype}")
     return array
@@ -38,10 +38,10 @@ def dense_bias(bias: Any, shape: Shape) -> jax.Array | None:
         return None
     if isinstance(bias, np.ndarray) and bias.dtype.kind in "iu":
         bias = bias.astype(float)  # JAX would wrap 64-bit integers.
-    array = _arguments.as_array("bias", bias)
+    array = arguments.as_array("bias", bias)
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.integer):
         array = array.astype(float)  # As in jax.nn, True adds 1 and hides nothing.
-    array = _arguments.floating_array("bias", array, ())
+    array = arguments.floating_array("bias", array, ())
     return _with_shape("bias", array, shape, "[*B, N, T, S]")
 
 
@@ -76,7 +76,7 @@ def key_range_bounds(ranges: Any) -> list[Any]:
     """The start and the end, each of which stays on the host if it is there."""
     if not isinstance(ranges, tuple | list) or len(ranges) != 2:
         raise TypeError(f"key_ranges must be a pair (start, end), but is {describe(ranges)}")
-    return [_arguments.saturated(f"key_ranges[{i}]", each) for i, each in enumerate(ranges)]
+    return [arguments.saturated(f"key_ranges[{i}]", each) for i, each in enumerate(ranges)]
 
 
 def per_row(name: str, array: Array, rows: Shape) -> Array:
@@ -115,8 +115,8 @@ def segment_ids(
         )
     names = ("segment_ids[0]", "segment_ids[1]") if is_pair else ("segment_ids",) * 2
     ids = ids if is_pair else (ids, ids)
-    if not _arguments.is_on_device(ids):
-        ids = _relabelled(*map(_arguments.any_host_integers, names, ids))
+    if not arguments.is_on_device(ids):
+        ids = _relabelled(*map(arguments.any_host_integers, names, ids))
     sides = zip(names, ids, (rows, columns), strict=True)
     query_ids, key_ids = (
         _per_token(name, _labels(name, each), shape) for name, each, shape in sides
@@ -167,12 +167,12 @@ def _relabelled(query_ids: Any, key_ids: Any) -> tuple[Any, Any]:
 
 def _labels(name: str, value: Any) -> jax.Array:
     """Integers that are only compared, and so must not be clamped."""
-    if not _arguments.is_on_device(value):
-        array = _arguments.any_host_integers(name, value)
+    if not arguments.is_on_device(value):
+        array = arguments.any_host_integers(name, value)
         if array.dtype != np.uint32 and not jax.config.jax_enable_x64:
-            array = _arguments.host_integers(name, value)
+            array = arguments.host_integers(name, value)
         return jnp.asarray(array if array.size else array.astype(np.int32))
-    labels = _arguments.as_array(name, value)
+    labels = arguments.as_array(name, value)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, but holds {labels.dtype}")
     return labels
@@ -204,8 +204,8 @@ def global_keys(counts: Any, sequences: Shape) -> jax.Array | None:
     """One count for all sequences, or one for each. The result has the rank of `sequences`."""
     if counts is None:
         return None
-    array = _arguments.integers("global_keys", counts, 0)
-    return _arguments.per_batch("global_keys", array, sequences)
+    array = arguments.integers("global_keys", counts, 0)
+    return arguments.per_batch("global_keys", array, sequences)
 
 
 def of_sequences(
@@ -228,7 +228,7 @@ def of_sequences(
 def per_head(name: str, value: Any, heads: int) -> jax.Array | None:
     if value is None:
         return None
-    array = _arguments.real_array(name, value)
+    array = arguments.real_array(name, value)
     if array.shape != (heads,):
         raise ValueError(
             f"{name} must have shape ({heads},), one for each query head, but has {array.shape}"
@@ -239,7 +239,7 @@ def per_head(name: str, value: Any, heads: int) -> jax.Array | None:
 def _static_number(name: str, value: Any) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be a number, and static under jit, but is {describe(value)}")
-    return float(_arguments.real_scalar(name, value))
+    return float(arguments.real_scalar(name, value))
 
 
 def soft_cap(value: Any) -> float | None:
@@ -257,7 +257,7 @@ def soft_cap(value: Any) -> float | None:
 def dropout(rate: Any, rng: Any, is_broadcast: Any) -> tuple[Dropout | None, jax.Array | None]:
     """The settings and a typed key, or None for both if nothing is dropped."""
     rate = _static_number("dropout_rate", rate)
-    is_broadcast = _arguments.flag("broadcast_dropout", is_broadcast)
+    is_broadcast = arguments.flag("broadcast_dropout", is_broadcast)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must lie from 0 to 1, but is {rate}")
     if rate == 0:

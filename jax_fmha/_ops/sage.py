@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_fmha._primitives import quantize_call
-from jax_fmha._primitives.derivatives import refuse_derivatives
-from jax_fmha._primitives.forward import Forward
+from jax_fmha._ffi import quantize_call
+from jax_fmha._jax.derivatives import refuse_derivatives
+from jax_fmha._ops.forward import Forward
 from jax_fmha._problem import Inputs, Options, Scales
 from jax_fmha._xla import quantization, scores, visibility
 from jax_fmha._xla.quantization import E4M3, Rounded, Unrounded

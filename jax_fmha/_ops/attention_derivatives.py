@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_fmha._primitives import sharding
-from jax_fmha._primitives.backward import backward
-from jax_fmha._primitives.backward_call import Cotangents, Request
-from jax_fmha._primitives.derivatives import refuse_derivatives, tangents_of, unless_zero
-from jax_fmha._primitives.forward import forward
-from jax_fmha._primitives.operation import Call, Operation
-from jax_fmha._primitives.sharding import ResultType
+from jax_fmha._ffi.backward_call import Cotangents, Request
+from jax_fmha._jax import sharding
+from jax_fmha._jax.derivatives import refuse_derivatives, tangents_of, unless_zero
+from jax_fmha._jax.operation import Call, Operation
+from jax_fmha._jax.sharding import ResultType
+from jax_fmha._ops.backward import backward
+from jax_fmha._ops.forward import forward
 from jax_fmha._problem import Inputs, Options, Residuals, working_dtype
 from jax_fmha._xla.attention import attention
 

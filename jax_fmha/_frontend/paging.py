@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha import _arguments, _options, _quantized
-from jax_fmha._arguments import Integers
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.arguments import Integers
 from jax_fmha._problem import Scales
 from jax_fmha._xla.offsets import sequence_of
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
@@ -76,7 +78,7 @@ def checked_metadata(
 
     `rows` are the axes of the queries before their heads, if those are known.
     """
-    table = _arguments.saturated("page_table", page_table)
+    table = arguments.saturated("page_table", page_table)
     if table.ndim != 2:
         raise ValueError(f"page_table must have shape [B, M], but has {table.shape}")
     sequences, capacity = len(table), table.shape[1] * pool.page_size
@@ -84,7 +86,7 @@ def checked_metadata(
         raise ValueError(
             f"page_table may hold {MAX_TABLE_TOKENS} tokens for each sequence, but holds {capacity}"
         )
-    lengths = _arguments.integers_in_place(
+    lengths = arguments.integers_in_place(
         "key_value_seq_lengths", key_value_seq_lengths, 0, capacity
     )
     if lengths.shape != (sequences,):
@@ -98,7 +100,7 @@ def checked_metadata(
             raise ValueError(
                 f"with query_offsets, {rows_name} must have 3 axes, but has {len(rows) + 2}"
             )
-        offsets = _arguments.offsets("query_offsets", query_offsets, rows[0] if rows else 2**31 - 1)
+        offsets = arguments.offsets("query_offsets", query_offsets, rows[0] if rows else 2**31 - 1)
         if offsets.shape != (sequences + 1,):
             raise ValueError(
                 f"query_offsets must have shape ({sequences + 1},), as page_table has shape "
@@ -111,7 +113,7 @@ def checked_metadata(
         )
 
     metadata = Metadata(*cast(Any, (table, lengths, offsets)))
-    if not _arguments.is_on_device((metadata, masks.key_ranges, masks.global_keys)):
+    if not arguments.is_on_device((metadata, masks.key_ranges, masks.global_keys)):
         for is_broken, message in broken_rules(metadata, pool, rows, masks):
             if is_broken.any():
                 raise ValueError(message.format(int(is_broken.argmax())))
@@ -150,8 +152,8 @@ def _has_bad_pages(
     sequence, lengths = xp.arange(sequences, dtype=np.int32), xp.clip(lengths, 0, capacity)
     global_keys: Any = 0
     if masks.global_keys is not None:
-        global_keys = _arguments.integers_in_place("global_keys", masks.global_keys, 0)
-        global_keys = _arguments.per_batch("global_keys", global_keys, (sequences,))
+        global_keys = arguments.integers_in_place("global_keys", masks.global_keys, 0)
+        global_keys = arguments.per_batch("global_keys", global_keys, (sequences,))
     global_keys = xp.broadcast_to(global_keys, (sequences,))
     if offsets is None:
         assert rows is not None
@@ -172,8 +174,8 @@ def _has_bad_pages(
     assert rows is not None
     shape = rows if metadata.offsets is not None else (sequences, math.prod(rows[1:]))
     start, end = (
-        xp.broadcast_to(_options.per_row(f"key_ranges[{index}]", bound, shape), shape).ravel()
-        for index, bound in enumerate(_options.key_range_bounds(masks.key_ranges))
+        xp.broadcast_to(option_checks.per_row(f"key_ranges[{index}]", bound, shape), shape).ravel()
+        for index, bound in enumerate(option_checks.key_range_bounds(masks.key_ranges))
     )
     row = xp.arange(len(start), dtype=np.int32)
     sequence = sequence_of(offsets, row) if xp is jnp else offsets[1:-1].searchsorted(row, "right")

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 from jax.interpreters import ad
 
-from jax_fmha._primitives.operation import Call, Operation
+from jax_fmha._jax.operation import Call, Operation
 
 
 def tangents_of(

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_fmha._primitives.backward_call import Cotangents, Request
+from jax_fmha._ffi.backward_call import Cotangents, Request
 from jax_fmha._xla.visibility import indices
 
 

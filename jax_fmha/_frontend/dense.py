@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 
-from jax_fmha import _arguments, _options, _quantized
-from jax_fmha._attend import Form, attend, check_agreement
+from jax_fmha import _quantized
+from jax_fmha._frontend import arguments
+from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.attend import Form, attend, check_agreement
 from jax_fmha._problem import Inputs
 
 
@@ -52,25 +54,25 @@ def dense_attention(
         raise TypeError(f"{min(unknown)} is not an option of dot_product_attention")
     batch, (queries, heads, _) = inputs.query.shape[:-3], inputs.query.shape[-3:]
     keys = inputs.key.shape[-3]
-    return_lse = _arguments.flag("return_lse", return_lse)
-    return_residual = _arguments.flag("return_residual", return_residual)
+    return_lse = arguments.flag("return_lse", return_lse)
+    return_residual = arguments.flag("return_residual", return_residual)
     if return_lse and return_residual:
         raise ValueError("return_lse and return_residual are both True, but at most one may be")
 
     def per_batch(name: str, values: Any, *bounds: int) -> jax.Array | None:
         if values is None:
             return None
-        return _arguments.per_batch(name, _arguments.integers(name, values, *bounds), batch)
+        return arguments.per_batch(name, arguments.integers(name, values, *bounds), batch)
 
     position, positions = 0, None
-    if first_query_position is None or _arguments.is_integer(first_query_position):
-        position = int(_arguments.host_integers("first_query_position", first_query_position))
+    if first_query_position is None or arguments.is_integer(first_query_position):
+        position = int(arguments.host_integers("first_query_position", first_query_position))
     else:
         positions = per_batch("first_query_position", first_query_position)
     rows, pairs = (*batch, queries), (*batch, heads, queries, keys)
-    query_segments, key_segments = _options.segment_ids(segment_ids, rows, (*batch, keys))
-    range_starts, range_ends = _options.key_ranges(key_ranges, rows)
-    global_keys = _options.global_keys(global_keys, batch)
+    query_segments, key_segments = option_checks.segment_ids(segment_ids, rows, (*batch, keys))
+    range_starts, range_ends = option_checks.key_ranges(key_ranges, rows)
+    global_keys = option_checks.global_keys(global_keys, batch)
 
     inputs = inputs._replace(
         query_lengths=per_batch("query_seq_lengths", query_seq_lengths, 0, queries),
@@ -81,8 +83,8 @@ def dense_attention(
         range_starts=range_starts,
         range_ends=range_ends,
         global_keys=None if global_keys is None else global_keys[..., None],
-        mask=_options.dense_mask(mask, pairs),
-        bias=_options.dense_bias(bias, pairs),
+        mask=option_checks.dense_mask(mask, pairs),
+        bias=option_checks.dense_bias(bias, pairs),
     )
     out, lse = attend(inputs, dataclasses.replace(form, first_query_position=position), **options)
     if return_residual:

@@ -1,0 +1,1 @@
+"""The CUDA back end: each FFI target's operands, attributes, results and scratch."""

@@ -1,0 +1,1 @@
+"""Checks the public functions' arguments, and brings them into the operations' form."""

@@ -1,0 +1,1 @@
+"""What makes an operation a JAX primitive: lowering, vmap, meshes and derivative rules."""

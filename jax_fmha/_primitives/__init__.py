@@ -1,1 +1,0 @@
-"""JAX primitives, and the transformation rules that they share."""
