@@ -20,7 +20,7 @@ BUILD := $(VENV)/build
 CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 # Slow tests stand side by side, so idle workers must be able to take them over.
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
-CC_FILES = $(shell find cc tests/cc -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+CC_FILES = $(shell find cc tests/cc tools -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test campaign sanitize memcheck racecheck initcheck build benchmark lint format clean
 

@@ -11,21 +11,21 @@ function(read_variants result table)
   set(${result} ${names} PARENT_SCOPE)
 endfunction()
 
-function(add_family library family table)
-  read_variants(variants ${table})
+function(add_family library arch pass)
+  read_variants(variants cc/core/dispatch/${arch}_${pass}_variants.inc)
   foreach(ELEMENT Float16 Bfloat16)
     string(TOLOWER ${ELEMENT} DTYPE)
     list(TRANSFORM variants REPLACE "(.+)" "instance<${ELEMENT}, \\1>()" OUTPUT_VARIABLE INSTANCES)
     list(JOIN INSTANCES ", " INSTANCES)
-    set(source ${CMAKE_BINARY_DIR}/generated/${family}_${DTYPE}.cu)
-    configure_file(cc/kernels/${family}/instances.cu.in ${source} @ONLY)
+    set(source ${CMAKE_BINARY_DIR}/generated/${arch}_${pass}_${DTYPE}.cu)
+    configure_file(cc/kernels/${arch}/${pass}/instances.cu.in ${source} @ONLY)
     target_sources(${library} PRIVATE ${source})
   endforeach()
 endfunction()
 
 add_library(hopper_kernels STATIC)
-add_family(hopper_kernels sm90_forward cc/core/dispatch/sm90_forward_variants.inc)
-add_family(hopper_kernels sm90_backward cc/core/dispatch/sm90_backward_variants.inc)
+add_family(hopper_kernels sm90 forward)
+add_family(hopper_kernels sm90 backward)
 
 add_library(
   kernels STATIC
@@ -37,8 +37,8 @@ add_library(
   cc/kernels/prepare/backward_row_ranges.cu
   cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/quantize/kernel.cu)
-add_family(kernels portable_forward cc/core/dispatch/sm80_forward_variants.inc)
-add_family(kernels portable_backward cc/core/dispatch/sm80_backward_variants.inc)
+add_family(kernels sm80 forward)
+add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)
 
 # Machine code for 8.0 also runs on 8.6 and 8.9. The driver compiles the PTX for later chips.

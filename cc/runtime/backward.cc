@@ -1,6 +1,7 @@
 #include "core/dispatch/backward_choice.h"
 #include "kernels/prepare/instances.h"
 #include "kernels/sm80/backward/instances.h"
+#include "kernels/sm80/backward/params.h"
 #include "kernels/sm90/backward/instances.h"
 #include "kernels/sm90/backward/params.h"
 #include "runtime/device.h"

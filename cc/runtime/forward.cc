@@ -2,6 +2,7 @@
 #include "kernels/merge/instances.h"
 #include "kernels/prepare/instances.h"
 #include "kernels/sm80/forward/instances.h"
+#include "kernels/sm80/forward/params.h"
 #include "kernels/sm90/forward/instances.h"
 #include "kernels/sm90/forward/params.h"
 #include "runtime/device.h"

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "arch/cp_async.cuh"
+#include "core/dispatch/sm80_variants.h"
 #include "core/scheduler/masked_backward_tile.h"
-#include "kernels/sm80/backward/instances.h"
+#include "kernels/sm80/backward/params.h"
 
 namespace fmha::portable_backward {
 

@@ -5,15 +5,9 @@
 #include <vector>
 
 #include "core/dispatch/sm80_variants.h"
-#include "core/scheduler/backward_tile_scheduler.h"
 #include "kernels/kernel_image.h"
 
 namespace fmha::portable_backward {
-
-struct Parameters {
-  BackwardProblem problem;
-  BackwardSchedule schedule;
-};
 
 struct Instance {
   const PortableBackwardVariant* variant;

@@ -1,7 +1,4 @@
-// The portable backward kernel: persistent, with four warps of 16 keys that all load and compute.
-//
-// As on Hopper, scores have keys as rows. The query gradient is added from registers to cleared
-// sums.
+// The mainloop of the portable backward kernel: one CTA's way through its tiles.
 #pragma once
 
 #include "kernels/common/tile/backward/block_runs.cuh"
@@ -225,20 +222,5 @@ class Worker {
   SharedMemory<Config>& shared_;
   Fragment<kStripColumns> key_gradient_[kStrips][1] = {}, value_gradient_[kStrips][1] = {};
 };
-
-template <class Config>
-__global__ void __launch_bounds__(kWarpgroupThreads, Config::kResidents)
-    attention_backward(const __grid_constant__ Parameters parameters) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  Worker<Config>(parameters, *reinterpret_cast<SharedMemory<Config>*>(shared_bytes)).run();
-}
-
-template <class Element, const PortableBackwardVariant& kVariant>
-Instance instance() {
-  using Shape = Config<Element, kVariant>;
-  static_assert(sizeof(SharedMemory<Shape>) <= kPortableSharedBytes);
-  return {&kVariant,
-          image_of(&attention_backward<Shape>, kWarpgroupThreads, sizeof(SharedMemory<Shape>))};
-}
 
 }  // namespace fmha::portable_backward
