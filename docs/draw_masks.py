@@ -14,8 +14,8 @@ FOLDER = Path(__file__).parent
 TOKENS, CELL = 12, 9
 
 
-def weights_of(options: str) -> np.ndarray:
-    """With zero queries and one-hot values, a row of the output is that query's weights."""
+def probs_of(options: str) -> np.ndarray:
+    """With zero queries and one-hot values, an output row is that query's probabilities."""
     names = {"jax": jax, "jnp": jnp, "i": jnp.arange(TOKENS), **vars(jax_fmha)}
     zeros, values = jnp.zeros((TOKENS, 1, 8)), jnp.eye(TOKENS)[:, None]
     out = jax_fmha.dot_product_attention(
@@ -24,9 +24,9 @@ def weights_of(options: str) -> np.ndarray:
     return np.asarray(out[:, 0])
 
 
-def picture_of(weights: np.ndarray) -> str:
+def picture_of(probs: np.ndarray) -> str:
     side = TOKENS * CELL + 1
-    shades = weights / np.maximum(weights.max(1, keepdims=True), 1e-9)
+    shades = probs / np.maximum(probs.max(1, keepdims=True), 1e-9)
     cells = "".join(
         f'<rect x="{column * CELL + 1}" y="{row * CELL + 1}" width="{CELL - 1}" '
         f'height="{CELL - 1}" opacity="{shade:.1f}"/>'
@@ -42,7 +42,7 @@ def picture_of(weights: np.ndarray) -> str:
 def pictures() -> Iterator[tuple[Path, str]]:
     page = (FOLDER / "masks.md").read_text()
     for options, name in re.findall(r"\|`([^`]+)`\|!\[\]\((.+)\)", page):
-        yield FOLDER / name, picture_of(weights_of(options))
+        yield FOLDER / name, picture_of(probs_of(options))
 
 
 if __name__ == "__main__":

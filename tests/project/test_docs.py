@@ -10,13 +10,18 @@ import jax_fmha
 from docs import draw_masks
 from tests.support.programs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+USER_PAGES = [page for page in PAGES if page.parent.name != "internals"]
 
 
-def blocks(language):
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def blocks(language, pages=PAGES):
     return {
-        f"{page.name}:{index}": block
-        for page in PAGES
+        f"{name_of(page)}:{index}": block
+        for page in pages
         for index, block in enumerate(
             re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
         )
@@ -35,12 +40,21 @@ def test_no_other_language_escapes_the_checks():
 
 
 def test_quoted_cpp_is_in_the_source():
-    source = "".join(path.read_text() for path in (ROOT / "tests" / "cc").rglob("*.cc"))
-    assert all(block.strip() in source for block in blocks("cpp").values())
+    """Indentation and line breaks may differ."""
+    source = " ".join(
+        word
+        for folder in ("cc", "tests/cc", "tools")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".cc", ".cu", ".cuh", ".h", ".inc")
+        for word in path.read_text().split()
+    )
+    stale = [name for name, block in blocks("cpp").items() if " ".join(block.split()) not in source]
+    assert not stale
 
 
 def test_signatures_are_the_functions_own():
-    text = re.sub(r"#.*", "", "".join(blocks("text").values()))
+    """The internals' text blocks are diagrams and pseudocode."""
+    text = re.sub(r"#.*", "", "".join(blocks("text", USER_PAGES).values()))
     names = set(jax_fmha.__all__)
     found = [each for each in re.findall(r"(\w+)\(([^()]*)\)", text) if each[0] in names]
     assert len(found) > 15
@@ -61,7 +75,7 @@ def test_signatures_are_the_functions_own():
         ), name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
