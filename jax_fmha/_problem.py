@@ -1,9 +1,10 @@
-"""An attention call after its arguments are checked, as both implementations take it."""
+"""The operations' operands and options after they are checked, as every back end takes them."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -142,8 +143,78 @@ class Options:
     latent_value_size: int | None = None  # Then the values are so many first columns of the keys.
     has_low_parts: bool = False  # Then the results are all of `Residuals`.
 
+    @property
+    def has_out_low(self) -> bool:
+        return self.has_low_parts and self.out_dtype.itemsize == 2
+
     def value_size(self, inputs: Inputs) -> int:
         return inputs.value.shape[-1] if self.latent_value_size is None else self.latent_value_size
+
+
+ROW_SUMS = ("logit_sums", "distances")
+"""What corrects the slopes' gradient: `SlopeTerms` in cc/core/backward_problem.h."""
+
+
+class Cotangents(NamedTuple):
+    inputs: Inputs
+    saved: Residuals
+    out_gradient: jax.Array
+    lse_gradient: jax.Array | None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        rank = self.inputs.batch_rank
+        return np.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Which gradients are needed."""
+
+    options: Options
+    names: tuple[str, ...]  # Fields of `Inputs`.
+    bias_summed_axes: tuple[int, ...]  # Batch axes, counted from the last.
+    is_part: bool = False  # Then the residuals are of more keys than the inputs hold.
+
+    @property
+    def row_sums(self) -> tuple[str, ...]:
+        """Further results. The slopes' correction needs those of all parts."""
+        return ROW_SUMS if self.is_part and "slopes" in self.names else ()
+
+    def bias_gradient_shape(self, operands: Cotangents) -> tuple[int, ...]:
+        assert operands.inputs.bias is not None
+        batch = list(operands.batch_shape)
+        for axis in self.bias_summed_axes:
+            batch[axis] = 1
+        return (*batch, *operands.inputs.bias.shape[-3:])
+
+
+class Parts(NamedTuple):
+    """One array of `P` parts, or several arrays of one part each."""
+
+    outs: tuple[jax.Array, ...]  # [*b, P, D]
+    lses: tuple[jax.Array, ...]  # [*b, P]; none for a plain sum.
+    offsets: jax.Array | None = None  # int32[*b, R + 1]; without them R is 1.
+    where: jax.Array | None = None  # bool[*b, 1]; false keeps the first part.
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        rank = self.outs[0].ndim - 2
+        return np.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
+
+    @property
+    def groups(self) -> int:
+        return 1 if self.offsets is None else self.offsets.shape[-1] - 1
+
+    def spanning(self, array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array, self.batch_shape + array.shape[len(self.batch_shape) :])
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeOptions:
+    inner_rank: int  # The last batch axes, which lie inside the parts in memory.
+    out_dtype: np.dtype[Any]
+    in_place: bool = False
 
 
 def working_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:

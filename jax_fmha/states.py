@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_fmha._ffi.merge_call import MAX_SEPARATE_PARTS
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
-from jax_fmha._ops.merge import MAX_SEPARATE_PARTS, MergeOptions, Parts, merge
-from jax_fmha._problem import working_dtype
+from jax_fmha._ops.merge import merge
+from jax_fmha._problem import MergeOptions, Parts, working_dtype
 from jax_fmha._xla.states import peak_over, weighted_mean
 
 Arrays = ArrayLike | Sequence[ArrayLike]

@@ -1,8 +1,6 @@
 """The custom call of attention's backward pass."""
 
-import dataclasses
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,53 +11,57 @@ from jax_fmha._ffi import attention_call
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
-from jax_fmha._problem import Inputs, Options, Residuals
+from jax_fmha._problem import ROW_SUMS, Cotangents, Inputs, Options, Request
+from jax_fmha._xla.visibility import matters
 
 _TILE_KEYS, _BLOCK_QUERIES = 128, 64
 _BIAS_GROUP = 16
 # A few waves, and two, on any GPU. The real one may be unknown until the program runs.
 _ENOUGH_TILES, _FEW_TILES = 512, 288
 
-ROW_SUMS = ("logit_sums", "distances")
-"""What corrects the slopes' gradient: `SlopeTerms` in cc/core/backward_problem.h."""
+
+def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
+    """The gradients that need the scores, by the inputs' names, and `ROW_SUMS` for the slopes'."""
+    inputs = operands.inputs
+    if inputs.query.dtype == jnp.float16 and operands.out_gradient.dtype != jnp.float16:
+        gradients = _call_in_range(operands, request)
+    else:
+        gradients = _call(operands, request, wide=False)
+    if inputs.scale is not None:
+        # The kernel left the scale out of this gradient, as zero could not be divided out.
+        query = gradients["query"]
+        terms = jnp.where(query == 0, 0, query * inputs.query.astype(query.dtype))
+        gradients["scale"] = terms.sum((-3, -2, -1))
+        gradients["query"] = query * inputs.scale[..., None, None, None]
+    return gradients
 
 
-class Cotangents(NamedTuple):
-    inputs: Inputs
-    saved: Residuals
-    out_gradient: jax.Array
-    lse_gradient: jax.Array | None
+def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
+    """For wider cotangents, which float16 could not hold: divides them by a power of two."""
+    out_gradient = operands.out_gradient.astype(jnp.float32)
+    sizes = jnp.abs(out_gradient).max(-1, initial=0)
+    if operands.lse_gradient is not None:
+        sizes = jnp.maximum(sizes, jnp.abs(operands.lse_gradient))
+    largest = jnp.where(matters(operands) & jnp.isfinite(sizes), sizes, 0).max((-2, -1))
+    largest = largest.max(request.bias_summed_axes, keepdims=True)
+    factor = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(largest)[1], -120, 120))
 
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        rank = self.inputs.batch_rank
-        return np.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
+    def spread(like: jax.Array) -> jax.Array:
+        return jnp.expand_dims(factor, range(factor.ndim, like.ndim))
 
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """Which gradients are needed."""
-
-    options: Options
-    names: tuple[str, ...]  # Fields of `Inputs`.
-    bias_summed_axes: tuple[int, ...]  # Batch axes, counted from the last.
-    is_part: bool = False  # Then the residuals are of more keys than the inputs hold.
-
-    @property
-    def row_sums(self) -> tuple[str, ...]:
-        """Further results. The slopes' correction needs those of all parts."""
-        return ROW_SUMS if self.is_part and "slopes" in self.names else ()
-
-    def bias_gradient_shape(self, operands: Cotangents) -> tuple[int, ...]:
-        assert operands.inputs.bias is not None
-        batch = list(operands.batch_shape)
-        for axis in self.bias_summed_axes:
-            batch[axis] = 1
-        return (*batch, *operands.inputs.bias.shape[-3:])
+    out_gradient, lse_gradient = jax.tree.map(
+        lambda gradient: gradient / spread(gradient), (out_gradient, operands.lse_gradient)
+    )
+    operands = operands._replace(out_gradient=out_gradient, lse_gradient=lse_gradient)
+    gradients = _call(operands, request, wide=True)
+    return {
+        name: each if name == "distances" else each * spread(each)
+        for name, each in gradients.items()
+    }
 
 
-def call_backward(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, jax.Array]:
-    """The gradients that need the scores: in float32 if `wide`, or if they need more work."""
+def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, jax.Array]:
+    """Results are in float32 if `wide`, or if they need more work."""
     inputs, batch_shape = operands.inputs, operands.batch_shape
     queries, group_heads, head_size = inputs.query.shape[-3:]
     keys, value_size = inputs.value.shape[-2:]

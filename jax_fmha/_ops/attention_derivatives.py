@@ -13,14 +13,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_fmha._ffi.backward_call import Cotangents, Request
 from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import refuse_derivatives, tangents_of, unless_zero
 from jax_fmha._jax.operation import Call, Operation
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
-from jax_fmha._problem import Inputs, Options, Residuals, working_dtype
+from jax_fmha._problem import Cotangents, Inputs, Options, Request, Residuals, working_dtype
 from jax_fmha._xla.attention import attention
 
 RESIDUAL_NAME = "jax_fmha_residuals"

@@ -7,16 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_fmha._ffi import attention_call
-from jax_fmha._ffi.backward_call import Cotangents, Request, call_backward
+from jax_fmha._ffi.backward_call import call_backward
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
-from jax_fmha._ops.row_gradients import (
-    gradient_of_row_bias,
-    matters,
-    sink_terms,
-    slope_correction,
-)
-from jax_fmha._problem import Options, Residuals, working_dtype
+from jax_fmha._ops.row_gradients import gradient_of_row_bias, sink_terms, slope_correction
+from jax_fmha._problem import Cotangents, Options, Request, Residuals, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.states import share_of
@@ -73,19 +68,9 @@ class Backward(Operation[Cotangents, Request]):
         return [*gradients, *(spanning(each.astype(jnp.float32)) for each in row_sums)]
 
     def with_kernels(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
-        inputs = operands.inputs
-        if attention_call.is_empty(inputs, operands.batch_shape):
+        if attention_call.is_empty(operands.inputs, operands.batch_shape):
             return self.with_xla(operands, options)
-        if inputs.query.dtype == jnp.float16 and operands.out_gradient.dtype != jnp.float16:
-            gradients = _call_in_range(operands, options)
-        else:
-            gradients = call_backward(operands, options, wide=False)
-        if inputs.scale is not None:
-            # The kernel left the scale out of this gradient, as zero could not be divided out.
-            query = gradients["query"]
-            terms = jnp.where(query == 0, 0, query * inputs.query.astype(query.dtype))
-            gradients["scale"] = terms.sum((-3, -2, -1))
-            gradients["query"] = query * inputs.scale[..., None, None, None]
+        gradients = call_backward(operands, options)
         if "slopes" in options.names and not options.is_part:
             gradients["slopes"] += slope_correction(operands, gradients)
         if "sinks" in options.names:
@@ -96,30 +81,6 @@ class Backward(Operation[Cotangents, Request]):
             options.names + options.row_sums, self.result_types(operands, options), strict=True
         )
         return [gradients[name].astype(result.dtype) for name, result in types]
-
-
-def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
-    """For wider cotangents, which float16 could not hold: divides them by a power of two."""
-    out_gradient = operands.out_gradient.astype(jnp.float32)
-    sizes = jnp.abs(out_gradient).max(-1, initial=0)
-    if operands.lse_gradient is not None:
-        sizes = jnp.maximum(sizes, jnp.abs(operands.lse_gradient))
-    largest = jnp.where(matters(operands) & jnp.isfinite(sizes), sizes, 0).max((-2, -1))
-    largest = largest.max(request.bias_summed_axes, keepdims=True)
-    factor = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(largest)[1], -120, 120))
-
-    def spread(like: jax.Array) -> jax.Array:
-        return jnp.expand_dims(factor, range(factor.ndim, like.ndim))
-
-    out_gradient, lse_gradient = jax.tree.map(
-        lambda gradient: gradient / spread(gradient), (out_gradient, operands.lse_gradient)
-    )
-    operands = operands._replace(out_gradient=out_gradient, lse_gradient=lse_gradient)
-    gradients = call_backward(operands, request, wide=True)
-    return {
-        name: each if name == "distances" else each * spread(each)
-        for name, each in gradients.items()
-    }
 
 
 def _row_sums(operands: Cotangents, options: Options) -> list[jax.Array]:

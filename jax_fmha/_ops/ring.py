@@ -18,13 +18,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
-from jax_fmha._ffi.backward_call import Cotangents, Request
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.attention_derivatives import DIFFERENTIABLE, RESIDUAL_NAME, summed_to
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
 from jax_fmha._ops.row_gradients import sink_terms, slope_correction
-from jax_fmha._problem import Inputs, Options, Residuals, working_dtype
+from jax_fmha._problem import Cotangents, Inputs, Options, Request, Residuals, working_dtype
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.softmax import split_sum
 from jax_fmha._xla.states import combine_two

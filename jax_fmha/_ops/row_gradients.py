@@ -3,17 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jax_fmha._ffi.backward_call import Cotangents, Request
-from jax_fmha._xla.visibility import indices
-
-
-def matters(operands: Cotangents) -> jax.Array:
-    """`bool[*b, T, G]`: the rows whose cotangents count."""
-    is_seeing, lengths = operands.saved.lse != -jnp.inf, operands.inputs.query_lengths
-    if lengths is None:
-        return is_seeing
-    is_live = indices(is_seeing.shape[-2], lengths.ndim + 1) < lengths[..., None]
-    return is_seeing & is_live[..., None]
+from jax_fmha._problem import Cotangents, Request
+from jax_fmha._xla.visibility import matters
 
 
 def sink_terms(operands: Cotangents) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha._problem import Inputs, Options
+from jax_fmha._problem import Cotangents, Inputs, Options
 from jax_fmha._xla.offsets import sequence_of
 
 _INT32 = np.iinfo(np.int32)
@@ -139,6 +139,15 @@ def live_keys(rows: Rows, keys: int) -> jax.Array:
     is_global = columns < global_ends.max(-1, keepdims=True, initial=0)
     is_global &= columns >= rows.first_key.min(-1, keepdims=True, initial=keys)
     return is_global | ((first <= columns) & (columns < last))
+
+
+def matters(operands: Cotangents) -> jax.Array:
+    """`bool[*b, T, G]`: the rows whose cotangents count."""
+    is_seeing, lengths = operands.saved.lse != -jnp.inf, operands.inputs.query_lengths
+    if lengths is None:
+        return is_seeing
+    is_live = indices(is_seeing.shape[-2], lengths.ndim + 1) < lengths[..., None]
+    return is_seeing & is_live[..., None]
 
 
 def may_meet(
