@@ -7,17 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import BACKWARD_TARGET
-from jax_fmha._ffi import attention_call
+from jax_fmha._ffi import attention_call, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._problem import ROW_SUMS, Cotangents, Inputs, Options, Request
 from jax_fmha._xla.visibility import matters
 
-_TILE_KEYS, _BLOCK_QUERIES = 128, 64
 _BIAS_GROUP = 16
-# A few waves, and two, on any GPU. The real one may be unknown until the program runs.
-_ENOUGH_TILES, _FEW_TILES = 512, 288
 
 
 def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
@@ -96,19 +93,20 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
         has_out_low=out_low is not None,
         transposes_bias=True,
     )
-    scratch = _scratch(inputs, request.options, arrangement)
-    if (parts := _parts_to_hold(operands, request.options)) > 1:
-        row = padded_size(head_size, inputs) + padded_size(value_size, inputs)
-        scratch.append(
-            arrangement.scratch((arrangement.shared_size, keys, parts, row), jnp.float32)
-        )
+    splits = scratch.dkv_splits(
+        batch_heads=math.prod(batch_shape),
+        queries=queries,
+        keys=keys,
+        group_heads=group_heads,
+        reproducible=request.options.reproducible,
+    )
     values = custom_call(
         BACKWARD_TARGET,
         [*arrays, *(arrangement.operand(array) for array in saved if array is not None)],
-        [*results.values(), *scratch],
+        [*results.values(), *_scratch(inputs, request.options, arrangement, splits)],
         arrangement.split_rank,
         **attributes,
-        parts=np.int32(parts),
+        parts=np.int32(splits),
         has_lse_gradient=operands.lse_gradient is not None,
         has_bias_gradient="bias" in results,
         has_slope_gradient="slopes" in results,
@@ -129,16 +127,6 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
     return gradients
 
 
-def _parts_to_hold(operands: Cotangents, options: Options) -> int:
-    """Of the key gradients. With few tiles, the kernels share out a group's heads, then tokens."""
-    queries, group_heads = operands.inputs.query.shape[-3:-1]
-    tiles = math.prod(operands.batch_shape) * -(-operands.inputs.keys // _TILE_KEYS)
-    divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
-    heads = next((each for each in divisors if tiles * each >= _ENOUGH_TILES), group_heads)
-    tokens = min(_FEW_TILES // (tiles * heads), -(-queries // _BLOCK_QUERIES))
-    return heads * (1 if options.reproducible else max(tokens, 1))
-
-
 def _in_order(sums: jax.Array) -> jax.Array:
     """Undoes the order of the columns of cc/core/backward_problem.h's `BiasGradient`."""
     *rows, columns = sums.shape
@@ -147,16 +135,29 @@ def _in_order(sums: jax.Array) -> jax.Array:
     return sums.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2).reshape(sums.shape)
 
 
-def _scratch(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
-    """As in cc/core/backward_problem.h, row_ranges.h and block_sights.h."""
-    queries, group_heads, head_size = inputs.query.shape[-3:]
-    bands = arrangement.shared_size * group_heads * 2 * -(-queries // 128)
-    band_words = -(-padded_size(head_size, inputs) // 64) * 64 * 64 + 2 * 64 + 6
-    sums = arrangement.scratch((bands, band_words), jnp.float32)
+def _scratch(
+    inputs: Inputs, options: Options, arrangement: Arrangement, dkv_splits: int
+) -> list[Result]:
+    queries, group_heads = inputs.query.shape[-3:-1]
+    head_size, value_size = (
+        padded_size(each.shape[-1], inputs) for each in (inputs.query, inputs.value)
+    )
+    shared, keys = arrangement.shared_size, inputs.keys
+    shape: tuple[int, ...] = scratch.dq_accum_shape(
+        shared=shared, queries=queries, group_heads=group_heads, head_size=head_size
+    )
+    buffers = [arrangement.scratch(shape, jnp.float32)]
     if attention_call.needs_row_table(inputs, options):
-        words = 8 * -(-queries // 64) + (2 + group_heads) * -(-inputs.keys // 64)
-        return [sums, arrangement.scratch((arrangement.shared_size, words), jnp.int32)]
-    if inputs.is_dense:
-        return [sums]
-    shape = arrangement.shared_size, 1 + queries + inputs.keys, 2
-    return [sums, arrangement.scratch(shape, jnp.int32)]
+        shape = scratch.block_bounds_shape(
+            shared=shared, queries=queries, keys=keys, group_heads=group_heads
+        )
+        buffers.append(arrangement.scratch(shape, jnp.int32))
+    elif not inputs.is_dense:
+        shape = scratch.row_ranges_shape(shared=shared, queries=queries, keys=keys)
+        buffers.append(arrangement.scratch(shape, jnp.int32))
+    if dkv_splits > 1:
+        shape = scratch.dkv_accum_shape(
+            shared=shared, keys=keys, splits=dkv_splits, head_size=head_size, value_size=value_size
+        )
+        buffers.append(arrangement.scratch(shape, jnp.float32))
+    return buffers

@@ -17,7 +17,7 @@ PYTHON_LAYERS = [
     ["_ffi"],
     ["_jax"],
     ["_xla"],
-    ["_problem", "_varying", "_extension"],
+    ["_problem", "_varying", "_extension", "_integers"],
 ]
 CC_LAYERS = [["module"], ["ffi"], ["runtime"], ["kernels"], ["tile"], ["arch"], ["core"]]
 

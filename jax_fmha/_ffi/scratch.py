@@ -1,0 +1,116 @@
+"""The size of every scratch buffer, from shapes and flags alone.
+
+The GPU may be unknown until the program runs, so these suit any. Exported programs keep the sizes
+that they were lowered with, and the handlers check that they suffice.
+
+A word has four bytes. Sizes are for one element of the axes that XLA may partition, which include
+the KV heads; the handlers pool them. `partitionable` counts those elements, and `shared` is the
+axis `R` of `Arrangement`. Head sizes are padded as the kernels get them, and `group_heads` is the
+query heads of one KV head.
+"""
+
+from jax_fmha._integers import ceil_div
+
+_WG_ROWS, _TILE_ROWS = 64, 128  # Of a warpgroup, and of a forward tile.
+_FEW_FORWARD_TILES = 64
+_MAX_SPLIT_TILES, _MAX_SPLIT_ROWS = 4096, 49152  # That split-KV holds partial results for.
+_MIN_SPLIT_KEYS = 128
+_MAX_SMS = 160
+_MAX_KEYS_WITHOUT_O_ACCUM = 256
+O_ACCUM_SLOT_WORDS = _TILE_ROWS * 256
+
+_TILE_KEYS, _Q_BLOCK_ROWS = 128, 64
+_ENOUGH_BACKWARD_TILES, _FEW_BACKWARD_TILES = 512, 288  # A few waves, and two.
+
+
+def max_tile_keys(*, queries: int, keys: int, left: int | None, right: int | None) -> int:
+    """The most keys that a forward tile can see through a window."""
+    if left is None or right is None:
+        return keys
+    return min(keys, left + right + min(queries, _TILE_ROWS))
+
+
+def dense_may_split_kv(*, batch_heads: int, queries: int, group_heads: int, tile_keys: int) -> bool:
+    """It takes few queries or few tiles, and enough keys to repay two more launches."""
+    rows = queries * group_heads
+    tiles = batch_heads * ceil_div(rows, _TILE_ROWS)
+    has_few_rows, has_few_tiles = rows <= _WG_ROWS, tiles <= _FEW_FORWARD_TILES
+    return (has_few_rows and tile_keys >= 1024) or (has_few_tiles and tile_keys >= 2048)
+
+
+def split_kv_parts(
+    *, partitionable: int, shared: int, queries: int, group_heads: int, tile_keys: int
+) -> int:
+    """A part is one KV split's `out` and `lse` for one token. A plan splits less if it must."""
+    kv_splits = tile_keys // _MIN_SPLIT_KEYS
+    if kv_splits < 2:
+        return 0
+    rows = min(_MAX_SPLIT_TILES * queries * group_heads, _MAX_SPLIT_ROWS)
+    return min(rows // (partitionable * group_heads), shared * queries * kv_splits)
+
+
+def forward_words(
+    *, shared: int, sequences: int, parts: int, group_heads: int, value_size: int
+) -> int:
+    """The plan's header, entries and 32 end marks, and then split-KV's parts."""
+    return 8 * (1 + shared * sequences + 32) + parts * (4 + group_heads * (value_size + 2))
+
+
+def o_accum_slots(
+    *,
+    partitionable: int,
+    shared: int,
+    queries: int,
+    keys: int,
+    group_heads: int,
+    max_head_size: int,
+) -> int:
+    """For the second accumulator of 8-bit queries, unless shared memory holds it or keys are few.
+
+    Partitioning must leave each device a slot for each tile that runs at once.
+    """
+    if not 128 < max_head_size <= 256 or keys <= _MAX_KEYS_WITHOUT_O_ACCUM:
+        return 0
+    tiles = shared * ceil_div(queries * group_heads, _TILE_ROWS)
+    return min(max(tiles, ceil_div(_MAX_SMS, partitionable)), _MAX_SMS)
+
+
+def dq_accum_shape(
+    *, shared: int, queries: int, group_heads: int, head_size: int
+) -> tuple[int, int]:
+    """The q_blocks, which come in pairs, and the words of each.
+
+    Those are float32 dQ in chunks of 64 columns, each row's lse and delta, flags and semaphores.
+    """
+    q_blocks = shared * group_heads * 2 * ceil_div(queries, 2 * _Q_BLOCK_ROWS)
+    return q_blocks, _Q_BLOCK_ROWS * (64 * ceil_div(head_size, 64) + 2) + 6
+
+
+def block_bounds_shape(
+    *, shared: int, queries: int, keys: int, group_heads: int
+) -> tuple[int, int]:
+    """Backward with a row table: key bounds by q_block, query bounds and dbias tickets by keys."""
+    return shared, 8 * ceil_div(queries, _Q_BLOCK_ROWS) + (2 + group_heads) * ceil_div(keys, 64)
+
+
+def row_ranges_shape(*, shared: int, queries: int, keys: int) -> tuple[int, int, int]:
+    """Varlen backward without a row table: a range for each query and key, and one more."""
+    return shared, 1 + queries + keys, 2
+
+
+def dkv_splits(
+    *, batch_heads: int, queries: int, keys: int, group_heads: int, reproducible: bool
+) -> int:
+    """With few tiles, the kernels share out a GQA group's heads, and then its queries."""
+    tiles = batch_heads * ceil_div(keys, _TILE_KEYS)
+    divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
+    heads = next((each for each in divisors if tiles * each >= _ENOUGH_BACKWARD_TILES), group_heads)
+    tokens = min(_FEW_BACKWARD_TILES // (tiles * heads), ceil_div(queries, _Q_BLOCK_ROWS))
+    return heads * (1 if reproducible else max(tokens, 1))
+
+
+def dkv_accum_shape(
+    *, shared: int, keys: int, splits: int, head_size: int, value_size: int
+) -> tuple[int, int, int, int]:
+    """Each split's float32 dK and dV. A single split needs none."""
+    return shared, keys, splits, head_size + value_size
