@@ -1,4 +1,4 @@
-"""Serves a language model: continuous batching, chunked prefill, a paged cache and a shared prompt.
+"""Serves an LLM: continuous batching, chunked prefill, a paged KV cache and a shared prefix.
 
 One compiled step serves every batch. It mixes chunks of prompts with tokens being decoded.
 """

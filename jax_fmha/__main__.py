@@ -56,10 +56,10 @@ def self_test(implementation: Implementation) -> float:
 
 def main() -> int:
     describe()
-    obstacle = _extension.platform_obstacle("cuda" if _extension.local_gpus() else "cpu")
-    if obstacle:
-        print(f"Using the XLA implementation: {obstacle}.")
-    implementation: Implementation = "xla" if obstacle else "cuda"
+    reason = _extension.platform_unsupported_reason("cuda" if _extension.local_gpus() else "cpu")
+    if reason:
+        print(f"Using the XLA implementation: {reason}.")
+    implementation: Implementation = "xla" if reason else "cuda"
     error = self_test(implementation)
     verdict = "passed" if error < TOLERANCE else "FAILED"
     print(f"Self-test of implementation={implementation!r} {verdict}: the error is {error:.1e}.")

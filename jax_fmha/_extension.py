@@ -48,7 +48,7 @@ def local_gpus() -> list[jax.Device]:
         return []
 
 
-def platform_obstacle(platform: str) -> str | None:
+def platform_unsupported_reason(platform: str) -> str | None:
     """Why no kernel can be used when compiling for `platform`, or None if they can."""
     if platform != "cuda":
         return f"the kernels need an NVIDIA GPU, but this program is compiled for {platform!r}"

@@ -21,11 +21,11 @@ class Scales:
 
 
 class Inputs(NamedTuple):
-    """`*b` is the batch axes, with the key heads last. An array may have size 1 along any of them.
+    """`*b` is the batch axes, with the KV heads last. An array may have size 1 along any of them.
 
-    `G` is the number of query heads that share a key head. A ragged batch element holds `Q`
-    sequences and has both offsets. A paged one has a table, lengths, and query offsets
-    unless `Q` is 1.
+    `G` is the number of query heads that share a KV head (GQA). A ragged (varlen) batch element
+    holds `Q` sequences and has both offsets. One with a paged KV cache has a table, lengths, and
+    query offsets unless `Q` is 1.
     """
 
     query: jax.Array  # [*b, T, G, D]
@@ -55,7 +55,7 @@ class Inputs(NamedTuple):
     query_scales: Scales | None = None  # float32[*b, blocks, G]
     key_scales: Scales | None = None  # float32[*b, blocks]
     value_scales: Scales | None = None  # float32[*b, blocks]
-    out_scales: jax.Array | None = None  # float32[*b, G]; they divide an e4m3 output.
+    out_scales: jax.Array | None = None  # float32[*b, G]; they divide an FP8 output.
 
     # [*b, S, slots, D]: what key and value, and maybe query, were cut from. The kernels read this
     # in their place, so XLA drops the cuts, and gradients still flow through them.
@@ -140,7 +140,7 @@ class Options:
     soft_cap: float | None = None
     dropout: Dropout | None = None
     packing: Packing = None
-    latent_value_size: int | None = None  # Then the values are so many first columns of the keys.
+    latent_value_size: int | None = None  # MLA: the values are so many first columns of the keys.
     has_low_parts: bool = False  # Then the results are all of `Residuals`.
 
     @property
@@ -158,8 +158,8 @@ ROW_SUMS = ("logit_sums", "distances")
 class Cotangents(NamedTuple):
     inputs: Inputs
     saved: Residuals
-    out_gradient: jax.Array
-    lse_gradient: jax.Array | None
+    dout: jax.Array
+    dlse: jax.Array | None
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

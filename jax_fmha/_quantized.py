@@ -1,4 +1,4 @@
-"""8-bit arrays with their scales, and the checks on operands that may be such."""
+"""FP8 and INT8 arrays with their scales, and the checks on operands that may be such."""
 
 import dataclasses
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import describe
+from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Scales
 from jax_fmha._xla.quantization import E4M3, LARGEST, by_token, rounded
 
@@ -87,7 +88,7 @@ def _checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
     shape: tuple[int, ...] = (values.shape[array.head_axis],)
     accepted = "be a scalar or have one for each head"
     if array.block_size is not None:
-        shape = (*values.shape[:-3], -(-values.shape[-3] // array.block_size), *shape)
+        shape = (*values.shape[:-3], ceil_div(values.shape[-3], array.block_size), *shape)
         accepted = "have shape [*B, blocks, heads]"
     if scale.shape != shape:
         raise ValueError(f"{name}.scale must {accepted}, {shape}, but has shape {scale.shape}")

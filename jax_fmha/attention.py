@@ -96,8 +96,9 @@ def dot_product_attention(  # type: ignore[misc]
 
     Args:
       query: `[*B, T, N, D]`, with any number of batch axes `*B`.
-      key: `[*B, S, K, D]`. `K` divides `N`, and query head `n` uses key head `n // (N // K)`.
-      value: `[*B, S, K, Dv]`. These three may be `Quantized`, which has no gradient.
+      key: `[*B, S, K, D]`. `K` divides `N`, and query head `n` uses KV head `n // (N // K)`,
+        as in GQA and MQA.
+      value: `[*B, S, K, Dv]`. These three may be `Quantized` (FP8 or INT8), which has no gradient.
       bias: Numbers that broadcast to `[*B, N, T, S]`. `-inf` hides a key, and True counts as 1.
       mask: Booleans that broadcast to `[*B, N, T, S]`. True is visible.
       scale: A scalar of any sign, which may be traced. The default is `D ** -0.5`.

@@ -1,4 +1,4 @@
-"""Writing to a paged cache, and checking its metadata."""
+"""Writing to a paged KV cache, and checking its metadata."""
 
 import dataclasses
 import functools
@@ -49,10 +49,10 @@ def write_pages(
     position, outside the offsets, past the table's end, or on a page outside the pool are dropped.
 
     Args:
-      pages: A pool, or a tuple of pools such as `(key_pages, value_pages)`. An 8-bit pool gets the
+      pages: A pool, or a tuple of pools such as `(key_pages, value_pages)`. An FP8 pool gets the
         tokens over its scale, with saturation.
       tokens: For each pool, `[B, K, D]` or `[B, T, K, D]`; with `query_offsets`, `[Tq, K, D]`.
-        A pool of latents `[P, page, D]` has no `K`, and nor do its tokens.
+        A pool of MLA latents `[P, page, D]` has no `K`, and nor do its tokens.
 
     Returns:
       The pool, or the tuple of them.

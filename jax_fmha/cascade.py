@@ -15,7 +15,7 @@ from jax_fmha._quantized import Quantized
 from jax_fmha.paged import paged_attention
 from jax_fmha.states import merge_states
 
-_MOST_STATES = 4  # More would be summed in an order that depends on the number of rows.
+_MAX_STATES = 4  # More would be summed in an order that depends on the number of rows.
 
 
 class CascadeLevel(NamedTuple):
@@ -88,7 +88,7 @@ def cascade_attention(
         except (TypeError, ValueError) as error:
             error.add_note(f"This is in levels[{index}].")
             raise
-        if len(states) == _MOST_STATES:
+        if len(states) == _MAX_STATES:
             states = [merge_states(*zip(*states, strict=True), implementation=implementation)]
         states.append(state)
     outs, lses = zip(*states, strict=True)

@@ -88,7 +88,7 @@ def attention_fn(
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """`nnx.MultiHeadAttention`, with its arguments, parameters and cache, and more options.
+    """`nnx.MultiHeadAttention`, with its arguments, parameters and KV cache, and more options.
 
     Args:
       local_window_size, logits_soft_cap, reproducible, implementation: As in
@@ -192,7 +192,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         return self.out(out, **_sharded_as(out_sharding))
 
     def init_cache(self, input_shape: Any, dtype: DTypeLike | None = None) -> None:
-        """As in Flax, except that the cache has the layer's dtype by default."""
+        """As in Flax, except that the KV cache has the layer's dtype by default."""
         super().init_cache(input_shape, dtype or self.dtype or jnp.float32)
 
     def _setting(self, name: str, given: bool | None) -> bool:

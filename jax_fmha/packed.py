@@ -19,7 +19,7 @@ def packed_qkv_attention(
 
     Args:
       qkv: `[*B, T, 3, N, D]` if `layout` is "stacked". If it is "grouped", `[*B, T, K, G + 2, D]`:
-        for each key head, its `G` queries, its key and its value.
+        for each KV head, its `G` queries, its key and its value.
       **options: Those of `dot_product_attention`, `bias` and `mask` included.
 
     Returns:

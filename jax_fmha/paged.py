@@ -1,4 +1,4 @@
-"""Attention over a cache that is kept in pages."""
+"""Attention over a paged KV cache: decoding, chunked prefill and MLA."""
 
 from typing import Any
 
@@ -56,17 +56,17 @@ def paged_attention(
     reproducible: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """Attention of each sequence's last tokens over all its tokens in a paged cache.
+    """Attention of each sequence's last tokens over all its tokens in a paged KV cache.
 
     Token `j` of sequence `b` lies in slot `j % page` of page `page_table[b, j // page]`. Tables,
     lengths and offsets may be traced, so one compiled program serves every batch. Slots, pages and
     table entries that no query sees may hold anything. There is no gradient. The other options are
-    as in `dot_product_attention`.
+    as in `dot_product_attention`. Unless `reproducible`, the kernels use split-KV where it pays.
 
     Args:
       query: `[B, N, D]` or `[B, T, N, D]`; with `query_offsets`, `[Tq, N, D]`.
       key_pages: `[P, page, K, D]`, or `[P, K, page, D]` if `page_layout` is "HND".
-      value_pages: The same, with `Dv` for `D`. Either pool may be `Quantized`, without blocks.
+      value_pages: The same, with `Dv` for `D`. Either pool may be FP8 `Quantized`, without blocks.
       page_table: `int[B, M]`. If a query needs a page outside the pool, all rows of its sequence
         are NaN. Where the host can tell, that raises.
       key_value_seq_lengths: `int[B]`, the queries' own tokens included. 0 marks an idle slot.
@@ -120,7 +120,7 @@ def paged_mla_attention(
     reproducible: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """Multi-head latent attention: `paged_attention` where all heads share one row for each token.
+    """Multi-head latent attention (MLA): `paged_attention` where all heads share a token's row.
 
     The whole row is their key, and its first `value_dim` entries are their value.
 

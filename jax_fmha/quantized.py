@@ -1,4 +1,4 @@
-"""Quantizing, and attention that does so inside."""
+"""Quantizing to FP8 and INT8, and attention that does so inside."""
 
 import functools
 from typing import Any
@@ -29,7 +29,7 @@ def quantize(
     Args:
       x: `[*B, tokens, heads, size]`, or any array with heads along `head_axis`.
       dtype: float8_e4m3fn or int8.
-      head_axis: With None there is one scale in all, as a pool of latents needs.
+      head_axis: With None there is one scale in all, as a pool of MLA latents needs.
       block_size: With None there is one scale for each head, which is 1 if it holds only zeros.
         Otherwise there is one for each head of so many tokens of each batch element.
     """
@@ -68,7 +68,7 @@ def _quantize(array: jax.Array, dtype: Any, block_size: int | None, head_axis: i
 def sage_attention(query: ArrayLike, key: ArrayLike, value: ArrayLike, **options: Any) -> Any:
     """`dot_product_attention` with 16 bits in and out, and 8 inside (Zhang et al., 2024).
 
-    The first product is in int8, after the keys' mean is taken out, and the second in e4m3. `lse`
+    The first product is in INT8, after the keys' mean is taken out, and the second in FP8. `lse`
     is that of the keys as given. There is no gradient. With a bias, a mask, segment ids, key ranges
     or global keys it stays in 16 bits, so that no document's scales depend on another's.
 

@@ -1,4 +1,4 @@
-"""Attention over sequences of different lengths that lie end to end."""
+"""Varlen attention, over sequences of different lengths that lie end to end."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def ragged_attention(
     reproducible: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """Attention within each sequence of a batch that has no padding between its sequences.
+    """Varlen attention: within each sequence of a batch that has no padding between them.
 
     A sequence's queries are its last tokens. With `is_causal=True`, `query_offsets=[0, 2, 3]` and
     `key_value_offsets=[0, 2, 5]`, four rows see five keys like this:
@@ -59,9 +59,9 @@ def ragged_attention(
       query: `[Tq, N, D]`.
       key: `[Tk, K, D]`.
       value: `[Tk, K, Dv]`.
-      query_offsets: `int[B + 1]`, which may be traced. Sequence `b` has the rows from
-        `query_offsets[b]` up to `query_offsets[b + 1]`. An offset below an earlier one counts as
-        that one, so padding them with zeros or -1 adds empty sequences.
+      query_offsets: `int[B + 1]` (`cu_seqlens`), which may be traced. Sequence `b` has the rows
+        from `query_offsets[b]` up to `query_offsets[b + 1]`. An offset below an earlier one counts
+        as that one, so padding them with zeros or -1 adds empty sequences.
       key_value_offsets: The same for keys and values. The default is `query_offsets`.
       key_ranges: `(start, end)`, each `int[Tq]`, counted from the row's sequence's first key.
       global_keys: An int or `int[B]`.

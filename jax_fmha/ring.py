@@ -1,4 +1,4 @@
-"""Attention over a sequence that is cut across devices."""
+"""Attention over a sequence that is cut across devices: context parallelism."""
 
 from collections.abc import Hashable
 from typing import Any, Literal

@@ -1,7 +1,7 @@
 """Attention states.
 
 A state is the `(out, lse)` of attention over some of the keys. Merging the states of disjoint sets
-of keys gives the state of their union. `(0, -inf)` is the empty state.
+of keys gives the state of their union, as in split-KV. `(0, -inf)` is the empty state.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.merge import merge
 from jax_fmha._problem import MergeOptions, Parts, working_dtype
-from jax_fmha._xla.states import peak_over, weighted_mean
+from jax_fmha._xla.states import max_lse_over, weighted_mean
 
 Arrays = ArrayLike | Sequence[ArrayLike]
 _Checked = jax.Array | list[jax.Array]  # Stacked on axis 0, or separate.
@@ -120,7 +120,7 @@ def merge_states_across(
     merged, lse = weighted_mean(
         out.astype(dtype),
         lse.astype(dtype),
-        functools.partial(peak_over, maximum, add),
+        functools.partial(max_lse_over, maximum, add),
         add,
         lambda values: values,
     )

@@ -92,7 +92,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
-    reason = _extension.platform_obstacle("cuda") if _extension.local_gpus() else "no NVIDIA GPU"
+    reason = (
+        _extension.platform_unsupported_reason("cuda")
+        if _extension.local_gpus()
+        else "no NVIDIA GPU"
+    )
     if reason and os.environ.get("JAX_FMHA_REQUIRE_GPU") == "1":
         pytest.fail(f"JAX_FMHA_REQUIRE_GPU is set, but: {reason}")
     if reason:
@@ -113,7 +117,7 @@ def emulated(monkeypatch, emulator):
     """Makes implementation="cuda" run the kernels on the CPU, through the emulator of tests/cc."""
     if not _on_cpu.handlers():
         pytest.skip("there are no kernels to emulate, because the build found no nvcc")
-    monkeypatch.setattr(_extension, "platform_obstacle", lambda platform: None)
+    monkeypatch.setattr(_extension, "platform_unsupported_reason", lambda platform: None)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

@@ -45,7 +45,7 @@ class Arrangement:
         return Operand(self._arranged(array), self._order(inner_rank, axes_before_heads))
 
     def metadata(self, array: jax.Array) -> Operand:
-        """What all key heads have in common. It keeps size 1 along them, and has them outermost."""
+        """What all KV heads have in common. It keeps size 1 along them, and has them outermost."""
         shape = (*self._batch_shape[:-1], 1, *array.shape[len(self._batch_shape) :])
         array = self._arranged(jnp.broadcast_to(array, shape))
         *batch, heads, shared = range(self.split_rank + 1)
@@ -86,7 +86,7 @@ class Arrangement:
         return (*range(self.split_rank, rank), *range(self.split_rank), *range(rank, rank + 3))
 
     def _order(self, inner_rank: int, axes_before_heads: int = 1) -> Order:
-        """In memory: R, the batch, tokens, key heads and the rest, as in the caller's arrays."""
+        """In memory: R, the batch, tokens, KV heads and the rest, as in the caller's arrays."""
         *batch, heads, shared = range(self.split_rank + 1)
         inner = range(shared + 1, shared + 1 + inner_rank)
         return (shared, *batch, *inner[:axes_before_heads], heads, *inner[axes_before_heads:])

@@ -11,6 +11,7 @@ import numpy as np
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Operand
 from jax_fmha._ffi.mask_operands import in_whole_groups, packed_mask, row_table
+from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Inputs, Options, Packing, Scales
 
 MAX_HEAD_SIZE = 256
@@ -25,7 +26,7 @@ _UNBOUNDED = 2**32  # Further than any 32-bit position is from any key.
 _PACKINGS = (None, "stacked", "grouped", "key_value", "latent")
 
 
-def obstacle(inputs: Inputs, options: Options) -> str | None:
+def unsupported_reason(inputs: Inputs, options: Options) -> str | None:
     queries, group_heads, head_size = inputs.query.shape[-3:]
     keys, value_size = inputs.keys, options.value_size(inputs)
     dtype, batch_shape = inputs.query.dtype, inputs.batch_shape
@@ -78,7 +79,7 @@ def _runs(pairs: jax.Array | None, inputs: Inputs) -> int:
         return 0
     shape = inputs.batch_shape
     axes = [axis for axis in Arrangement(inputs, shape).axes_in_memory if shape[axis] > 1]
-    return -(-len(list(itertools.groupby(pairs.shape[axis] > 1 for axis in axes))) // 2)
+    return ceil_div(len(list(itertools.groupby(pairs.shape[axis] > 1 for axis in axes))), 2)
 
 
 def is_empty(inputs: Inputs, batch_shape: tuple[int, ...]) -> bool:
@@ -89,7 +90,7 @@ def is_empty(inputs: Inputs, batch_shape: tuple[int, ...]) -> bool:
 
 def padded_size(head_size: int, inputs: Inputs) -> int:
     multiple = _ROW_BYTES // inputs.key.dtype.itemsize
-    return max(-(-head_size // multiple), 1) * multiple
+    return max(ceil_div(head_size, multiple), 1) * multiple
 
 
 def padded(array: jax.Array, inputs: Inputs) -> jax.Array:

@@ -12,7 +12,7 @@ from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._problem import ROW_SUMS, Cotangents, Inputs, Options, Request
-from jax_fmha._xla.visibility import matters
+from jax_fmha._xla.visibility import rows_with_gradient
 
 _BIAS_GROUP = 16
 
@@ -20,36 +20,34 @@ _BIAS_GROUP = 16
 def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
     """The gradients that need the scores, by the inputs' names, and `ROW_SUMS` for the slopes'."""
     inputs = operands.inputs
-    if inputs.query.dtype == jnp.float16 and operands.out_gradient.dtype != jnp.float16:
+    if inputs.query.dtype == jnp.float16 and operands.dout.dtype != jnp.float16:
         gradients = _call_in_range(operands, request)
     else:
         gradients = _call(operands, request, wide=False)
     if inputs.scale is not None:
-        # The kernel left the scale out of this gradient, as zero could not be divided out.
-        query = gradients["query"]
-        terms = jnp.where(query == 0, 0, query * inputs.query.astype(query.dtype))
+        # The kernel left the scale out of dQ, as zero could not be divided out.
+        dq = gradients["query"]
+        terms = jnp.where(dq == 0, 0, dq * inputs.query.astype(dq.dtype))
         gradients["scale"] = terms.sum((-3, -2, -1))
-        gradients["query"] = query * inputs.scale[..., None, None, None]
+        gradients["query"] = dq * inputs.scale[..., None, None, None]
     return gradients
 
 
 def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
     """For wider cotangents, which float16 could not hold: divides them by a power of two."""
-    out_gradient = operands.out_gradient.astype(jnp.float32)
-    sizes = jnp.abs(out_gradient).max(-1, initial=0)
-    if operands.lse_gradient is not None:
-        sizes = jnp.maximum(sizes, jnp.abs(operands.lse_gradient))
-    largest = jnp.where(matters(operands) & jnp.isfinite(sizes), sizes, 0).max((-2, -1))
+    dout = operands.dout.astype(jnp.float32)
+    sizes = jnp.abs(dout).max(-1, initial=0)
+    if operands.dlse is not None:
+        sizes = jnp.maximum(sizes, jnp.abs(operands.dlse))
+    largest = jnp.where(rows_with_gradient(operands) & jnp.isfinite(sizes), sizes, 0).max((-2, -1))
     largest = largest.max(request.bias_summed_axes, keepdims=True)
     factor = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(largest)[1], -120, 120))
 
     def spread(like: jax.Array) -> jax.Array:
         return jnp.expand_dims(factor, range(factor.ndim, like.ndim))
 
-    out_gradient, lse_gradient = jax.tree.map(
-        lambda gradient: gradient / spread(gradient), (out_gradient, operands.lse_gradient)
-    )
-    operands = operands._replace(out_gradient=out_gradient, lse_gradient=lse_gradient)
+    dout, dlse = jax.tree.map(lambda gradient: gradient / spread(gradient), (dout, operands.dlse))
+    operands = operands._replace(dout=dout, dlse=dlse)
     gradients = _call(operands, request, wide=True)
     return {
         name: each if name == "distances" else each * spread(each)
@@ -64,14 +62,14 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
     keys, value_size = inputs.value.shape[-2:]
     dtype, arrangement = inputs.query.dtype, Arrangement(inputs, batch_shape)
 
-    query_dtype = dtype if inputs.scale is None and not wide else jnp.float32
-    key_dtype = jnp.float32 if wide else dtype
+    dq_dtype = dtype if inputs.scale is None and not wide else jnp.float32
+    dkv_dtype = jnp.float32 if wide else dtype
     results = {
         "query": arrangement.result(
-            (queries, group_heads, padded_size(head_size, inputs)), query_dtype
+            (queries, group_heads, padded_size(head_size, inputs)), dq_dtype
         ),
-        "key": arrangement.result((keys, padded_size(head_size, inputs)), key_dtype),
-        "value": arrangement.result((keys, padded_size(value_size, inputs)), key_dtype),
+        "key": arrangement.result((keys, padded_size(head_size, inputs)), dkv_dtype),
+        "value": arrangement.result((keys, padded_size(value_size, inputs)), dkv_dtype),
     }
     if "bias" in request.names and (shape := request.bias_gradient_shape(operands))[-1] > 1:
         columns = 1 if shape[-2] == 1 else queries + -queries % _BIAS_GROUP
@@ -81,10 +79,10 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
 
     out, lse, lse_low, out_low = operands.saved
     out = out if out.dtype == dtype else out.astype(jnp.float32)
-    out, out_low, out_gradient = jax.tree.map(
-        lambda array: padded(array, inputs), (out, out_low, operands.out_gradient.astype(dtype))
+    out, out_low, dout = jax.tree.map(
+        lambda array: padded(array, inputs), (out, out_low, operands.dout.astype(dtype))
     )
-    saved = out, lse, lse_low, out_low, out_gradient, operands.lse_gradient
+    saved = out, lse, lse_low, out_low, dout, operands.dlse
     arrays, attributes = attention_call.arguments(
         inputs,
         request.options,
@@ -107,7 +105,7 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
         arrangement.split_rank,
         **attributes,
         parts=np.int32(splits),
-        has_lse_gradient=operands.lse_gradient is not None,
+        has_lse_gradient=operands.dlse is not None,
         has_bias_gradient="bias" in results,
         has_slope_gradient="slopes" in results,
     )
@@ -127,12 +125,14 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
     return gradients
 
 
-def _in_order(sums: jax.Array) -> jax.Array:
+def _in_order(dbias: jax.Array) -> jax.Array:
     """Undoes the order of the columns of cc/core/backward_problem.h's `BiasGradient`."""
-    *rows, columns = sums.shape
+    *rows, columns = dbias.shape
     if columns == 1:
-        return sums
-    return sums.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2).reshape(sums.shape)
+        return dbias
+    return (
+        dbias.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2).reshape(dbias.shape)
+    )
 
 
 def _scratch(

@@ -68,7 +68,7 @@ def _dtype_to_write(inputs: Inputs, options: Options) -> DTypeLike:
 
 
 def _split_kv_parts(inputs: Inputs, options: Options, arrangement: Arrangement) -> int | None:
-    """None for a dense call that never splits its keys, and so needs no plan for that."""
+    """None for a dense call that never uses split-KV, and so needs no plan for it."""
     if options.reproducible:
         return None if inputs.is_dense else 0
     queries, group_heads = inputs.query.shape[-3:-1]

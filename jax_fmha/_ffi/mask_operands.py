@@ -17,7 +17,7 @@ _WORD_BITS = 32
 
 
 def row_table(inputs: Inputs, options: Options) -> jax.Array:
-    """`int32[*b, T, 12]`: the `RowFacts` of cc/core/row_facts.h."""
+    """`int32[*b, T, 12]`: the `RowInfo` of cc/core/mask/row_info.h."""
     rows = rows_of(inputs, options)
     bounds = [rows.begin, rows.end, rows.first_key, rows.global_end]
     segment = is_scattered = zeros = jnp.zeros_like(rows.index)
@@ -29,9 +29,9 @@ def row_table(inputs: Inputs, options: Options) -> jax.Array:
         bounds[1::2] = (jnp.minimum(each, end) for each in bounds[1::2])
     has_streams = options.dropout is not None and not options.dropout.is_broadcast
     stream = rows.sequence if has_streams else zeros
-    facts = (*bounds, segment, is_scattered, rows.mask_origin, rows.position)
-    facts += (rows.first_key, rows.index, stream, zeros)
-    return jnp.stack(jnp.broadcast_arrays(*facts), -1, dtype=jnp.int32)
+    fields = (*bounds, segment, is_scattered, rows.mask_origin, rows.position)
+    fields += (rows.first_key, rows.index, stream, zeros)
+    return jnp.stack(jnp.broadcast_arrays(*fields), -1, dtype=jnp.int32)
 
 
 def _segment_hulls(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, ...]:

@@ -15,7 +15,7 @@ MAX_SEPARATE_PARTS = 32
 MAX_ROWS = 2 * 10**9
 
 
-def obstacle(operands: Parts, options: MergeOptions) -> str | None:
+def unsupported_reason(operands: Parts, options: MergeOptions) -> str | None:
     if np.float64 in (operands.outs[0].dtype, options.out_dtype):
         return "the states are float64, but the kernels take float16, bfloat16 or float32"
     rows = math.prod(operands.batch_shape) * operands.groups

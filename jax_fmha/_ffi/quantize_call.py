@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from jax_fmha._extension import QUANTIZE_TARGET
 from jax_fmha._ffi.custom_call import Operand, Order, Result, custom_call
+from jax_fmha._integers import ceil_div
 from jax_fmha._xla import quantization
 from jax_fmha._xla.quantization import Rounded, Unrounded
 
@@ -46,7 +47,7 @@ def quantize_rows(rows: Unrounded, dtype: DTypeLike, block_tokens: int, head_ran
         ],
         [
             Result((*batch, tokens, size + padding), dtype, (*by_token, rank + 1)),
-            *floats(-(-tokens // block_tokens), rows.scales is None),
+            *floats(ceil_div(tokens, block_tokens), rows.scales is None),
             *floats(tokens, rows.directions is not None),
         ],
         rank,

@@ -130,7 +130,7 @@ def _bind(
     implementation: Implementation,
     operation: Callable[..., Sequence[jax.Array]],
 ) -> State:
-    """Makes the key heads a batch axis, as the primitive needs, and puts them back."""
+    """Makes the KV heads a batch axis, as the primitive needs, and puts them back."""
     query = inputs.query
     row_spec, mesh = sharding.spec_of(query)[:-1], jax.typeof(query).sharding.mesh
     *batch, queries, query_heads, head_size = query.shape
@@ -141,7 +141,7 @@ def _bind(
     if inputs.page_table is not None:
         key, value = (jnp.expand_dims(pool, range(rank)) for pool in (key, value))
         query = _following_heads_of(key, heads_axis, query)
-    # On an Explicit mesh, each device needs a key head of its own.
+    # On an Explicit mesh, each device needs a KV head of its own.
     key_heads = math.lcm(key.shape[heads_axis], sharding.shard_count(query, -2))
     key, value = (
         _with_heads(key_heads, jnp.moveaxis(array, heads_axis, rank), rank)
@@ -195,7 +195,7 @@ def _with_an_axis_of_heads(
 
 
 def _in_groups(array: jax.Array, axis: int, groups: tuple[int, int], query: jax.Array) -> jax.Array:
-    """Splits an axis of query heads, which may have size 1, into key heads and their groups."""
+    """Splits an axis of query heads, which may have size 1, into KV heads and their groups."""
     spec = sharding.spec_of(array)
     if spec[axis] not in (None, sharding.spec_of(query)[-2]):
         array = sharding.with_spec(array, (*spec[:axis], None, *spec[axis + 1 :]))
@@ -222,7 +222,7 @@ def _following_heads_of(pool: jax.Array, axis: int, query: jax.Array) -> jax.Arr
 
 
 def _with_heads(count: int, array: jax.Array, axis: int) -> jax.Array:
-    """Repeats key heads. Each device keeps only the copy that it needs, and the queries stay.
+    """Repeats KV heads. Each device keeps only the copy that it needs, and the queries stay.
 
     A single head is shared as it is.
     """

@@ -1,4 +1,4 @@
-"""The metadata of a paged call, and the rules that it must follow."""
+"""The metadata of a paged KV cache, and the rules that it must follow."""
 
 import math
 from collections.abc import Iterator

@@ -62,7 +62,7 @@ class Operation(Generic[Operands, Options]):
     def result_types(self, operands: Operands, options: Options) -> Sequence[ResultType]:
         raise NotImplementedError
 
-    def obstacle(self, operands: Operands, options: Options) -> str | None:
+    def unsupported_reason(self, operands: Operands, options: Options) -> str | None:
         """Why the kernels cannot take these shapes and dtypes, or None if they can."""
         raise NotImplementedError
 
@@ -144,23 +144,23 @@ class Operation(Generic[Operands, Options]):
     def _uses_kernels(self, avals: Sequence[Any], call: Call[Options], platform: str) -> bool:
         if call.implementation == "xla" or (call.implementation is None and platform != "cuda"):
             return False
-        obstacle = self.obstacle(call.tree.unflatten(avals), call.options)
-        obstacle = obstacle or _extension.platform_obstacle(platform)
-        if obstacle is None:
+        reason = self.unsupported_reason(call.tree.unflatten(avals), call.options)
+        reason = reason or _extension.platform_unsupported_reason(platform)
+        if reason is None:
             return True
         if call.implementation == "cuda":
             raise ValueError(
-                f"implementation='cuda' is not possible: {obstacle}. "
+                f"implementation='cuda' is not possible: {reason}. "
                 "Pass implementation='xla' to use plain JAX."
             )
-        _warn_once(obstacle)
+        _warn_once(reason)
         return False
 
 
 @functools.cache
-def _warn_once(obstacle: str) -> None:
+def _warn_once(reason: str) -> None:
     warnings.warn(
-        f"jax_fmha is using its much slower XLA implementation: {obstacle}. "
+        f"jax_fmha is using its much slower XLA implementation: {reason}. "
         "Pass implementation='xla' to accept that without a warning.",
         FallbackWarning,
         stacklevel=1,  # Lowering runs far from the caller's line.

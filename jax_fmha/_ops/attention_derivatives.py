@@ -43,7 +43,7 @@ class Tangent(Operation[Tangents, Options]):
     def result_types(self, operands: Tangents, options: Options) -> Sequence[ResultType]:
         return forward.result_types(operands.inputs, options)
 
-    def obstacle(self, operands: Tangents, options: Options) -> str | None:
+    def unsupported_reason(self, operands: Tangents, options: Options) -> str | None:
         return "the kernels have no forward-mode derivative"
 
     def with_xla(self, operands: Tangents, options: Options) -> Sequence[jax.Array]:
@@ -91,10 +91,10 @@ def _jvp(
 
 def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call[Options]) -> list[Any]:
     inputs, saved, moving = call.tree.unflatten(leaves)
-    out_gradient, lse_gradient = map(unless_zero, cotangents)
-    if out_gradient is None:
-        out_gradient = ad.instantiate_zeros(cotangents[0])
-    operands = Cotangents(inputs, saved, out_gradient, lse_gradient)
+    dout, dlse = map(unless_zero, cotangents)
+    if dout is None:
+        dout = ad.instantiate_zeros(cotangents[0])
+    operands = Cotangents(inputs, saved, dout, dlse)
     wanted = {name: each.aval for name, each in moving.items() if ad.is_undefined_primal(each)}
     bias_batch = wanted["bias"].shape[: call.batch_rank] if "bias" in wanted else ()
     summed = tuple(axis for axis in range(-len(bias_batch), 0) if bias_batch[axis] == 1)

@@ -32,8 +32,8 @@ class Backward(Operation[Cotangents, Request]):
         of_rows = ResultType(operands.saved.lse.shape[-2:], jnp.dtype(jnp.float32))
         return [*map(result_type, options.names), *(of_rows for _ in options.row_sums)]
 
-    def obstacle(self, operands: Cotangents, options: Request) -> str | None:
-        return attention_call.obstacle(operands.inputs, options.options)
+    def unsupported_reason(self, operands: Cotangents, options: Request) -> str | None:
+        return attention_call.unsupported_reason(operands.inputs, options.options)
 
     def with_xla(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         inputs, batch_shape = operands.inputs, operands.batch_shape
@@ -59,11 +59,9 @@ class Backward(Operation[Cotangents, Request]):
             for result in self.result_types(operands, options)[: len(options.names)]
         ]
         _, pull_back = jax.vjp(attend, *vary_together(*zeros, inputs.query)[:-1])
-        lse_gradient = operands.lse_gradient
-        lse_gradient = jnp.zeros_like(operands.saved.lse) if lse_gradient is None else lse_gradient
-        gradients = pull_back(
-            (spanning(operands.out_gradient.astype(dtype)), spanning(lse_gradient))
-        )
+        dlse = operands.dlse
+        dlse = jnp.zeros_like(operands.saved.lse) if dlse is None else dlse
+        gradients = pull_back((spanning(operands.dout.astype(dtype)), spanning(dlse)))
         row_sums = _row_sums(operands, own_options) if options.row_sums else []
         return [*gradients, *(spanning(each.astype(jnp.float32)) for each in row_sums)]
 
@@ -93,9 +91,9 @@ def _row_sums(operands: Cotangents, options: Options) -> list[jax.Array]:
         (jnp.ones_like(inputs.slopes),),
     )
     difference, share = share_of(Residuals(*state), operands.saved)
-    logit_sums = (difference * operands.out_gradient.astype(difference.dtype)).sum(-1)
-    if operands.lse_gradient is not None:
-        logit_sums += share * operands.lse_gradient
+    logit_sums = (difference * operands.dout.astype(difference.dtype)).sum(-1)
+    if operands.dlse is not None:
+        logit_sums += share * operands.dlse
     return [logit_sums, -share * lse_change]
 
 

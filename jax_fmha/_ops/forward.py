@@ -27,8 +27,8 @@ class Forward(Operation[Inputs, Options]):
         out_low = [out._replace(dtype=jnp.bfloat16)] * options.has_out_low
         return [out, lse, *[lse] * options.has_low_parts, *out_low]
 
-    def obstacle(self, operands: Inputs, options: Options) -> str | None:
-        return attention_call.obstacle(operands, options)
+    def unsupported_reason(self, operands: Inputs, options: Options) -> str | None:
+        return attention_call.unsupported_reason(operands, options)
 
     def has_derivatives(self, operands: Inputs) -> bool:
         return operands.page_table is None

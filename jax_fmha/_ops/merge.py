@@ -20,8 +20,8 @@ class Merge(Operation[Parts, MergeOptions]):
         out = ResultType((operands.groups, operands.outs[0].shape[-1]), options.out_dtype)
         return [out, ResultType((operands.groups,), jnp.float32)] if operands.lses else [out]
 
-    def obstacle(self, operands: Parts, options: MergeOptions) -> str | None:
-        return merge_call.obstacle(operands, options)
+    def unsupported_reason(self, operands: Parts, options: MergeOptions) -> str | None:
+        return merge_call.unsupported_reason(operands, options)
 
     def with_xla(self, operands: Parts, options: MergeOptions) -> Sequence[jax.Array]:
         dtype = working_dtype(operands.outs[0].dtype)

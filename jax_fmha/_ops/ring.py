@@ -54,7 +54,7 @@ class Ring:
             and self.axis_name not in jax.sharding.get_abstract_mesh().manual_axes
         ):
             axes = [(self.axis_name, self.size)]
-            # The jit keeps the collectives from being traced anew, without the axis.
+            # The jit keeps the collectives from being traced again, without the axis.
             jaxpr, shapes = jax.make_jaxpr(jax.jit(function), axis_env=axes, return_shape=True)()
             return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)())
         return function()
@@ -128,10 +128,10 @@ class _Schedule:
         last = int(needed[widest])
         return range(last + int(gaps[widest]) - size, last + 1)
 
-    def go_round(self, visit: Callable[..., Any], carry: Any, inputs: Inputs) -> Any:
+    def rotate(self, visit: Callable[..., Any], carry: Any, inputs: Inputs) -> Any:
         """Calls `visit(carry, meet_all)` at each shift. No transfer of keys waits for it.
 
-        `meet_all(meet, sums)` calls `meet(sums, inputs, row, column)` for the chunks that see
+        `meet_all(meet, accums)` calls `meet(accums, inputs, row, column)` for the chunks that see
         each other.
         """
         queries, keys = (
@@ -163,9 +163,9 @@ class _Schedule:
         keys: Any,
         shift: Any,
         meet: Callable[..., Any],
-        sums: Any,
+        accums: Any,
     ) -> Any:
-        def unless_hidden(sums: Any, pair: Any) -> tuple[Any, None]:
+        def unless_hidden(accums: Any, pair: Any) -> tuple[Any, None]:
             row, column = pair
             position, is_visible = self.place(
                 lax.axis_index(self.ring.axis_name), shift, row, column
@@ -175,21 +175,23 @@ class _Schedule:
                 lows, highs = [each.min(-1) for each in ids], [each.max(-1) for each in ids]
                 is_visible &= (jnp.maximum(*lows) <= jnp.minimum(*highs)).any()
 
-            def attend(sums: Any) -> Any:
+            def attend(accums: Any) -> Any:
                 chunks = _chunk(queries, row) | _chunk(keys, column)
                 positions = position.reshape([1] * self.axis)
-                return meet(sums, inputs._replace(**chunks, first_query_position=positions), *pair)
+                return meet(
+                    accums, inputs._replace(**chunks, first_query_position=positions), *pair
+                )
 
-            return lax.cond(is_visible, attend, lambda sums: sums, sums), None
+            return lax.cond(is_visible, attend, lambda accums: accums, accums), None
 
         pairs = np.array(
             [pair for pair, at_shift in self.visible.items() if at_shift.any()], np.int32
         )
         if 0 in (len(pairs), self.chunk_queries, self.chunk_keys):
-            return sums
+            return accums
         if len(pairs) == 1:
-            return unless_hidden(sums, tuple(pairs[0]))[0]
-        return lax.scan(unless_hidden, sums, tuple(pairs.T))[0]
+            return unless_hidden(accums, tuple(pairs[0]))[0]
+        return lax.scan(unless_hidden, accums, tuple(pairs.T))[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -202,19 +204,19 @@ def _unrounded(schedule: _Schedule, inputs: Inputs) -> Residuals:
     dtype = working_dtype(inputs.query.dtype)
     options = dataclasses.replace(schedule.options, out_dtype=dtype, has_low_parts=True)
 
-    def absorb(states: Residuals, own: Inputs, row: jax.Array, _: jax.Array) -> Residuals:
+    def merge_part(states: Residuals, own: Inputs, row: jax.Array, _: jax.Array) -> Residuals:
         part = Residuals(*forward(own, options, schedule.axis, schedule.implementation))
         return _with_chunk(states, row, combine_two(_chunk(states, row), part))
 
     def visit(states: Residuals, meet_all: Callable[..., Residuals]) -> Residuals:
-        return meet_all(absorb, states)
+        return meet_all(merge_part, states)
 
     # A sink is a state of its own, and so counts once.
     zeros = _zeros_like(inputs.query, dtype).sum(-1)
     lse = zeros + (-jnp.inf if inputs.sinks is None else inputs.sinks[..., None, :])
     out = jnp.broadcast_to(zeros[..., None], (*zeros.shape, inputs.value.shape[-1]))
     empty = schedule.cut(Residuals(out, lse, zeros))
-    out, lse, lse_low, _ = schedule.join(schedule.go_round(visit, empty, inputs))
+    out, lse, lse_low, _ = schedule.join(schedule.rotate(visit, empty, inputs))
     # An empty sum, so that vmap maps both: a shared lse's cotangent would count once per example.
     return Residuals(out, *split_sum(lse + out[..., :0].sum(-1), lse_low))
 
@@ -234,12 +236,10 @@ def _keeping_residuals(schedule: _Schedule, primals: Inputs) -> tuple[State, Any
 
 def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[Inputs]:
     inputs, state, wanted = residuals
-    out_gradient, lse_gradient = (
-        None if type(each) is SymbolicZero else each for each in cotangents
-    )
-    if out_gradient is None:
-        out_gradient = _zeros_like(state.out, schedule.options.out_dtype)
-    saved = schedule.cut((state, out_gradient, lse_gradient))
+    dout, dlse = (None if type(each) is SymbolicZero else each for each in cotangents)
+    if dout is None:
+        dout = _zeros_like(state.out, schedule.options.out_dtype)
+    saved = schedule.cut((state, dout, dlse))
     names = tuple(name for name in wanted if name != "sinks")
     request = Request(schedule.options, names, (), is_part=True)
     dtype = working_dtype(inputs.query.dtype)
@@ -247,16 +247,16 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
     def zeros(*kinds: str) -> Arrays:
         return {name: _zeros_like(getattr(inputs, name), dtype) for name in names if name in kinds}
 
-    def add_part(sums: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
+    def add_part(accums: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
         operands = Cotangents(own, *_chunk(saved, row))
         results = backward(operands, request, schedule.axis, schedule.implementation)
         parts = dict(zip(names + request.row_sums, results, strict=True))
-        of_queries, of_keys, others = sums
+        of_queries, of_keys, others = accums
 
-        def plus_parts(totals: Arrays) -> Arrays:
+        def plus_parts(accums: Arrays) -> Arrays:
             return {
                 name: each + summed_to(parts[name], jax.typeof(each))
-                for name, each in totals.items()
+                for name, each in accums.items()
             }
 
         return (
@@ -265,27 +265,29 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
             plus_parts(others),
         )
 
-    def visit(sums: Any, meet_all: Callable[..., Any]) -> Any:
-        of_queries, of_keys, others = sums
-        # The keys' sums follow a step behind them, and so travel while this step computes.
+    def visit(accums: Any, meet_all: Callable[..., Any]) -> Any:
+        of_queries, of_keys, others = accums
+        # dK and dV follow a step behind the keys, and so travel while this step computes.
         arriving = schedule.ring.shifted(of_keys, 1)
         of_queries, added, others = meet_all(add_part, (of_queries, empty[1], others))
         return of_queries, jax.tree.map(jnp.add, arriving, added), others
 
-    def go_round() -> Arrays:
-        of_queries, of_keys, others = schedule.go_round(visit, empty, inputs)
+    def rotate() -> Arrays:
+        of_queries, of_keys, others = schedule.rotate(visit, empty, inputs)
         of_keys = schedule.ring.shifted(of_keys, -schedule.shifts[-1])
         return schedule.join(of_queries | of_keys) | others
 
     of_rows = zeros("query") | dict.fromkeys(request.row_sums, _zeros_like(state.lse, jnp.float32))
     empty = *schedule.cut((of_rows, zeros("key", "value"))), zeros("scale", "slopes")
-    sums = schedule.ring.with_axis_bound(go_round) if names else {}
-    whole = Cotangents(inputs, state, out_gradient, lse_gradient)
+    accums = schedule.ring.with_axis_bound(rotate) if names else {}
+    whole = Cotangents(inputs, state, dout, dlse)
     if "sinks" in wanted:
-        sums["sinks"] = sink_terms(whole).sum(-2)
+        accums["sinks"] = sink_terms(whole).sum(-2)
     if "slopes" in wanted:
-        sums["slopes"] += summed_to(slope_correction(whole, sums), jax.typeof(sums["slopes"]))
-    gradients = {name: summed_to(sums[name], jax.typeof(getattr(inputs, name))) for name in wanted}
+        accums["slopes"] += summed_to(slope_correction(whole, accums), jax.typeof(accums["slopes"]))
+    gradients = {
+        name: summed_to(accums[name], jax.typeof(getattr(inputs, name))) for name in wanted
+    }
     return (Inputs(**dict.fromkeys(Inputs._fields) | gradients),)  # type: ignore[arg-type]
 
 

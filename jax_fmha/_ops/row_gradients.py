@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_fmha._problem import Cotangents, Request
-from jax_fmha._xla.visibility import matters
+from jax_fmha._xla.visibility import rows_with_gradient
 
 
 def sink_terms(operands: Cotangents) -> jax.Array:
     """Each row's gradient of its sink, which is a key like any other but for its value of zero."""
-    terms = jnp.exp(_log_sink_weights(operands)) * (_lse_gradient(operands) - _delta(operands))
-    return jnp.where(matters(operands), terms, 0)
+    terms = jnp.exp(_log_sink_probs(operands)) * (_dlse(operands) - _delta(operands))
+    return jnp.where(rows_with_gradient(operands), terms, 0)
 
 
 def gradient_of_row_bias(operands: Cotangents, request: Request) -> jax.Array:
@@ -21,27 +21,27 @@ def gradient_of_row_bias(operands: Cotangents, request: Request) -> jax.Array:
 
 
 def slope_correction(operands: Cotangents, row_sums: dict[str, jax.Array]) -> jax.Array:
-    """What the slopes' gradient lacks because the forward pass rounded its weights.
+    """What the slopes' gradient lacks because the forward pass rounded P.
 
-    That error shifts all the gradients of a row's logits, each by its weight. So it shows in their
-    sum, and the row's mean distance magnifies it.
+    That error shifts all the gradients of a row's logits, each by its probability. So it shows in
+    their sum, and the row's mean distance magnifies it.
     """
     errors, distances = row_sums["logit_sums"] - _logit_sums(operands), row_sums["distances"]
-    applies = matters(operands) & (distances != 0)
+    applies = rows_with_gradient(operands) & (distances != 0)
     return jnp.where(applies, errors * distances, 0).sum(-2)
 
 
 def _logit_sums(operands: Cotangents) -> jax.Array:
     """With the sink's, the gradients of a row's logits add up to lse's."""
-    rows = _lse_gradient(operands)
+    rows = _dlse(operands)
     if operands.inputs.sinks is not None:
-        # Subtracting `sink_terms` would leave only rounding where the sink has all the weight.
-        logs = _log_sink_weights(operands)
+        # Subtracting `sink_terms` would leave only rounding where the sink has all the mass.
+        logs = _log_sink_probs(operands)
         rows = jnp.exp(logs) * _delta(operands) - jnp.expm1(logs) * rows
-    return jnp.where(matters(operands), rows, 0)
+    return jnp.where(rows_with_gradient(operands), rows, 0)
 
 
-def _log_sink_weights(operands: Cotangents) -> jax.Array:
+def _log_sink_probs(operands: Cotangents) -> jax.Array:
     assert operands.inputs.sinks is not None
     return operands.inputs.sinks[..., None, :] - operands.saved.lse - operands.saved.lse_low
 
@@ -49,8 +49,8 @@ def _log_sink_weights(operands: Cotangents) -> jax.Array:
 def _delta(operands: Cotangents) -> jax.Array:
     out, _, _, out_low = operands.saved
     out = out.astype(jnp.float32) + (0 if out_low is None else out_low.astype(jnp.float32))
-    return jnp.where(out == 0, 0, out * operands.out_gradient.astype(jnp.float32)).sum(-1)
+    return jnp.where(out == 0, 0, out * operands.dout.astype(jnp.float32)).sum(-1)
 
 
-def _lse_gradient(operands: Cotangents) -> jax.Array | float:
-    return 0.0 if operands.lse_gradient is None else operands.lse_gradient
+def _dlse(operands: Cotangents) -> jax.Array | float:
+    return 0.0 if operands.dlse is None else operands.dlse

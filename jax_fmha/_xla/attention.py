@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Inputs, Options, Scales, working_dtype
 from jax_fmha._xla import scores, softmax, visibility
 from jax_fmha._xla.quantization import widened
@@ -36,16 +37,16 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
         tile_rows = Rows(*(block[name] for name in Rows._fields))
         tile = inputs._replace(**{name: block[name] for name in _QUERY_AXES if name in block})
 
-        def absorb(state: softmax.State, first_key: jax.Array, block: Any) -> softmax.State:
+        def attend_block(state: softmax.State, first_key: jax.Array, block: Any) -> softmax.State:
             pairs = tile._replace(**block)
             columns = first_key + visibility.indices(pairs.key.shape[axis], axis + 3)
             logits = scores.logits(pairs, options, tile_rows, columns, input_dtype)
             factors = scores.dropout_factors(pairs, options, tile_rows, first_key)
-            return softmax.absorb(
+            return softmax.update(
                 state, logits, pairs.value, factors, confines_nan=inputs.confines_nan
             )
 
-        def absorb_unless_hidden(
+        def attend_unless_hidden(
             state: softmax.State, first_key: jax.Array, block: Any
         ) -> tuple[softmax.State, None]:
             near: jax.Array | None
@@ -54,13 +55,15 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
             else:
                 near = scores.sees_some(tile_rows, first_key, first_key + BLOCK_TOKENS).any()
             if near is None:
-                return absorb(state, first_key, block), None
-            return lax.cond(near, absorb, lambda state, *_: state, state, first_key, block), None
+                return attend_block(state, first_key, block), None
+            return lax.cond(
+                near, attend_block, lambda state, *_: state, state, first_key, block
+            ), None
 
         shape = (*inputs.batch_shape, tile.query.shape[axis], group_heads)
         empty = softmax.empty_state(shape, value_size, tile.query)
-        state, _ = _scan_blocks(absorb_unless_hidden, empty, keys, _along(tile, key_axes))
-        return None, softmax.finish(state, options, scores.sinks(tile, tile_rows))
+        state, _ = _scan_blocks(attend_unless_hidden, empty, keys, _along(tile, key_axes))
+        return None, softmax.finalize(state, options, scores.sinks(tile, tile_rows))
 
     arrays = _along(inputs, _QUERY_AXES) | _along(rows, dict.fromkeys(Rows._fields, -1))
     _, results = _scan_blocks(attend, None, queries, arrays)
@@ -68,7 +71,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
 
 
 def _without_dead_data(inputs: Inputs, rows: Rows) -> Inputs:
-    """Dead data may be NaN, which a weight of zero would not cancel. Gradients add up widened."""
+    """Dead data may be NaN, which P = 0 would not cancel. Gradients add up widened."""
     dtype = working_dtype(inputs.query.dtype)
     live_keys = visibility.live_keys(rows, inputs.keys)[..., None]
 
@@ -103,7 +106,7 @@ def _scan_blocks(
     `arrays` come with their axis of tokens. Those that broadcast along it are left out.
     """
     size = min(max(tokens, 1), BLOCK_TOKENS)
-    count = max(-(-tokens // size), 1)
+    count = max(ceil_div(tokens, size), 1)
 
     def cut(array: jax.Array, axis: int) -> jax.Array:
         padding = [(0, count * size - tokens if each == axis else 0) for each in range(array.ndim)]

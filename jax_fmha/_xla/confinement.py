@@ -1,6 +1,6 @@
 """Keeps NaN from the rows and keys that a mask parts from it, in both passes.
 
-Their weights are zero, but zero times NaN is NaN. So products take only the finite elements, and a
+Their P is zero, but zero times NaN is NaN. So products take only the finite elements, and a
 mark for each row of an operand carries the rest along the visible pairs.
 """
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fmha._integers import ceil_div
+
 _GROUP_KEYS = 16
 _ROUNDS = 7
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -65,7 +67,7 @@ def kept_pairs(
     def counting(count: int) -> jax.Array:
         return jnp.arange(count, dtype=jnp.int32).reshape(*[1] * (row.ndim - 1), count)
 
-    groups = first_column // _GROUP_KEYS + counting(-(-columns // _GROUP_KEYS) + 1)
+    groups = first_column // _GROUP_KEYS + counting(ceil_div(columns, _GROUP_KEYS) + 1)
     seeds = seeds[..., None, :, :]
     rest = row.astype(jnp.uint32), seeds[..., :1] ^ stream.astype(jnp.uint32), seeds[..., 1:]
     words = philox([groups.astype(jnp.uint32), *rest])

@@ -5,14 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 
-_MOST_COMPARED_IN_PAIRS = 2048
+_MAX_COMPARED_IN_PAIRS = 2048
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
 def rising(offsets: jax.Array, capacity: int) -> jax.Array:
     """The running maximum of `int32[Q + 1]`, clamped from 0 to `capacity`."""
     offsets = jnp.clip(offsets, 0, capacity)
-    if len(offsets) > _MOST_COMPARED_IN_PAIRS:
+    if len(offsets) > _MAX_COMPARED_IN_PAIRS:
         return jax.lax.cummax(offsets)
     # On a GPU this is one kernel and `cummax` is several, which a decoding step would feel.
     index = jnp.arange(len(offsets), dtype=jnp.int32)

@@ -54,7 +54,7 @@ def _map_batch(attend: Callable[..., State], rank: int, *arrays: Any) -> State:
 
 
 def _one_element(inputs: Inputs, rows: Rows, options: Options, block_keys: int) -> State:
-    """The pools are as the caller's. All else starts with an axis of key heads."""
+    """The pools are as the caller's. All else starts with an axis of KV heads."""
     assert inputs.page_table is not None
     assert inputs.page_lengths is not None
     input_dtype, table = softmax.precision_of(inputs), inputs.page_table[0]
@@ -63,7 +63,7 @@ def _one_element(inputs: Inputs, rows: Rows, options: Options, block_keys: int) 
     value_size = options.value_size(inputs)
     page_size = inputs.key.shape[2 if options.pages_have_heads_first else 1]
     nothing = softmax.empty_state((heads, queries, group_heads), value_size, query)
-    results = softmax.finish(nothing, options, scores.sinks(inputs, rows))
+    results = softmax.finalize(nothing, options, scores.sinks(inputs, rows))
     if 0 in (queries, *table.shape, page_size):
         return results
 
@@ -106,7 +106,7 @@ def _one_element(inputs: Inputs, rows: Rows, options: Options, block_keys: int) 
         end_key = jnp.maximum(jnp.where(is_open, tile_rows.end, 0).max(), global_end)
         skipped = jnp.where(is_open, tile_rows.begin, end_key).min() - global_end
 
-        def absorb(block: jax.Array, state: softmax.State) -> softmax.State:
+        def attend_block(block: jax.Array, state: softmax.State) -> softmax.State:
             columns = block * block_keys + jnp.arange(block_keys, dtype=jnp.int32)
             columns = jnp.where(columns < global_end, columns, columns + skipped)
             pages = table.at[sequence, columns // page_size].get(mode="clip")
@@ -121,15 +121,17 @@ def _one_element(inputs: Inputs, rows: Rows, options: Options, block_keys: int) 
             value = value if options.latent_value_size is None else key[..., :value_size]
             pairs, columns = tile_inputs._replace(key=key), columns[None, None, None]
             logits = scores.logits(pairs, options, tile_rows, columns, input_dtype)
-            return softmax.absorb(state, logits, value, confines_nan=inputs.has_row_masks)
+            return softmax.update(state, logits, value, confines_nan=inputs.has_row_masks)
 
         state = softmax.empty_state((heads, tile_tokens, group_heads), value_size, query)
-        state = lax.fori_loop(jnp.int32(0), -((skipped - end_key) // block_keys), absorb, state)
+        state = lax.fori_loop(
+            jnp.int32(0), -((skipped - end_key) // block_keys), attend_block, state
+        )
         targets = jnp.where(tokens <= last_token, tokens, queries)
         return jax.tree.map(
             lambda whole, part: whole.at[:, targets].set(part, mode="drop"),
             results,
-            softmax.finish(state, options, scores.sinks(inputs, tile_rows)),
+            softmax.finalize(state, options, scores.sinks(inputs, tile_rows)),
         )
 
     first, *_ = vary_together(jnp.int32(0), tile_ends)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Scales
 
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
@@ -59,14 +60,14 @@ def magnitudes(array: jax.Array) -> jax.Array:
 
 def block_maxima(array: jax.Array, axis: int, block_tokens: int) -> jax.Array:
     """Of magnitudes, along an axis of tokens that counts from the first."""
-    blocks = -(-array.shape[axis] // block_tokens)
+    blocks = ceil_div(array.shape[axis], block_tokens)
     padding = [(0, -size % block_tokens * (each == axis)) for each, size in enumerate(array.shape)]
     shape = (*array.shape[:axis], blocks, block_tokens, *array.shape[axis + 1 :])
     return jnp.pad(array, padding).reshape(shape).max(axis + 1)
 
 
 def scale_for(maxima: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Zeros get a tiny one, since the kernels fit weights times scales into e4m3."""
+    """Zeros get a tiny one, since the kernels fit P times scales into e4m3."""
     return jnp.maximum(maxima, 1e-30) / LARGEST[jnp.dtype(dtype)]
 
 

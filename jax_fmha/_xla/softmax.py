@@ -14,11 +14,11 @@ from jax_fmha._xla.zeros import zeros_with_derivative
 
 
 class State(NamedTuple):
-    """The softmax over the keys so far: `weighted / total` is the output."""
+    """The softmax over the keys so far: `acc / row_sum` is the output."""
 
-    peak: jax.Array  # [*b, T, G]
-    total: jax.Array  # [*b, T, G]
-    weighted: jax.Array  # [*b, T, G, Dv]
+    row_max: jax.Array  # [*b, T, G]
+    row_sum: jax.Array  # [*b, T, G]
+    acc: jax.Array  # [*b, T, G, Dv]
 
 
 def empty_state(rows: tuple[int, ...], value_size: int, query: jax.Array) -> State:
@@ -45,7 +45,7 @@ def product(
     return jnp.einsum(subscripts, left.astype(dtype), right.astype(dtype), precision=precision)
 
 
-def absorb(
+def update(
     state: State,
     logits: jax.Array,
     value: jax.Array,
@@ -54,47 +54,49 @@ def absorb(
     confines_nan: bool,
 ) -> State:
     """Takes `logits [*b, T, G, S]`, with -inf for hidden pairs, and `value [*b, S, Dv]`."""
-    state, weights = _raised_to(state, logits)
+    state, probs = _online_softmax(state, logits)
     if dropout_factors is not None:
-        weights *= dropout_factors
+        probs *= dropout_factors
 
-    def weigh(weights: jax.Array, value: jax.Array) -> jax.Array:
-        # At full precision: the gradients are what is left when this cancels against the total.
-        return product("...tgs,...sd->...tgd", weights, value, weights.dtype)
+    def pv(probs: jax.Array, value: jax.Array) -> jax.Array:
+        # At full precision: the gradients are what is left when this cancels against the row sum.
+        return product("...tgs,...sd->...tgd", probs, value, probs.dtype)
 
     if not confines_nan:
-        return state._replace(weighted=state.weighted + weigh(weights, value))
-    visible, (value, marks) = logits != -jnp.inf, finite_part(value.astype(weights.dtype))
-    weighted = with_finite_cotangent(weigh(jnp.where(visible, weights, 0), value))
-    weighted += jnp.where(visible, marks[..., None, None, :], 0).sum(-1, keepdims=True)
-    return state._replace(weighted=state.weighted + weighted)
+        return state._replace(acc=state.acc + pv(probs, value))
+    visible, (value, marks) = logits != -jnp.inf, finite_part(value.astype(probs.dtype))
+    acc = with_finite_cotangent(pv(jnp.where(visible, probs, 0), value))
+    acc += jnp.where(visible, marks[..., None, None, :], 0).sum(-1, keepdims=True)
+    return state._replace(acc=state.acc + acc)
 
 
-def _raised_to(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
-    """Gives the weights of `logits`, and the state with them in its total."""
-    peak = lax.stop_gradient(jnp.maximum(state.peak, logits.max(-1)))
-    shift = jnp.where(peak == -jnp.inf, 0, peak)
-    weights, shrink = jnp.exp(logits - shift[..., None]), jnp.exp(state.peak - shift)
-    total = state.total * shrink + weights.sum(-1)
+def _online_softmax(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
+    """Gives the state, rescaled to the new row max and with P in its row sum, and P."""
+    row_max = lax.stop_gradient(jnp.maximum(state.row_max, logits.max(-1)))
+    shift = jnp.where(row_max == -jnp.inf, 0, row_max)
+    probs, rescale = jnp.exp(logits - shift[..., None]), jnp.exp(state.row_max - shift)
+    row_sum = state.row_sum * rescale + probs.sum(-1)
     # A softmax does not depend on its shift, whose gradient is thus only rounding. If the shift has
     # the derivative of the log-sum-exp, that cancels the rounding in an attention sink's gradient.
-    zero = zeros_with_derivative(jnp.log(jnp.where(total == 0, 1, total)))
-    weights, shrink = weights * jnp.exp(-zero)[..., None], shrink * jnp.exp(-zero)
-    total = state.total * shrink + weights.sum(-1)
-    return State(peak + zero, total, state.weighted * shrink[..., None]), weights
+    zero = zeros_with_derivative(jnp.log(jnp.where(row_sum == 0, 1, row_sum)))
+    probs, rescale = probs * jnp.exp(-zero)[..., None], rescale * jnp.exp(-zero)
+    row_sum = state.row_sum * rescale + probs.sum(-1)
+    return State(row_max + zero, row_sum, state.acc * rescale[..., None]), probs
 
 
-def finish(state: State, options: Options, sinks: jax.Array | None = None) -> tuple[jax.Array, ...]:
+def finalize(
+    state: State, options: Options, sinks: jax.Array | None = None
+) -> tuple[jax.Array, ...]:
     """Gives `out` and `lse`, and its low part if the options have low parts."""
     # Cutting an empty row off also keeps NaN in its cotangents from the keys.
-    saw_nothing = state.total == 0
+    saw_nothing = state.row_sum == 0
     if sinks is not None:
-        state = state._replace(total=jnp.where(saw_nothing, 0, state.total))
-        state, _ = _raised_to(state, sinks[..., None])
-    is_empty = state.total == 0
-    total = jnp.where(is_empty, 1, state.total)
-    out = jnp.where(saw_nothing[..., None], 0, state.weighted / total[..., None])
-    lse, lse_low = split_sum(jnp.where(is_empty, -jnp.inf, state.peak), jnp.log(total))
+        state = state._replace(row_sum=jnp.where(saw_nothing, 0, state.row_sum))
+        state, _ = _online_softmax(state, sinks[..., None])
+    is_empty = state.row_sum == 0
+    row_sum = jnp.where(is_empty, 1, state.row_sum)
+    out = jnp.where(saw_nothing[..., None], 0, state.acc / row_sum[..., None])
+    lse, lse_low = split_sum(jnp.where(is_empty, -jnp.inf, state.row_max), jnp.log(row_sum))
     return out.astype(options.out_dtype), lse, *[lse_low] * options.has_low_parts
 
 

@@ -1,4 +1,4 @@
-"""Combines attention states."""
+"""Combines attention states by their log-sum-exp, as split-KV does."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Reduction = Callable[[jax.Array], jax.Array]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def peak_over(maximum: Reduction, add: Reduction, lses: jax.Array) -> jax.Array:
+def max_lse_over(maximum: Reduction, add: Reduction, lses: jax.Array) -> jax.Array:
     """`maximum(lses)`, with the derivative of their log-sum-exp. Both must broadcast to `lses`.
 
     A merge does not depend on its shift, whose gradient is thus zero but for rounding. Spread over
@@ -26,12 +26,12 @@ def peak_over(maximum: Reduction, add: Reduction, lses: jax.Array) -> jax.Array:
     return maximum(lax.stop_gradient(lses))
 
 
-@peak_over.defjvp
-def _peak_over_jvp(maximum: Reduction, add: Reduction, primals: Any, tangents: Any) -> Any:
-    peak = peak_over(maximum, add, *primals)
-    weights = jnp.nan_to_num(jnp.exp(jnp.minimum(lax.stop_gradient(primals[0] - peak), 0)))
+@max_lse_over.defjvp
+def _max_lse_over_jvp(maximum: Reduction, add: Reduction, primals: Any, tangents: Any) -> Any:
+    max_lse = max_lse_over(maximum, add, *primals)
+    weights = jnp.nan_to_num(jnp.exp(jnp.minimum(lax.stop_gradient(primals[0] - max_lse), 0)))
     weighted = jnp.where(weights > 0, weights * tangents[0], 0)
-    return peak, add(weighted) / jnp.maximum(add(weights), 1)
+    return max_lse, add(weighted) / jnp.maximum(add(weights), 1)
 
 
 def weighted_mean(
@@ -41,10 +41,10 @@ def weighted_mean(
 
     `maximum` and `add` reduce over each result's parts, and `spread` gives each part its result's
     value. An empty part has no effect and gets no gradient, even if its output is NaN. `maximum` is
-    differentiated, for the reason in `peak_over`.
+    differentiated, for the reason in `max_lse_over`.
     """
-    peak = maximum(lses)
-    shift = jnp.where(peak == -jnp.inf, 0, peak)
+    max_lse = maximum(lses)
+    shift = jnp.where(max_lse == -jnp.inf, 0, max_lse)
     weights = jnp.exp(lses - spread(shift))
     outs = jnp.where((lses == -jnp.inf)[..., None], 0, outs)
     total = add(weights)
@@ -60,8 +60,8 @@ def combine_stacked(outs: jax.Array, lses: jax.Array | None) -> tuple[jax.Array,
     if lses is None:
         return (add(outs),)
     maximum = functools.partial(jnp.max, axis=axis, keepdims=True, initial=-jnp.inf)
-    peak = functools.partial(peak_over, maximum, add)
-    return weighted_mean(outs, lses, peak, add, lambda values: values)
+    max_lse = functools.partial(max_lse_over, maximum, add)
+    return weighted_mean(outs, lses, max_lse, add, lambda values: values)
 
 
 def combine_groups(
@@ -102,15 +102,15 @@ def combine_two(first: Residuals, second: Residuals) -> Residuals:
     The result's `lse` is the larger of the two, and its low part has all the rest.
     """
     second = jax.tree.map(lambda array: array.astype(first.out.dtype), second)
-    peak = jnp.maximum(first.lse, second.lse)
-    is_empty = peak == -jnp.inf
-    logs = [each.lse - jnp.where(is_empty, 0, peak) + each.lse_low for each in (first, second)]
+    max_lse = jnp.maximum(first.lse, second.lse)
+    is_empty = max_lse == -jnp.inf
+    logs = [each.lse - jnp.where(is_empty, 0, max_lse) + each.lse_low for each in (first, second)]
     low = jnp.where(is_empty, 0, jnp.logaddexp(*logs))
     weight, other_weight = (jnp.exp(each - low)[..., None] for each in logs)
     # A rounded total leaves weights that do not quite add up to one.
     both = weight + other_weight
     out = (weight * first.out + other_weight * second.out) / jnp.where(both == 0, 1, both)
-    return Residuals(out, peak, low)
+    return Residuals(out, max_lse, low)
 
 
 def share_of(part: Residuals, whole: Residuals) -> State:

@@ -14,7 +14,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 class Rows(NamedTuple):
-    """Facts about each query row, as `[*b, T]`.
+    """Each query row's mask data, as `[*b, T]`.
 
     Keys count through the batch element, except that paged ones count from their sequence's first.
     """
@@ -141,7 +141,7 @@ def live_keys(rows: Rows, keys: int) -> jax.Array:
     return is_global | ((first <= columns) & (columns < last))
 
 
-def matters(operands: Cotangents) -> jax.Array:
+def rows_with_gradient(operands: Cotangents) -> jax.Array:
     """`bool[*b, T, G]`: the rows whose cotangents count."""
     is_seeing, lengths = operands.saved.lse != -jnp.inf, operands.inputs.query_lengths
     if lengths is None:

@@ -254,7 +254,7 @@ def test_every_page_of_an_empty_pool_is_lost(implementation):
 
 
 # For two sequences of 2 rows and 64 keys, in pages of 8: the options, and each one's live pages.
-SIGHTS = {
+LIVE_PAGES = {
     "left of the ranges": ({"key_ranges": (40, 64)}, [[5, 6, 7]] * 2),
     "between the ranges": (
         {"key_ranges": (np.int32([[8, 56], [3, 0]]), np.int32([[16, 64], [3, 9]]))},
@@ -273,7 +273,7 @@ SIGHTS = {
 
 def with_freed_pages(name, has_offsets):
     """The query, the pool, the whole table, the table of live pages, and the options."""
-    options, live = SIGHTS[name]
+    options, live = LIVE_PAGES[name]
     query, whole = normal((2, 2, 4, 64)), np.arange(16).reshape(2, 8)
     table = np.where([np.isin(range(8), pages) for pages in live], whole, -1)
     if has_offsets:
@@ -285,7 +285,7 @@ def with_freed_pages(name, has_offsets):
 
 
 @pytest.mark.parametrize("has_offsets", [False, True])
-@pytest.mark.parametrize("name", list(SIGHTS)[:-1])
+@pytest.mark.parametrize("name", list(LIVE_PAGES)[:-1])
 def test_pages_that_no_row_reaches_are_dead(implementation, name, has_offsets):
     query, pool, whole, table, options = with_freed_pages(name, has_offsets)
 
@@ -303,7 +303,7 @@ def test_pages_that_no_row_reaches_are_dead(implementation, name, has_offsets):
 
 
 @pytest.mark.parametrize("has_offsets", [False, True])
-@pytest.mark.parametrize("name", SIGHTS)
+@pytest.mark.parametrize("name", LIVE_PAGES)
 def test_all_agree_on_the_live_pages(name, has_offsets):
     query, pool, _, table, options = with_freed_pages(name, has_offsets)
 

@@ -82,9 +82,9 @@ def test_offsets(implementation, counts, unused, size):
 def test_each_row_of_a_long_sum_starts_from_zero(implementation):
     offsets = np.cumsum([0, *np.arange(70_000) % 3])
     outs = normal((offsets[-1], 2, 8), jnp.float32)
-    totals = np.concatenate([np.zeros((1, 2, 8)), outs.astype(float).cumsum(0)])
+    prefix_sums = np.concatenate([np.zeros((1, 2, 8)), outs.astype(float).cumsum(0)])
     result = sum_states(outs, offsets=offsets, implementation=implementation)
-    assert_rounded(result, np.diff(totals[offsets], axis=0))
+    assert_rounded(result, np.diff(prefix_sums[offsets], axis=0))
 
 
 def test_bad_offsets_on_the_device_stay_in_bounds(implementation):
@@ -183,14 +183,14 @@ def test_gradients(implementation, form):
         ),
         "where": lambda o, s: merge_state(o[0], s[0], o[1], s[1], where=True, **options),
     }
-    out_gradient, lse_gradient = jax.vjp(forms[form], outs, lses)[1](cotangents)
+    dout, dlse = jax.vjp(forms[form], outs, lses)[1](cotangents)
 
     with np.errstate(invalid="ignore"):
         weights = np.nan_to_num(np.exp(lses - np.logaddexp(*lses.astype(float))))
     clean = np.nan_to_num(outs)
     moved = ((clean - (weights[..., None] * clean).sum(0)) * cotangents[0]).sum(-1)
-    np.testing.assert_allclose(out_gradient, weights[..., None] * cotangents[0], atol=1e-5)
-    np.testing.assert_allclose(lse_gradient, weights * (moved + cotangents[1]), atol=1e-5)
+    np.testing.assert_allclose(dout, weights[..., None] * cotangents[0], atol=1e-5)
+    np.testing.assert_allclose(dlse, weights * (moved + cotangents[1]), atol=1e-5)
 
 
 @pytest.mark.parametrize("form", ["stacked", "offsets", "across"])

@@ -165,8 +165,8 @@ def test_the_module_prefills_and_decodes_with_its_options(implementation):
     layer.init_cache((2, 2000, WIDTH))
     for cache in (layer.cached_key, layer.cached_value):
         cache[...] += np.nan
-    pieces = np.split(X, [17, 18, 19], 1)
-    actual = jnp.concatenate([layer(piece, decode=True) for piece in pieces], 1)
+    chunks = np.split(X, [17, 18, 19], 1)
+    actual = jnp.concatenate([layer(chunk, decode=True) for chunk in chunks], 1)
     expected = (ours("module", "xla", dtype=dtype, **OPTIONS)(X) for dtype in (None, NARROW))
     assert_as_exact_as_flax(actual, *expected)
 

@@ -61,7 +61,7 @@ def test_a_second_process_hits_the_persistent_cache(tmp_path, platform):
         from jax_fmha import _extension
         from tests import conftest
         from tests.integration import test_programs as programs
-        _extension.platform_obstacle = lambda platform: None
+        _extension.platform_unsupported_reason = lambda platform: None
         jax.monitoring.register_event_listener(lambda event, **_: print(event))
         lengths = np.array([300, 77])
         chain = jax.jit(programs.in_parts, static_argnames="implementation")

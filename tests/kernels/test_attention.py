@@ -28,7 +28,7 @@ def check(implementation, inputs, reproducible=False, **options):
     return results
 
 
-# For each kernel a problem that picks it. All but the small have more tiles than multiprocessors.
+# For each kernel a problem that picks it. All but the small have more tiles than SMs.
 CAUSAL = {"is_causal": True}
 VARIANT_CASES = {
     "d32": (380, (132, 132), (32, 32), CAUSAL),
@@ -80,7 +80,7 @@ def test_any_head_size(implementation, sizes):
 
 @pytest.mark.parametrize("heads", [(3, 3), (7, 1), (10, 2), (16, 1), (71, 1), (128, 1)])
 @pytest.mark.parametrize("queries", [1, 37])
-def test_grouped_heads(implementation, heads, queries):
+def test_gqa(implementation, heads, queries):
     inputs = attention_inputs((2,), queries, 200, heads, spread=3)
     check(implementation, inputs, is_causal=True, first_query_position=200 - queries)
 

@@ -45,7 +45,7 @@ def check(implementation, inputs, reproducible=False, **options):
 @pytest.mark.parametrize("variant", SIZES)
 def test_every_variant(kernels, variant, dtype):
     assert _on_cpu.Problem(1, 1, 1, 1, 1, *SIZES[variant]).backward_variant() == variant
-    heads = 50 if variant == "d64" else 36  # Too many for their sums to be cleared.
+    heads = 50 if variant == "d64" else 36  # Too many for their dq_accum to be cleared.
     inputs = attention_inputs((), 385, 385, (heads, heads), SIZES[variant], dtype, 2)
     check(kernels, inputs, is_causal=True)
 
@@ -152,11 +152,11 @@ def test_a_traced_scale_has_a_gradient(implementation, scale):
 def test_each_output_alone(implementation):
     inputs = attention_inputs()
     attend = functools.partial(dot_product_attention, implementation=implementation)
-    out_gradient, lse_gradient = cotangents_for(*inputs)
-    from_out = jax.vjp(attend, *inputs)[1](out_gradient)
-    assert_gradients(from_out, inputs, (out_gradient, 0 * lse_gradient))
-    from_lse = jax.vjp(lambda *x: attend(*x, return_lse=True)[1], *inputs)[1](lse_gradient)
-    assert_gradients(from_lse, inputs, (0 * out_gradient, lse_gradient))
+    dout, dlse = cotangents_for(*inputs)
+    from_out = jax.vjp(attend, *inputs)[1](dout)
+    assert_gradients(from_out, inputs, (dout, 0 * dlse))
+    from_lse = jax.vjp(lambda *x: attend(*x, return_lse=True)[1], *inputs)[1](dlse)
+    assert_gradients(from_lse, inputs, (0 * dout, dlse))
     residual = jax.grad(lambda query: attend(query, *inputs[1:], return_residual=True)[1].sum())
     assert not residual(inputs[0]).any()
 

@@ -34,7 +34,7 @@ def test_mask_bits(begin, end, first_slot):
 @settings(max_examples=150)
 @given(st.data(), st.sampled_from(sorted(VARIANTS)), strategies.WINDOW_SIDE, strategies.WINDOW_SIDE)
 def test_tiles_cover_each_row_once_and_all_that_it_sees(data, variant, left, right):
-    _, _, slabs, block_keys = VARIANTS[variant]
+    _, _, consumer_wgs, block_keys = VARIANTS[variant]
     queries, keys = data.draw(strategies.TOKENS), data.draw(st.integers(1, 900))
     batch, key_heads = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3))
     group = data.draw(st.sampled_from([1, 2, 3, 7, 8]))
@@ -66,11 +66,11 @@ def test_tiles_cover_each_row_once_and_all_that_it_sees(data, variant, left, rig
     )
 
     written = np.zeros((batch, queries, key_heads, group), int)
-    tiles = problem.forward_tiles(slabs, block_keys, data.draw(st.sampled_from([1, 132])))
-    for element, key_head, first_key, blocks, live_end, slab_facts in tiles:
+    tiles = problem.forward_tiles(consumer_wgs, block_keys, data.draw(st.sampled_from([1, 132])))
+    for element, key_head, first_key, blocks, live_end, wg_tiles in tiles:
         assert blocks >= 1
         seen = np.zeros(keys, bool)
-        for rows, interior_begin, interior_end, last_block_keys in slab_facts:
+        for rows, interior_begin, interior_end, last_block_keys in wg_tiles:
             tokens, indices = np.array(rows).T
             exists = (tokens >= 0) & (tokens < queries)
             tokens, place = tokens[exists], np.unravel_index(indices[exists], written.shape)
@@ -121,10 +121,10 @@ def test_every_pair_of_head_sizes_gets_a_kernel_that_fits(queries):
     strategies.WINDOW_SIDE,
     strategies.WINDOW_SIDE,
 )
-def test_backward_tiles_visit_what_is_seen_and_take_their_turns_in_order(
+def test_backward_tiles_visit_what_is_seen_and_get_their_tickets_in_order(
     data, variant, left, right
 ):
-    """A turn that never comes would hang the kernel."""
+    """A semaphore ticket that never comes up would hang the kernel."""
     _, _, block_queries, tile_keys = _on_cpu.backward_variants()[variant]
     queries, keys = data.draw(st.integers(1, 700)), data.draw(st.integers(1, 700))
     position = data.draw(st.integers(-800, 800) | st.sampled_from([-INT_MAX - 1, INT_MAX]))
@@ -147,10 +147,10 @@ def test_backward_tiles_visit_what_is_seen_and_take_their_turns_in_order(
     for element, key_head, first_head, first_key, blocks in tiles:
         assert key_head == first_head // 2
         visited[element, first_head, first_key] += [block for block, *_ in blocks]
-        for block, is_interior, turn in blocks:
+        for block, is_interior, ticket in blocks:
             rows = visible[block * block_queries :][:block_queries, first_key:][:, :tile_keys]
             assert is_interior == (rows.sum() == block_queries * tile_keys)
-            assert turn == additions[element, first_head, block]
+            assert ticket == additions[element, first_head, block]
             additions[element, first_head, block] += 1
     assert len(tiles) == len(visited) * token_shares
     assert len(visited) == 3 * 2 * head_shares * -(-keys // tile_keys)
@@ -166,7 +166,7 @@ def test_a_backward_pass_keeps_to_its_scratch(queries, keys, group, parts):
     assert 1 <= heads * tokens <= parts
 
 
-def test_a_backward_pass_is_cut_only_while_multiprocessors_are_idle():
+def test_a_backward_pass_is_cut_only_while_sms_are_idle():
     def splits(batch, keys):
         return _on_cpu.Problem(batch, 4096, keys, 8, 8, 64, 64).backward_splits(32)
 
@@ -180,14 +180,14 @@ def test_unknown_work_is_not_cut_into_a_second_wave():
     assert problem.with_rows(False, False, False, False).backward_splits(2) == (1, 1)
 
 
-def test_a_lane_finds_its_statistics_four_at_a_time():
+def test_a_lane_finds_its_lse_and_delta_four_at_a_time():
     for lane, slot in np.ndindex(4, 16):
         index = _on_cpu.statistic_index(_on_cpu.column_of_slot(slot, lane))
         assert index == slot // 4 * 16 + lane * 4 + slot % 4
 
 
-def pieces_for(lengths, queries=1, parts=10_000):
-    """The plan for 32/8 heads on 132 multiprocessors, as pairs of a sequence and its pieces."""
+def kv_splits_for(lengths, queries=1, parts=10_000):
+    """The plan for 32/8 heads on 132 SMs, as pairs of a sequence and its KV splits."""
     problem = _on_cpu.Problem(len(lengths), queries, max(lengths), 32, 8, 128, 128)
     return problem.plan(lengths, parts)
 
@@ -197,22 +197,24 @@ def pieces_for(lengths, queries=1, parts=10_000):
 )
 def test_few_tiles_are_split_into_nearly_full_waves(cpu_handlers, sequences, keys, queries):
     tiles = (
-        sum(pieces for _, pieces in pieces_for([keys] * sequences, queries)) * 8 * -(-queries // 32)
+        sum(splits for _, splits in kv_splits_for([keys] * sequences, queries))
+        * 8
+        * -(-queries // 32)
     )
     assert tiles / -(-tiles // 132) > 118
 
 
 def test_enough_tiles_are_left_whole(cpu_handlers):
-    assert {pieces for _, pieces in pieces_for([4096] * 64)} == {1}
+    assert {splits for _, splits in kv_splits_for([4096] * 64)} == {1}
 
 
 def test_only_long_sequences_are_split_and_idle_ones_are_left_out(cpu_handlers):
-    plan = pieces_for([100, 0, 60_000, 500, 0])
+    plan = kv_splits_for([100, 0, 60_000, 500, 0])
     assert [sequence for sequence, _ in plan] == [2, 3, 0]
-    assert [pieces > 1 for _, pieces in plan] == [True, False, False]
+    assert [splits > 1 for _, splits in plan] == [True, False, False]
 
 
 @pytest.mark.parametrize("parts", [0, 1, 5, 15])
 def test_a_plan_keeps_to_its_scratch(cpu_handlers, parts):
-    [(_, pieces)] = pieces_for([2**17], parts=parts)
-    assert pieces <= max(parts, 1)
+    [(_, splits)] = kv_splits_for([2**17], parts=parts)
+    assert splits <= max(parts, 1)

@@ -233,10 +233,10 @@ def test_a_box_is_added_only_within_its_tensor():
     np.testing.assert_array_equal(array, expected)
 
 
-@pytest.mark.parametrize("multiprocessors", [1, 5])
+@pytest.mark.parametrize("num_sms", [1, 5])
 @pytest.mark.parametrize("size", [64, 128, 192, 256])
-def test_few_multiprocessors_take_many_tiles(cpu_handlers, emulator, size, multiprocessors):
-    emulator(multiprocessors=multiprocessors)
+def test_few_sms_take_many_tiles(cpu_handlers, emulator, size, num_sms):
+    emulator(multiprocessors=num_sms)
     inputs = attention_inputs((2,), 400, 500, (4, 2), (size, size), jnp.float16)
     options = {"is_causal": True, "key_value_seq_lengths": [500, 131]}
     test_attention.check("cuda", inputs, **options)

@@ -27,8 +27,8 @@ DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 
 def check(implementation, inputs, function=dot_product_attention, loss_scale=1, **options):
     """lse has no cotangent, which would hide the differences."""
-    out_gradient, lse_gradient = cotangents_for(*inputs)
-    cotangents, dtype = (out_gradient * loss_scale, 0 * lse_gradient), inputs[0].dtype
+    dout, dlse = cotangents_for(*inputs)
+    cotangents, dtype = (dout * loss_scale, 0 * dlse), inputs[0].dtype
     (out, _), gradients, learned = both_passes(
         function, inputs, cotangents, implementation=implementation, **options
     )
@@ -98,7 +98,7 @@ def test_an_attention_sink_with_dropout(implementation):
 
 @pytest.mark.parametrize("margin", [13, 16, 18])
 def test_an_attention_sink_in_float16(implementation, margin):
-    """The other keys' weights are subnormal there. The loss is scaled, as is usual."""
+    """The other keys' probabilities are subnormal there. The loss is scaled, as is usual."""
     inputs = with_a_sink(attention_inputs((2,), 300, heads=(2, 2), dtype=jnp.float16), margin)
     check(implementation, inputs, loss_scale=1024, is_causal=True)
 
@@ -152,7 +152,7 @@ def in_two_parts(query, key, value, return_lse, **options):
 FORMS = {
     "merged": (in_two_parts, 300, 300),
     "ring": (whole_ring(functools.partial(ring_under_vmap, shards=3), 3, "zigzag"), 300, 300),
-    "split keys": (dot_product_attention, 30, 2100),
+    "split-KV": (dot_product_attention, 30, 2100),
 }
 
 
@@ -189,7 +189,7 @@ def test_the_gradient_of_the_scale(implementation, dtype):
 
 @DTYPES
 def test_calls_with_two_rows(implementation, dtype):
-    """Nearly all of a row's weight is on one key. Each batch element is held to the rule alone."""
+    """Nearly all of a row's mass is on one key. Each batch element is held to the rule alone."""
     inputs = attention_inputs((60,), 2, 300, (1, 1), dtype=dtype, spread=3)
     cotangents = cotangents_for(*inputs)[0], np.zeros((60, 2, 1), np.float32)
     _, gradients, _ = both_passes(

@@ -74,8 +74,8 @@ def test_padding_gives_the_gradients_of_jax_nn(implementation):
 
 
 @pytest.mark.parametrize("padding", ["lowest float32", "-1e9"])
-def test_a_padded_row_with_split_keys_gives_the_mean_of_the_values(implementation, padding):
-    """The last piece is short, and its values stand out."""
+def test_a_padded_row_with_split_kv_gives_the_mean_of_the_values(implementation, padding):
+    """The last KV split is short, and its values stand out."""
     query, key, value = attention_inputs((1,), 2, 4100, (2, 1))
     value[:, 4096:] += 100
     bias = padding_bias(np.zeros((1, 4100), bool), padding)

@@ -55,7 +55,7 @@ def test_each_mask(implementation, name):
 
 
 @pytest.mark.parametrize("name", ["an id in two runs", "blocks and a window", "falling ranges"])
-def test_reproducible_gradients_take_turns_around_skipped_blocks(kernels, name):
+def test_reproducible_gradients_keep_their_order_around_skipped_blocks(kernels, name):
     inputs = attention_inputs((1,), TOKENS, heads=(2, 1))
     first, second = (check(kernels, inputs, True, **MASKS[name]) for _ in range(2))
     jax.tree.map(np.testing.assert_array_equal, first, second)
@@ -196,7 +196,7 @@ def test_a_reproducible_sequence_ignores_its_neighbours_mask(kernels, size):
     np.testing.assert_array_equal(before[:8], after[:8])
 
 
-def test_a_tile_with_more_stretches_than_the_kernels_announce_ahead(kernels, emulator):
+def test_a_tile_with_more_block_runs_than_the_kernels_announce_ahead(kernels, emulator):
     emulator(multiprocessors=2)
     mask = np.arange(5000) // 128 % 2 == 0
     check(kernels, attention_inputs((), 200, 5000, heads=(2, 2)), True, mask=mask)

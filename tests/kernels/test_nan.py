@@ -56,9 +56,9 @@ def check_sequence(implementation, form, index, filler, sizes=(64, 64), dtype=jn
     dirty = run(arrays)
     assert_same([each[IDS != 1] for each in dirty], [each[IDS != 1] for each in clean])
     if np.isnan(filler):
-        out, _, query_gradient, key_gradient, _ = (np.isnan(each[8, 0]).all() for each in dirty)
-        assert query_gradient
-        assert key_gradient
+        out, _, dq, dk, _ = (np.isnan(each[8, 0]).all() for each in dirty)
+        assert dq
+        assert dk
         assert out == (index < 3)
 
 
@@ -127,10 +127,10 @@ def test_a_row_that_a_mask_leaves_empty_may_hold_anything(implementation, name, 
         "segment_ids": {"segment_ids": (sees[None].astype(int), np.ones((1, 140), int))},
     }[name] | ({"sinks": np.float32([0, 1])} if has_sinks else {})
     inputs = attention_inputs((1,), 140, heads=(2, 1))
-    out_gradient, lse_gradient = cotangents_for(*inputs)
+    dout, dlse = cotangents_for(*inputs)
 
     def run():
-        cotangents = out_gradient, lse_gradient
+        cotangents = dout, dlse
         return both_passes(
             dot_product_attention, inputs, cotangents, implementation=implementation, **options
         )
@@ -138,7 +138,7 @@ def test_a_row_that_a_mask_leaves_empty_may_hold_anything(implementation, name, 
     clean = run()
     inputs[0][:, ~sees] = np.nan
     assert_same(run(), clean)
-    out_gradient[:, ~sees] = np.nan
+    dout[:, ~sees] = np.nan
     assert_same(run(), clean)
 
 

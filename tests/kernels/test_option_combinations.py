@@ -16,12 +16,12 @@ from tests.support.options import both_passes, check, random_mask, random_ranges
 from tests.support.programs import assert_same
 from tests.support.reference import Naive, assert_attention, assert_gradients, assert_within_rule
 
-CHANGES = ("cap", "bias", "slopes", "dropout")
+SCORE_MODS = ("cap", "bias", "slopes", "dropout")
 # Between them, these reach every kernel of both passes but the plain ones.
 VARIANT_CASES = [
     *((300, sizes, ()) for sizes in [(64, 64), (128, 128), (192, 128)]),
-    *((300, (size, size), CHANGES) for size in (64, 128, 256)),
-    *((3, (size, size), CHANGES) for size in (128, 256)),
+    *((300, (size, size), SCORE_MODS) for size in (64, 128, 256)),
+    *((3, (size, size), SCORE_MODS) for size in (128, 256)),
     *((300, (size, size), ("cap",)) for size in (128, 256)),
     *((380, (size, size), ("bias",)) for size in (32, 64)),
     (300, (128, 128), ("slopes",)),
@@ -32,9 +32,9 @@ VARIANT_CASES = [
 def test_the_cases_reach_every_variant():
     problems = [
         _on_cpu.Problem(1, queries, 700, 4, 2, *sizes).with_rows(
-            *(each in changes for each in CHANGES)
+            *(each in score_mods for each in SCORE_MODS)
         )
-        for queries, sizes, changes in VARIANT_CASES
+        for queries, sizes, score_mods in VARIANT_CASES
     ]
     forward = _on_cpu.forward_variants(planned=True, plain=False)
     assert {problem.planned_variant() for problem in problems} == set(forward)
@@ -43,8 +43,8 @@ def test_the_cases_reach_every_variant():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@pytest.mark.parametrize(("queries", "sizes", "changes"), VARIANT_CASES, ids=str)
-def test_every_variant(kernels, emulator, queries, sizes, changes, dtype):
+@pytest.mark.parametrize(("queries", "sizes", "score_mods"), VARIANT_CASES, ids=str)
+def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
     emulator(multiprocessors=3)  # So that each takes several tiles.
     options = {
         "segment_ids": (runs([queries - queries // 3, queries // 3]), runs([610, 90])),
@@ -58,9 +58,9 @@ def test_every_variant(kernels, emulator, queries, sizes, changes, dtype):
         # With key 0, the naive formula's errors in a sink's gradient happen to cancel.
         "dropout": {"dropout_rate": 0.2, "dropout_rng": jax.random.key(1)},
     }
-    for change in changes:
-        options |= of_changes[change]
-    if len(changes) == 1 and dtype == jnp.float16:  # Then interior blocks follow one another.
+    for name in score_mods:
+        options |= of_changes[name]
+    if len(score_mods) == 1 and dtype == jnp.float16:  # Then interior blocks follow one another.
         del options["segment_ids"], options["mask"]
         options["first_query_position"] = 190
     check(kernels, attention_inputs((), queries, 700, (4, 2), sizes, dtype, 2), **options)
@@ -68,17 +68,17 @@ def test_every_variant(kernels, emulator, queries, sizes, changes, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("size", "changes"),
+    ("size", "score_mods"),
     [(64, {}), (128, {}), (128, {"dropout_rate": 0.2})]
     + [(size, {"logits_soft_cap": 9.0}) for size in (64, 128, 192, 256)],
     ids=str,
 )
-def test_every_variant_with_too_many_sums_to_clear(size, changes):
-    """Tiles then claim them. The emulator gets there above, with its few multiprocessors."""
+def test_every_variant_with_too_large_a_dq_accum_to_clear(size, score_mods):
+    """Tiles then claim its blocks. The emulator gets there above, with its few SMs."""
     inputs = attention_inputs((), 300, 400, (72, 36), (size, size), spread=2)
-    if "dropout_rate" in changes:
-        changes = changes | {"dropout_rng": jax.random.key(0)}
-    check("cuda", inputs, mask=random_mask((300, 400), 128), **changes)
+    if "dropout_rate" in score_mods:
+        score_mods = score_mods | {"dropout_rng": jax.random.key(0)}
+    check("cuda", inputs, mask=random_mask((300, 400), 128), **score_mods)
 
 
 def test_all_options_of_sequences_at_once(implementation):

@@ -1,4 +1,4 @@
-"""`paged_attention`, `cascade_attention` and split keys, against each sequence alone."""
+"""`paged_attention`, `cascade_attention` and split-KV, against each sequence alone."""
 
 import functools
 
@@ -43,8 +43,8 @@ PLANNED = _on_cpu.forward_variants(planned=True)
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("variant", PLANNED)
 def test_every_variant(kernels, variant, dtype):
-    *sizes, slabs, _ = PLANNED[variant]
-    if slabs == 1:
+    *sizes, consumer_wgs, _ = PLANNED[variant]
+    if consumer_wgs == 1:
         tokens, lengths = 2, [(2, keys) for keys in (2500, 0, 1, 129, 640, *range(5, 140, 2))]
     else:
         tokens, lengths = None, [(1, 2500), *MIXED, *[(1, 20)] * 60]
@@ -98,7 +98,7 @@ def test_one_token_needs_no_axis_and_idle_slots_are_empty(implementation):
 @pytest.mark.parametrize(
     "options", [{"local_window_size": (333, None), "is_causal": False}, {}], ids=str
 )
-def test_split_keys(implementation, options):
+def test_split_kv(implementation, options):
     check(implementation, Batch([(300, 4096)], (2, 1), (32, 32)), **options)
 
 
@@ -191,7 +191,7 @@ def test_there_is_no_gradient(implementation):
     ],
     ids=["lengths", "positions"],
 )
-def test_dense_calls_with_few_tiles_split_their_keys_too(kernels, queries, heads, options):
+def test_dense_calls_with_few_tiles_use_split_kv_too(kernels, queries, heads, options):
     if "query_seq_lengths" in options:
         options = options | {"query_seq_lengths": np.minimum(options["query_seq_lengths"], queries)}
     inputs = with_dead_data(attention_inputs((3,), queries, 2500, heads), np.nan, **options)

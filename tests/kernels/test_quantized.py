@@ -1,4 +1,4 @@
-"""8-bit inputs, outputs and caches."""
+"""FP8 and INT8 inputs, outputs and KV caches."""
 
 import functools
 from pathlib import Path
@@ -60,7 +60,7 @@ def check(implementation, inputs, out_dtype=None, reproducible=False, **options)
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_every_variant(kernels, emulator, size, dtype, out_dtype):
-    """Rows of the first tiles see enough keys for their sums to be flushed twice."""
+    """Rows of the first tiles see enough keys for two flushes into o_accum."""
     emulator(multiprocessors=2)
     keys = 2400 if size < 256 else 4400
     inputs = quantized(attention_inputs((), 130, keys, (2, 1), (size, size)), dtype)
@@ -117,7 +117,7 @@ def test_logits_that_climb_towards_the_first_key(implementation):
 
 
 @pytest.mark.parametrize("keys", [3, 6, 1030])
-def test_equal_weights_are_not_rounded(implementation, keys):
+def test_equal_probs_are_not_rounded(implementation, keys):
     query, value = np.zeros((2, 1, 128), E4M3), np.ones((keys, 1, 128), E4M3)
     options = {"reproducible": True, "out_dtype": jnp.float32, "implementation": implementation}
     np.testing.assert_allclose(dot_product_attention(query, value, value, **options), 1, 1e-3)
@@ -134,7 +134,7 @@ def test_huge_logits(implementation, scale):
 @pytest.mark.parametrize("spread", [0, 1])
 @pytest.mark.parametrize("size", [128, 256])
 def test_long_sums_keep_their_mean(implementation, size, spread, keys):
-    """With a spread, many weights are small beside the sum that they join."""
+    """With a spread, many probabilities are small beside the sum that they join."""
     query = normal((16, 1, size), E4M3, seed=1, spread=spread)
     key = normal((keys, 1, size), E4M3, seed=2, spread=spread)
     value = (normal((keys, 1, size), np.float32) + 1).astype(E4M3)

@@ -1,4 +1,4 @@
-"""`ragged_attention` and its gradients against each sequence alone."""
+"""`ragged_attention` (varlen) and its gradients against each sequence alone."""
 
 import functools
 

@@ -93,11 +93,11 @@ def test_the_lowest_finite_bias(implementation, dtype):
 
 def test_the_lowest_finite_bias_multiplies_the_slopes_gradient_only_by_the_keys(implementation):
     inputs, bias = attention_inputs((), 1, 300), np.full((1, 300), np.finfo(np.float32).min)
-    out_gradient, lse_gradient = cotangents_for(*inputs)
+    dout, dlse = cotangents_for(*inputs)
     *_, learned = both_passes(
         dot_product_attention,
         inputs,
-        (np.zeros_like(out_gradient), np.ones_like(lse_gradient)),
+        (np.zeros_like(dout), np.ones_like(dlse)),
         bias=bias,
         alibi_slopes=SLOPES,
         implementation=implementation,
@@ -118,7 +118,7 @@ def test_dropout_on_a_lone_key_leaves_its_score_no_gradient(implementation):
 
 
 def test_dropout_on_a_dominant_key_far_from_the_first_block(implementation):
-    """The naive formula rounds its weight to one, and so gives its score no gradient."""
+    """The naive formula rounds its probability to one, and so gives its score no gradient."""
     query, key, value = attention_inputs((8,), 1, 300, (1, 1))
     query[...], key[..., 0] = np.arange(64) == 0, -10
     key[:, 5, 0, 0], key[:, 256:, 0, 0] = np.linspace(9, 10.3, 8), [0] + [-10] * 43
@@ -164,7 +164,7 @@ def test_a_traced_scale_under_a_cap(implementation):
     assert_gradients(gradients, inputs, cotangents, {"scale": of_scale}, scale=scale, **options)
 
 
-def test_split_keys_with_slopes_and_sinks_merge_into_one_pass(implementation):
+def test_kv_splits_with_slopes_and_sinks_merge_into_one_pass(implementation):
     inputs, window = attention_inputs((1,), 200), {"local_window_size": (30, 0)}
     attend = functools.partial(
         dot_product_attention, implementation=implementation, out_dtype=jnp.float32, **window
@@ -182,7 +182,7 @@ def test_split_keys_with_slopes_and_sinks_merge_into_one_pass(implementation):
     assert_gradients(gradients, inputs, cotangents, learned, **options, **window)
 
 
-def test_a_sink_counts_once_when_the_kernels_split_keys(implementation):
+def test_a_sink_counts_once_under_split_kv(implementation):
     inputs = attention_inputs((2,), 1, 5000)
     options = {"sinks": SINKS + 6, "key_value_seq_lengths": [5000, 0]}
     results = dot_product_attention(

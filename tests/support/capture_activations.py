@@ -18,8 +18,8 @@ TESTS = Path(__file__).parents[1]
 
 
 def softmax(logits):
-    weights = np.exp(logits - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+    probs = np.exp(logits - logits.max(-1, keepdims=True))
+    return probs / probs.sum(-1, keepdims=True)
 
 
 def normalize(weights, x, name):
@@ -99,8 +99,8 @@ def capture(name, model, run, layers, dtype):
     path = TESTS / "data" / f"{name}.npz"
     path.parent.mkdir(exist_ok=True)
     np.savez(path, **{f"layer{layer}": captured[layer].astype(dtype) for layer in layers})
-    peaks = [round(np.abs(logits_of(each)).max()) for each in captured]
-    print(f"Wrote {path}. Loss {loss:.2f}; largest logit by layer: {peaks}")
+    max_logits = [round(np.abs(logits_of(each)).max()) for each in captured]
+    print(f"Wrote {path}. Loss {loss:.2f}; largest logit by layer: {max_logits}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import hashlib
 import jax
 import numpy as np
 
-MOST_RESULTS, MOST_BYTES = 200, 2**30
+MAX_RESULTS, MAX_BYTES = 200, 2**30
 
 _recent = collections.OrderedDict()  # From a call to its result and that one's size.
 
@@ -42,7 +42,7 @@ def remembered(function):
             _recent[key] = result, _share(result)
         _recent.move_to_end(key)
         result, _ = _recent[key]
-        while len(_recent) > MOST_RESULTS or sum(size for _, size in _recent.values()) > MOST_BYTES:
+        while len(_recent) > MAX_RESULTS or sum(size for _, size in _recent.values()) > MAX_BYTES:
             _recent.popitem(last=False)
         return result
 

@@ -131,30 +131,28 @@ class Naive:
                 logits = self.round(logits - per_head(alibi_slopes) * self.distances)
             logits = np.where(self.visible, logits, -np.inf)
             sink = -np.inf if sinks is None else per_head(sinks).astype(self.work)
-            peak = np.maximum(logits.max(-1, keepdims=True, initial=-np.inf), sink)
-            peak = np.where(peak == -np.inf, 0, peak)
-            weights = np.exp(logits - peak)
-            total = weights.sum(-1, keepdims=True) + np.exp(sink - peak)
-            self.probabilities = self.round(weights / np.where(total > 0, total, 1))
-            self.sink_probability = np.exp(sink - peak) / np.where(total > 0, total, 1)
+            row_max = np.maximum(logits.max(-1, keepdims=True, initial=-np.inf), sink)
+            row_max = np.where(row_max == -np.inf, 0, row_max)
+            probs = np.exp(logits - row_max)
+            row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
+            self.probabilities = self.round(probs / np.where(row_sum > 0, row_sum, 1))
+            self.sink_probability = np.exp(sink - row_max) / np.where(row_sum > 0, row_sum, 1)
             self.dropped = self.narrow(self.probabilities * self.factors)
             self.out = self.narrow(self.dropped @ self.value).swapaxes(-2, -3)
-            self.lse = (peak + np.log(total))[..., 0].mT
+            self.lse = (row_max + np.log(row_sum))[..., 0].mT
 
-    def gradients_rounded_anew(self, index, cotangents):
+    def gradients_with_other_roundings(self, index, cotangents):
         """One of them, from multiples of the cotangents. A few numbers' error is mostly luck."""
         for factor in 2 ** np.linspace(0, 1, 9, dtype=np.float32)[1:-1]:
             multiples = (factor * np.asarray(each, np.float32) for each in cotangents)
             yield self.gradients(*multiples)[index] / factor
 
     @remembered
-    def gradients(self, out_gradient, lse_gradient):
+    def gradients(self, dout, dlse):
         """Those of `GRADIENTS`."""
-        out_gradient = np.where(self.live_rows, heads_first(out_gradient, self.work), 0)
+        dout = np.where(self.live_rows, heads_first(dout, self.work), 0)
         has_sink = (self.sink_probability > 0) & ~self.is_padding
-        lse_gradient = np.where(
-            self.live_rows | has_sink, np.asarray(lse_gradient).mT[..., None], 0
-        )
+        dlse = np.where(self.live_rows | has_sink, np.asarray(dlse).mT[..., None], 0)
 
         def over_group(array):
             *batch, heads, keys, size = array.shape
@@ -165,9 +163,9 @@ class Naive:
             return np.moveaxis(array, -3, 0).reshape(array.shape[-3], -1).sum(1)
 
         with np.errstate(all="ignore"):
-            weights = self.round(self.round(out_gradient @ self.value.mT) * self.factors)
-            mean = self.round((weights * self.probabilities).sum(-1, keepdims=True))
-            logits = self.round(self.probabilities * (weights - mean + lse_gradient))
+            dp = self.round(self.round(dout @ self.value.mT) * self.factors)
+            delta = self.round((dp * self.probabilities).sum(-1, keepdims=True))
+            logits = self.round(self.probabilities * (dp - delta + dlse))
             scaled = self.narrow(logits * self.cap_slope)
             scores = self.round(scaled * self.scale)
             shape = (1,) * (logits.ndim - len(self.bias_shape)) + self.bias_shape
@@ -175,11 +173,11 @@ class Naive:
             return (
                 self.narrow(scores @ self.key).swapaxes(-2, -3),
                 over_group(scores.mT @ self.query),
-                over_group(self.dropped.mT @ out_gradient),
+                over_group(self.dropped.mT @ dout),
                 np.asarray((scaled * self.scores).sum()),
                 self.narrow(logits.sum(shared).reshape(self.bias_shape)),
                 self.round(by_head(self.round(-logits * self.distances))),
-                self.round(by_head(self.narrow(self.sink_probability * (lse_gradient - mean)))),
+                self.round(by_head(self.narrow(self.sink_probability * (dlse - delta)))),
             )
 
 
@@ -280,7 +278,9 @@ def assert_gradients(gradients, inputs, cotangents, learned=None, **options):
         )
         if not expected[index].any():
             continue  # Zero has no relative error.
-        again = recipe.gradients_rounded_anew(index, cotangents) if gradient.size <= 16 else ()
+        again = (
+            recipe.gradients_with_other_roundings(index, cotangents) if gradient.size <= 16 else ()
+        )
         assert_as_accurate(title, gradient, expected[index], peer[index], inputs[0].dtype, again)
     query, key, value = map(np.asarray, gradients[:3])
     assert not query[~exact.visible.any((-3, -1))].any()

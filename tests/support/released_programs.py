@@ -48,22 +48,22 @@ def state(results):
     return dict(zip(("out", "lse"), results, strict=True))
 
 
-def both_passes(attend, learned, out_gradient, lse_gradient=None):
+def both_passes(attend, learned, dout, dlse=None):
     """`attend` takes `learned` by keyword, and returns `out` and `lse`."""
 
     def differentiated(learned):
         out, lse = attend(**learned, return_lse=True)
-        return (out if lse_gradient is None else (out, lse)), (out, lse)
+        return (out if dlse is None else (out, lse)), (out, lse)
 
     _, pull_back, (out, lse) = jax.vjp(differentiated, learned, has_aux=True)
-    out_gradient = out_gradient.astype(out.dtype)
-    (gradients,) = pull_back(out_gradient if lse_gradient is None else (out_gradient, lse_gradient))
+    dout = dout.astype(out.dtype)
+    (gradients,) = pull_back(dout if dlse is None else (dout, dlse))
     return {"out": out, "lse": lse, "gradient": gradients}
 
 
-def training(function, arrays, *, learned=(), traced=(), lse_gradient=None, **options):
+def training(function, arrays, *, learned=(), traced=(), dlse=None, **options):
     """Both passes. `arrays` are the function's first arguments, and then the output's cotangent."""
-    *arrays, out_gradient = arrays
+    *arrays, dout = arrays
     names = (["qkv"], ["query", "key_value"], ["query", "key", "value"])[len(arrays) - 1]
     learned = dict(zip(names, arrays, strict=True)) | dict(learned)
 
@@ -73,7 +73,7 @@ def training(function, arrays, *, learned=(), traced=(), lse_gradient=None, **op
 
         return both_passes(attend, learned, *cotangents)
 
-    return Program(program, (learned, dict(traced), out_gradient, lse_gradient))
+    return Program(program, (learned, dict(traced), dout, dlse))
 
 
 def dense(rng, *shapes, **options):
@@ -144,7 +144,7 @@ def every_option(rng):
         "dropout_rng": np.uint32([3, 8]),
     }
     options = {"dropout_rate": 0.2, "out_dtype": F32}
-    options["lse_gradient"] = coarse(rng, (2, 21, 4), F32, mean=2)
+    options["dlse"] = coarse(rng, (2, 21, 4), F32, mean=2)
     return dense(rng, (2,), (21, 37), (4, 2), (32, 32), learned=learned, traced=traced, **options)
 
 
@@ -267,7 +267,7 @@ def e4m3_output(rng):
 
 
 def e4m3_totals(rng):
-    """Unsplit, so that the sums do go through the scratch for totals."""
+    """Unsplit, so that the sums do go through the o_accum scratch."""
     arrays = [coarse(rng, (9, 2, 256), E4M3), *repeating(rng, (2, 2300, 1, 256), E4M3)]
     return inference("dot_product_attention", arrays, bounds=EIGHT_BITS, reproducible=True)
 
@@ -295,7 +295,7 @@ def merges(rng):
 def mapped(rng):
     """Keys vary along one mapped axis and values along the other, so both are shared."""
 
-    def program(api, learned, lengths, out_gradient):
+    def program(api, learned, lengths, dout):
         def attend(query, key, value, bias, length):
             options = {"key_value_seq_lengths": length, "return_lse": True}
             return api.dot_product_attention(query, key, value, bias, **options)
@@ -304,13 +304,13 @@ def mapped(rng):
         return both_passes(
             lambda query, key, value, bias, **_: twice(query, key, value, bias, lengths),
             learned,
-            out_gradient,
+            dout,
         )
 
-    query, key, value, out_gradient = draw(rng, (2, 3), (9, 14), (4, 2), (20, 36))
+    query, key, value, dout = draw(rng, (2, 3), (9, 14), (4, 2), (20, 36))
     learned = {"query": query, "key": key[0], "value": value[:, 0]}
     learned["bias"] = coarse(rng, (2, 1, 9, 14))
-    return Program(program, (learned, np.int32([14, 5, 11]), out_gradient))
+    return Program(program, (learned, np.int32([14, 5, 11]), dout))
 
 
 def sharded_mesh(rng):
@@ -386,7 +386,7 @@ def every_target(rng):
         )
 
     query, key, value, _ = draw(rng, (2,), (144, 144), (4, 2), (64, 64))
-    # This peak keeps `quantize` away from ties, which a GPU's division might break the other way.
+    # This max keeps `quantize` away from ties, which a GPU's division might break the other way.
     key[0, 0, :, 0] = value[0, 0, :, 0] = 167 / 32
     return Program(program, (query, key, value, np.int32([144, 70])), {"4": SAGE["out"]})
 

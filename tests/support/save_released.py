@@ -129,7 +129,9 @@ def save_checkpoint(name, kind, rng):
 
 
 def main(version):
-    _extension.platform_obstacle = lambda platform: None  # The emulator takes the CPU's calls.
+    _extension.platform_unsupported_reason = lambda platform: (
+        None
+    )  # The emulator takes the CPU's calls.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_traceback_in_locations_limit", 0)  # They would hold local paths.
     jobs = {suffix: (save_program, define) for suffix, define in PROGRAMS.items()}

@@ -45,7 +45,7 @@ def inputs(mesh, key_heads=8, key_spec=BATCH_AND_HEADS):
     return array(mesh, (4, 1024, 32, 128), BATCH_AND_HEADS), key, key
 
 
-# Shapes are [batch, key heads, shared, tokens, group, size] and the same without the group.
+# Shapes are [batch, KV heads, shared, tokens, group, size] and the same without the group.
 ONE_SHARD = [(2, 2, 1, 1024, 4, 128), (2, 2, 1, 1024, 128), (2, 2, 1, 1024, 128)]
 
 
