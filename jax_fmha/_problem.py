@@ -127,6 +127,17 @@ class Dropout:
 
 
 @dataclasses.dataclass(frozen=True)
+class ScoreMod:
+    """The static options that change scores. Those that are arrays are in `Inputs`."""
+
+    soft_cap: float | None = None
+
+    @property
+    def is_identity(self) -> bool:
+        return self == ScoreMod()
+
+
+@dataclasses.dataclass(frozen=True)
 class Options:
     """A query at position `p` sees the keys from `p - left` to `p + right`. None is no bound."""
 
@@ -137,7 +148,7 @@ class Options:
     out_dtype: np.dtype[np.generic]
     reproducible: bool
     pages_have_heads_first: bool  # In memory.
-    soft_cap: float | None = None
+    score_mod: ScoreMod = ScoreMod()
     dropout: Dropout | None = None
     packing: Packing = None
     latent_value_size: int | None = None  # MLA: the values are so many first columns of the keys.

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window
 from jax_fmha._frontend.dense import checked_inputs, dense_attention
-from jax_fmha._frontend.options import KeyRanges
+from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._quantized import Quantized
 
@@ -132,30 +132,5 @@ def dot_product_attention(  # type: ignore[misc]
     Returns:
       `out [*B, T, N, Dv]`, or `(out, lse [*B, T, N])`.
     """
-    return dense_attention(
-        checked_inputs(query, key, value),
-        Form(),
-        bias=bias,
-        mask=mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        implementation=implementation,
-        return_residual=return_residual,
-        first_query_position=first_query_position,
-        segment_ids=segment_ids,
-        key_ranges=key_ranges,
-        global_keys=global_keys,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        return_lse=return_lse,
-        out_dtype=out_dtype,
-        out_scale=out_scale,
-        reproducible=reproducible,
-    )
+    given = Given.among(locals())
+    return dense_attention(checked_inputs(query, key, value), Form(), given)

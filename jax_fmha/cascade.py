@@ -8,11 +8,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Integers
-from jax_fmha._frontend.paging import PageLayout
+from jax_fmha._frontend.options import Given
+from jax_fmha._frontend.paging import PageLayout, attend_to_pools
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._problem import working_dtype
 from jax_fmha._quantized import Quantized
-from jax_fmha.paged import paged_attention
 from jax_fmha.states import merge_states
 
 _MAX_STATES = 4  # More would be summed in an order that depends on the number of rows.
@@ -52,6 +52,7 @@ def cascade_attention(
     Returns:
       `out [Tq, N, Dv]`, or `(out, lse [Tq, N])`.
     """
+    given = Given.among(locals())
     rows, _ = _quantized.operand("query", query, ("Tq", "N", "D"), batched=False)
     if not (
         isinstance(levels, Sequence)
@@ -63,28 +64,16 @@ def cascade_attention(
     return_lse = arguments.flag("return_lse", return_lse)
     out_dtype = _quantized.out_dtype(out_dtype, rows)
 
+    own = given._replace(is_causal=is_causal, return_lse=True, out_dtype=working_dtype(rows.dtype))
+    shared = own._replace(is_causal=False, sinks=None)
     states: list[Any] = []
     for index, level in enumerate(levels):
         if level.query_offsets is None:
             raise TypeError(f"levels[{index}].query_offsets must hold integers, but is None")
+        metadata = level.page_table, level.key_value_seq_lengths, level.query_offsets
+        options = own if index == len(levels) - 1 else shared
         try:
-            state = paged_attention(
-                query,
-                key_pages,
-                value_pages,
-                level.page_table,
-                level.key_value_seq_lengths,
-                query_offsets=level.query_offsets,
-                is_causal=is_causal and index == len(levels) - 1,
-                page_layout=page_layout,
-                scale=scale,
-                logits_soft_cap=logits_soft_cap,
-                sinks=sinks if index == len(levels) - 1 else None,
-                return_lse=True,
-                out_dtype=working_dtype(rows.dtype),
-                reproducible=reproducible,
-                implementation=implementation,
-            )
+            state = attend_to_pools(query, key_pages, value_pages, page_layout, metadata, options)
         except (TypeError, ValueError) as error:
             error.add_note(f"This is in levels[{index}].")
             raise

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.attend import Form, check_agreement
 from jax_fmha._frontend.dense import dense_attention
+from jax_fmha._frontend.options import Given
 from jax_fmha._problem import Inputs
 
 
@@ -39,7 +40,9 @@ def packed_qkv_attention(
     else:
         query = jax.lax.collapse(qkv[..., :-2, :], qkv.ndim - 3, qkv.ndim - 1)
         key, value = qkv[..., -2, :], qkv[..., -1, :]
-    return dense_attention(Inputs(query, key, value, packed=qkv), Form(packing=layout), **options)
+    return dense_attention(
+        Inputs(query, key, value, packed=qkv), Form(packing=layout), Given.of_keywords(options)
+    )
 
 
 def packed_kv_attention(query: ArrayLike, key_value: ArrayLike, **options: Any) -> Any:
@@ -63,5 +66,7 @@ def packed_kv_attention(query: ArrayLike, key_value: ArrayLike, **options: Any) 
     key, value = jnp.unstack(key_value, axis=-3)
     check_agreement(query, key, value, ("key_value", "key_value"), -2)
     return dense_attention(
-        Inputs(query, key, value, packed=key_value), Form(packing="key_value"), **options
+        Inputs(query, key, value, packed=key_value),
+        Form(packing="key_value"),
+        Given.of_keywords(options),
     )

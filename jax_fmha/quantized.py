@@ -12,6 +12,7 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.attend import Form
 from jax_fmha._frontend.dense import checked_inputs, dense_attention
+from jax_fmha._frontend.options import Given
 from jax_fmha._ops.sage import sage
 from jax_fmha._quantized import Quantized
 from jax_fmha._xla import quantization
@@ -80,4 +81,4 @@ def sage_attention(query: ArrayLike, key: ArrayLike, value: ArrayLike, **options
         raise TypeError(
             f"key must have 16 bits or more, but is {inputs.key.dtype}; see dot_product_attention"
         )
-    return dense_attention(inputs, Form(operation=sage), **options)
+    return dense_attention(inputs, Form(operation=sage), Given.of_keywords(options))

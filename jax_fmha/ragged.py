@@ -10,7 +10,7 @@ from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window, attend, check_agreement
-from jax_fmha._frontend.options import KeyRanges
+from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._problem import Inputs
 from jax_fmha._quantized import Quantized
@@ -70,6 +70,7 @@ def ragged_attention(
     Returns:
       `out [Tq, N, Dv]`, or `(out, lse [Tq, N])`.
     """
+    given = Given.among(locals())
     query, query_scales = _quantized.operand("query", query, ("Tq", "N", "D"), batched=False)
     key, key_scales = _quantized.operand("key", key, ("Tk", "K", "D"), batched=False)
     value, value_scales = _quantized.operand("value", value, ("Tk", "K", "Dv"), batched=False)
@@ -86,9 +87,7 @@ def ragged_attention(
             f"key_value_offsets must have the shape of query_offsets {row_offsets.shape}, "
             f"but has {key_offsets.shape}"
         )
-    masks = option_checks.of_sequences(
-        key_ranges, global_keys, mask, (len(query),), len(row_offsets) - 1
-    )
+    masks = option_checks.of_sequences(given, (len(query),), len(row_offsets) - 1)
     out, lse = attend(
         Inputs(
             query,
@@ -102,18 +101,6 @@ def ragged_attention(
             **masks,
         ),
         Form(),
-        scale=scale,
-        is_causal=is_causal,
-        local_window_size=local_window_size,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        out_dtype=out_dtype,
-        out_scale=out_scale,
-        reproducible=reproducible,
-        implementation=implementation,
+        given,
     )
     return (out, lse) if return_lse else out

@@ -12,6 +12,7 @@ from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window, attend
 from jax_fmha._frontend.dense import checked_inputs
+from jax_fmha._frontend.options import Given
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.ring import Ring
@@ -51,6 +52,7 @@ def ring_attention(
     Returns:
       This device's shard of `out`, or of `(out, lse)`.
     """
+    given = Given.among(locals())
     inputs = checked_inputs(query, key, value)
     if not (isinstance(layout, str) and layout in ("contiguous", "zigzag")):
         raise ValueError(f"layout must be 'contiguous' or 'zigzag', but is {layout!r}")
@@ -80,15 +82,7 @@ def ring_attention(
     out, lse = attend(
         inputs._replace(query_segments=query_segments, key_segments=key_segments),
         Form(operation=ring),
-        scale=scale,
-        is_causal=is_causal,
-        local_window_size=local_window_size,
-        logits_soft_cap=logits_soft_cap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        out_dtype=out_dtype,
-        reproducible=reproducible,
-        implementation=implementation,
+        given,
     )
     return (out, lse) if return_lse else out
 

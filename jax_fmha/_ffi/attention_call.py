@@ -102,8 +102,9 @@ def needs_row_table(inputs: Inputs, options: Options) -> bool:
     """Whether the call is one for the masked, the general or the 8-bit kernels."""
     if inputs.query.dtype.itemsize == 1 and options.packing != "latent":
         return True
-    changes = (options.soft_cap, inputs.bias, inputs.slopes, options.dropout)
-    return inputs.has_row_masks or any(change is not None for change in changes)
+    others = (inputs.bias, inputs.slopes, options.dropout)
+    changes_scores = not options.score_mod.is_identity or any(each is not None for each in others)
+    return inputs.has_row_masks or changes_scores
 
 
 def left_bound(inputs: Inputs, options: Options) -> int | None:
@@ -134,7 +135,7 @@ def arguments(
         "window_right": side(options.right),
         "first_query_position": np.int32(options.first_query_position),
         "scale": np.float32(options.scale),
-        "soft_cap": np.float32(options.soft_cap or 0),
+        "soft_cap": np.float32(options.score_mod.soft_cap or 0),
         "has_row_masks": inputs.has_row_masks,
         "reproducible": options.reproducible,
         "pages_have_heads_first": options.pages_have_heads_first,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
+from jax_fmha._frontend.options import Given
 from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
@@ -62,54 +63,38 @@ def check_agreement(
         )
 
 
-def attend(
-    inputs: Inputs,
-    form: Form,
-    /,
-    *,
-    scale: Any = None,
-    is_causal: Any = False,
-    local_window_size: Any = None,
-    logits_soft_cap: Any = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    dropout_rate: Any = 0.0,
-    dropout_rng: Any = None,
-    broadcast_dropout: Any = False,
-    out_dtype: Any = None,
-    out_scale: Any = None,
-    reproducible: Any = False,
-    implementation: Any = None,
-) -> State:
+def attend(inputs: Inputs, form: Form, given: Given) -> State:
     """`inputs` are checked and laid out as the caller's, with no batch axes on pools."""
     heads, head_size = inputs.query.shape[-2:]
-    scale = max(head_size, 1) ** -0.5 if scale is None else arguments.real_scalar("scale", scale)
+    scale: float | jax.Array = max(head_size, 1) ** -0.5
+    if given.scale is not None:
+        scale = arguments.real_scalar("scale", given.scale)
     # Constants become attributes of the call, which saves the kernels that would fill arrays.
     constant_scale, scales = (scale, None) if isinstance(scale, float) else (1.0, scale)
-    dropout, rng = option_checks.dropout(dropout_rate, dropout_rng, broadcast_dropout)
+    dropout, rng = option_checks.dropout(given)
     out_dtype, out_scale = (
-        _quantized.out_dtype(out_dtype, inputs.query),
-        _quantized.out_scale(out_scale, heads),
+        _quantized.out_dtype(given.out_dtype, inputs.query),
+        _quantized.out_scale(given.out_scale, heads),
     )
     # Only the kernels for 8-bit keys can write e4m3.
     writes_bytes = out_dtype == E4M3 and inputs.has_8_bit_keys and form.operation is forward
     rounds_later = not writes_bytes and (out_dtype == E4M3 or out_scale is not None)
     options = Options(
-        *arguments.window(local_window_size, arguments.flag("is_causal", is_causal)),
+        *arguments.window(given.local_window_size, arguments.flag("is_causal", given.is_causal)),
         form.first_query_position,
         constant_scale,
         working_dtype(out_dtype) if rounds_later else out_dtype,
-        arguments.flag("reproducible", reproducible),
+        arguments.flag("reproducible", given.reproducible),
         form.pages_have_heads_first,
-        option_checks.soft_cap(logits_soft_cap),
+        option_checks.score_mod(given),
         dropout,
         form.packing,
         form.latent_value_size,
     )
     inputs = inputs._replace(
         scale=scales,
-        slopes=option_checks.per_head("alibi_slopes", alibi_slopes, heads),
-        sinks=option_checks.per_head("sinks", sinks, heads),
+        slopes=option_checks.per_head("alibi_slopes", given.alibi_slopes, heads),
+        sinks=option_checks.per_head("sinks", given.sinks, heads),
     )
     if options.left is None and inputs.range_starts is None:
         inputs = inputs._replace(global_keys=None)  # Nothing hides them anyway.
@@ -118,7 +103,9 @@ def attend(
         inputs, out_scale = without_derivative(refusal, (inputs, out_scale))
     if writes_bytes and out_scale is not None:
         inputs = inputs._replace(out_scales=jnp.broadcast_to(out_scale, (heads,)))
-    out, lse = _bind(inputs, rng, options, arguments.implementation(implementation), form.operation)
+    out, lse = _bind(
+        inputs, rng, options, arguments.implementation(given.implementation), form.operation
+    )
     return _quantized.scaled_down(out, out_scale, out_dtype) if rounds_later else out, lse
 
 

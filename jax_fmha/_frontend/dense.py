@@ -9,6 +9,7 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.attend import Form, attend, check_agreement
+from jax_fmha._frontend.options import Given
 from jax_fmha._problem import Inputs
 
 
@@ -32,30 +33,12 @@ def checked_inputs(query: Any, key: Any, value: Any) -> Inputs:
     )
 
 
-def dense_attention(
-    inputs: Inputs,
-    form: Form,
-    /,
-    *,
-    bias: Any = None,
-    mask: Any = None,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
-    first_query_position: Any = 0,
-    segment_ids: Any = None,
-    key_ranges: Any = None,
-    global_keys: Any = None,
-    return_lse: Any = False,
-    return_residual: Any = False,
-    **options: Any,
-) -> Any:
-    """`inputs` holds the checked query, key and value. `options` are those of `attend`."""
-    if unknown := options.keys() - (attend.__kwdefaults__ or {}).keys():
-        raise TypeError(f"{min(unknown)} is not an option of dot_product_attention")
+def dense_attention(inputs: Inputs, form: Form, given: Given) -> Any:
+    """`inputs` holds the checked query, key and value."""
     batch, (queries, heads, _) = inputs.query.shape[:-3], inputs.query.shape[-3:]
     keys = inputs.key.shape[-3]
-    return_lse = arguments.flag("return_lse", return_lse)
-    return_residual = arguments.flag("return_residual", return_residual)
+    return_lse = arguments.flag("return_lse", given.return_lse)
+    return_residual = arguments.flag("return_residual", given.return_residual)
     if return_lse and return_residual:
         raise ValueError("return_lse and return_residual are both True, but at most one may be")
 
@@ -65,28 +48,30 @@ def dense_attention(
         return arguments.per_batch(name, arguments.integers(name, values, *bounds), batch)
 
     position, positions = 0, None
-    if first_query_position is None or arguments.is_integer(first_query_position):
-        position = int(arguments.host_integers("first_query_position", first_query_position))
+    if given.first_query_position is None or arguments.is_integer(given.first_query_position):
+        position = int(arguments.host_integers("first_query_position", given.first_query_position))
     else:
-        positions = per_batch("first_query_position", first_query_position)
+        positions = per_batch("first_query_position", given.first_query_position)
     rows, pairs = (*batch, queries), (*batch, heads, queries, keys)
-    query_segments, key_segments = option_checks.segment_ids(segment_ids, rows, (*batch, keys))
-    range_starts, range_ends = option_checks.key_ranges(key_ranges, rows)
-    global_keys = option_checks.global_keys(global_keys, batch)
+    query_segments, key_segments = option_checks.segment_ids(
+        given.segment_ids, rows, (*batch, keys)
+    )
+    range_starts, range_ends = option_checks.key_ranges(given.key_ranges, rows)
+    global_keys = option_checks.global_keys(given.global_keys, batch)
 
     inputs = inputs._replace(
-        query_lengths=per_batch("query_seq_lengths", query_seq_lengths, 0, queries),
-        key_lengths=per_batch("key_value_seq_lengths", key_value_seq_lengths, 0, keys),
+        query_lengths=per_batch("query_seq_lengths", given.query_seq_lengths, 0, queries),
+        key_lengths=per_batch("key_value_seq_lengths", given.key_value_seq_lengths, 0, keys),
         first_query_position=positions,
         query_segments=query_segments,
         key_segments=key_segments,
         range_starts=range_starts,
         range_ends=range_ends,
         global_keys=None if global_keys is None else global_keys[..., None],
-        mask=option_checks.dense_mask(mask, pairs),
-        bias=option_checks.dense_bias(bias, pairs),
+        mask=option_checks.dense_mask(given.mask, pairs),
+        bias=option_checks.dense_bias(given.bias, pairs),
     )
-    out, lse = attend(inputs, dataclasses.replace(form, first_query_position=position), **options)
+    out, lse = attend(inputs, dataclasses.replace(form, first_query_position=position), given)
     if return_residual:
         return out, jax.lax.stop_gradient(lse).astype(_quantized.out_dtype(None, inputs.query))
     return (out, lse) if return_lse else out

@@ -1,8 +1,8 @@
-"""Checks the options that hide keys or change scores."""
+"""The attention functions' options, and the checks of those that hide keys or change scores."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,53 @@ import numpy as np
 
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Array, Integers, describe
-from jax_fmha._problem import Dropout
+from jax_fmha._problem import Dropout, ScoreMod
 
 Shape = tuple[int, ...]
 KeyRanges = tuple[Integers, Integers]
 _SOFT_CAPS = 1e-18, 1e18  # A scale divided by one of these still fits float32.
+
+
+class Given(NamedTuple):
+    """The options of a call, still unchecked. A function that lacks one leaves its default."""
+
+    # Their shapes depend on the form of attention, which checks them.
+    bias: Any = None
+    mask: Any = None
+    query_seq_lengths: Any = None
+    key_value_seq_lengths: Any = None
+    first_query_position: Any = 0
+    segment_ids: Any = None
+    key_ranges: Any = None
+    global_keys: Any = None
+    return_lse: Any = False
+    return_residual: Any = False
+
+    # `attend` checks these for all forms.
+    scale: Any = None
+    is_causal: Any = False
+    local_window_size: Any = None
+    logits_soft_cap: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+    dropout_rate: Any = 0.0
+    dropout_rng: Any = None
+    broadcast_dropout: Any = False
+    out_dtype: Any = None
+    out_scale: Any = None
+    reproducible: Any = False
+    implementation: Any = None
+
+    @classmethod
+    def among(cls, parameters: Mapping[str, Any]) -> "Given":
+        """Picks them from a public function's `locals()`, so that only its signature lists them."""
+        return cls(**{name: parameters[name] for name in cls._fields if name in parameters})
+
+    @classmethod
+    def of_keywords(cls, keywords: Mapping[str, Any]) -> "Given":
+        if unknown := keywords.keys() - cls._fields:
+            raise TypeError(f"{min(unknown)} is not an option of dot_product_attention")
+        return cls(**keywords)
 
 
 def _with_shape(name: str, array: Array, shape: Shape, axes: str) -> Array:
@@ -208,20 +250,18 @@ def global_keys(counts: Any, sequences: Shape) -> jax.Array | None:
     return arguments.per_batch("global_keys", array, sequences)
 
 
-def of_sequences(
-    ranges: Any, counts: Any, mask: Any, rows: Shape, sequences: int
-) -> dict[str, Any]:
+def of_sequences(given: Given, rows: Shape, sequences: int) -> dict[str, Any]:
     """The mask options of a ragged or paged call, as fields of `Inputs`.
 
     `rows` is `[Tq]`, or `[B, T]` where the sequences are a batch axis.
     """
-    range_starts, range_ends = key_ranges(ranges, rows)
-    counts = global_keys(counts, (sequences,))
+    range_starts, range_ends = key_ranges(given.key_ranges, rows)
+    counts = global_keys(given.global_keys, (sequences,))
     return {
         "range_starts": range_starts,
         "range_ends": range_ends,
         "global_keys": counts[:, None] if counts is not None and len(rows) == 2 else counts,
-        "mask": _last_keys_mask(mask, rows),
+        "mask": _last_keys_mask(given.mask, rows),
     }
 
 
@@ -254,10 +294,14 @@ def soft_cap(value: Any) -> float | None:
     return cap
 
 
-def dropout(rate: Any, rng: Any, is_broadcast: Any) -> tuple[Dropout | None, jax.Array | None]:
+def score_mod(given: Given) -> ScoreMod:
+    return ScoreMod(soft_cap=soft_cap(given.logits_soft_cap))
+
+
+def dropout(given: Given) -> tuple[Dropout | None, jax.Array | None]:
     """The settings and a typed key, or None for both if nothing is dropped."""
-    rate = _static_number("dropout_rate", rate)
-    is_broadcast = arguments.flag("broadcast_dropout", is_broadcast)
+    rate, rng = _static_number("dropout_rate", given.dropout_rate), given.dropout_rng
+    is_broadcast = arguments.flag("broadcast_dropout", given.broadcast_dropout)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must lie from 0 to 1, but is {rate}")
     if rate == 0:

@@ -1,4 +1,4 @@
-"""The metadata of a paged KV cache, and the rules that it must follow."""
+"""The arguments of attention over a paged KV cache, and the rules that its metadata must follow."""
 
 import math
 from collections.abc import Iterator
@@ -12,13 +12,21 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
-from jax_fmha._problem import Scales
+from jax_fmha._frontend.attend import Form, attend, check_agreement
+from jax_fmha._frontend.options import Given
+from jax_fmha._jax.derivatives import without_derivative
+from jax_fmha._problem import Inputs, Scales
 from jax_fmha._xla.offsets import sequence_of
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
 
 PageLayout = Literal["NHD", "HND"]
 MAX_TABLE_TOKENS = 10**9
 _FAR = 2**30  # Further than any key, and safe to add.
+_NO_DERIVATIVE = (
+    "attention over pages cannot be differentiated; use ragged_attention, or stop the gradients of "
+    "its inputs"
+)
+GivenMetadata = tuple[Integers, Integers, Integers | None]  # Table, lengths and query offsets.
 
 
 class Pool(NamedTuple):
@@ -184,3 +192,59 @@ def _has_bad_pages(
     begin = xp.maximum(xp.maximum(position, 0) - left, start)
     limit = xp.clip(position + right + 1, 0, keys)
     return any_in_runs(reach(sequence, begin, end, limit), offsets)
+
+
+def attend_to_pools(
+    query: Any,
+    key_pages: Any,
+    value_pages: Any,
+    page_layout: Any,
+    metadata: GivenMetadata,
+    given: Given,
+) -> Any:
+    key, key_scales, pool = checked_pool("key_pages", key_pages, page_layout)
+    value, value_scales, _ = checked_pool("value_pages", value_pages, page_layout)
+    inputs = with_query(query, metadata[2], key, value, key_scales, value_scales)
+    check_agreement(inputs.query, key, value, ("key_pages", "value_pages"), pool.heads_axis)
+    form = Form(pages_have_heads_first=pool.heads_first)
+    return attend_to_pages(inputs, form, pool, metadata, given)
+
+
+def with_query(
+    query: Any, offsets: Any, key: jax.Array, value: jax.Array, *scales: Scales | None
+) -> Inputs:
+    has_tokens = offsets is not None or np.ndim(getattr(query, "values", query)) > 3
+    query, own = _quantized.operand("query", query, ("B", "N", "D"), has_blocks=has_tokens)
+    return Inputs(query, key, value, query_scales=own, key_scales=scales[0], value_scales=scales[1])
+
+
+def attend_to_pages(
+    inputs: Inputs, form: Form, pool: Pool, metadata: GivenMetadata, given: Given
+) -> Any:
+    return_lse = arguments.flag("return_lse", given.return_lse)
+    window = arguments.window(given.local_window_size, arguments.flag("is_causal", given.is_causal))
+    query = inputs.query
+    table, lengths, offsets = checked_metadata(
+        pool,
+        *metadata,
+        rows=query.shape[:-2],
+        masks=MaskOptions(window, given.key_ranges, given.global_keys),
+    )
+
+    is_one_token = offsets is None and query.ndim == 3
+    if offsets is None:
+        # Sequences are then a batch axis that shares the pools, which Explicit axes can shard.
+        query = jnp.expand_dims(query, 1) if is_one_token else query
+        table, lengths = jnp.expand_dims(table, 1), jnp.expand_dims(lengths, 1)
+    masks = option_checks.of_sequences(given, query.shape[:-2], len(table))
+    inputs = inputs._replace(
+        query=query, query_offsets=offsets, page_table=table, page_lengths=lengths, **masks
+    )
+
+    reals = {name: getattr(given, name) for name in ("scale", "alibi_slopes", "sinks", "out_scale")}
+    traced = {name: each for name, each in reals.items() if arguments.is_on_device(each)}
+    inputs, traced = without_derivative(_NO_DERIVATIVE, (inputs, traced))
+    out, lse = attend(inputs, form, given._replace(**traced))
+    if is_one_token:
+        out, lse = out.squeeze(1), lse.squeeze(1)
+    return (out, lse) if return_lse else out

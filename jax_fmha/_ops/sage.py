@@ -40,9 +40,9 @@ def _narrowed(
     def live_part(array: jax.Array) -> jax.Array:
         return jnp.where(is_live[..., None], array.astype(jnp.float32), 0)
 
-    # An offset that all keys share shifts a row's logits alike, unless a cap bends them.
+    # An offset that all keys share shifts a row's logits alike, unless a score mod bends them.
     count = jnp.maximum(is_live.sum(-1, jnp.float32, keepdims=True), 1)
-    mean = live_part(inputs.key).sum(-2) / count * float(options.soft_cap is None)
+    mean = live_part(inputs.key).sum(-2) / count * float(options.score_mod.is_identity)
     largest = quantization.magnitudes(live_part(inputs.value)).max((-2, -1), initial=0)
     value_scales = quantization.scale_for(largest, E4M3)[..., None]
 

@@ -56,8 +56,8 @@ def logits(
     result = products * (
         options.scale if pairs.scale is None else pairs.scale[..., None, None, None]
     )
-    if options.soft_cap is not None:
-        result = options.soft_cap * jnp.tanh(result / options.soft_cap)
+    if (cap := options.score_mod.soft_cap) is not None:
+        result = cap * jnp.tanh(result / cap)
     if pairs.bias is not None:
         result += jnp.swapaxes(pairs.bias, -3, -2)
     if pairs.slopes is not None:

@@ -5,6 +5,7 @@ import re
 
 import jax_fmha
 from jax_fmha import _extension, flax
+from jax_fmha._frontend.options import Given
 
 SIGNATURES = """
 CascadeLevel(query_offsets, page_table, key_value_seq_lengths)
@@ -98,3 +99,14 @@ def test_names_that_are_stored():
     assert jax_fmha.RESIDUAL_NAME == "jax_fmha_residuals"
     operations = ("forward", "backward", "merge", "quantize")
     assert set(_extension.TARGETS) == {f"jax_fmha_{operation}_v1" for operation in operations}
+
+
+def test_every_option_travels():
+    """`Given.among` would silently drop an option that is only in a signature."""
+    _, _, _, *options = inspect.signature(jax_fmha.dot_product_attention).parameters.values()
+    assert {each.name: each.default for each in options} == Given._field_defaults
+    of_forms = {"query_offsets", "page_layout", "value_dim", "axis_name", "layout"}
+    for form in ("ragged", "paged", "paged_mla", "cascade", "ring"):
+        parameters = inspect.signature(getattr(jax_fmha, f"{form}_attention")).parameters.values()
+        keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        assert keywords - of_forms <= set(Given._fields), form

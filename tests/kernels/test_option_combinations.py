@@ -51,7 +51,7 @@ def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
         "mask": random_mask((queries, 700), 128),
         "sinks": normal(4, np.float32),
     }
-    of_changes = {
+    of_score_mods = {
         "cap": {"logits_soft_cap": 9.0},
         "bias": {"bias": normal((4, queries, 700), dtype)},
         "slopes": {"alibi_slopes": np.float32([0.02, 0, 0.01, -0.01])},
@@ -59,7 +59,7 @@ def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
         "dropout": {"dropout_rate": 0.2, "dropout_rng": jax.random.key(1)},
     }
     for name in score_mods:
-        options |= of_changes[name]
+        options |= of_score_mods[name]
     if len(score_mods) == 1 and dtype == jnp.float16:  # Then interior blocks follow one another.
         del options["segment_ids"], options["mask"]
         options["first_query_position"] = 190
