@@ -10,12 +10,12 @@ from jax import lax
 
 from jax_fmha._problem import Residuals
 from jax_fmha._xla.offsets import count_up_to
+from jax_fmha._xla.zeros import zeros_with_derivative
 
 State = tuple[jax.Array, jax.Array]
 Reduction = Callable[[jax.Array], jax.Array]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def max_lse_over(maximum: Reduction, add: Reduction, lses: jax.Array) -> jax.Array:
     """`maximum(lses)`, with the derivative of their log-sum-exp. Both must broadcast to `lses`.
 
@@ -23,15 +23,9 @@ def max_lse_over(maximum: Reduction, add: Reduction, lses: jax.Array) -> jax.Arr
     the parts by their weights, it cancels the rounding in theirs. Beside an attention sink, the
     heaviest part's gradient is a small difference of large terms.
     """
-    return maximum(lax.stop_gradient(lses))
-
-
-@max_lse_over.defjvp
-def _max_lse_over_jvp(maximum: Reduction, add: Reduction, primals: Any, tangents: Any) -> Any:
-    max_lse = max_lse_over(maximum, add, *primals)
-    weights = jnp.nan_to_num(jnp.exp(jnp.minimum(lax.stop_gradient(primals[0] - max_lse), 0)))
-    weighted = jnp.where(weights > 0, weights * tangents[0], 0)
-    return max_lse, add(weighted) / jnp.maximum(add(weights), 1)
+    max_lse = maximum(lax.stop_gradient(lses))
+    total = add(jnp.exp(lses - jnp.where(max_lse == -jnp.inf, 0, max_lse)))
+    return max_lse + zeros_with_derivative(jnp.log(jnp.where(total == 0, 1, total)))
 
 
 def weighted_mean(
