@@ -36,7 +36,7 @@ def main() -> None:
 
         for target, handler in _on_cpu.handlers().items():
             jax.ffi.register_ffi_target(target, handler, platform="cpu")
-        _extension.platform_obstacle = lambda platform: None
+        _extension.platform_unsupported_reason = lambda platform: None
     captured = np.load("tests/data/gpt2.npz")
     data = {"Unit normal": np.random.default_rng(0).standard_normal(captured["layer0"].shape)}
     data |= {f"GPT-2 {name}": captured[name] for name in captured}

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_fmha
-from benchmarks import ceilings, timing
-from benchmarks.workload import OURS, Target, check, normal
+from benchmarks.calls import Call, TorchCall
+from benchmarks.workload import OURS, Case, against, normal, widened
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], Any]
 
@@ -23,7 +23,6 @@ class Attention:
     tokens: int
     heads: tuple[int, int]
     sizes: tuple[int, int]
-    target: Target
     causal: bool = False
     left: int | None = None
     cap: float | None = None
@@ -49,43 +48,28 @@ class Attention:
         )
 
     def inputs(self) -> list[jax.Array]:
-        """Query, key and value, and in training the output's gradient."""
-        (query_heads, key_heads), (head_size, value_size) = self.heads, self.sizes
+        """Q, K and V, and in training dO."""
+        (query_heads, kv_heads), (head_size, value_size) = self.heads, self.sizes
         return [
             normal((self.batch, self.tokens, heads, size), seed)
             for seed, (heads, size) in enumerate(
-                [(query_heads, head_size), (key_heads, head_size), (key_heads, value_size)]
+                [(query_heads, head_size), (kv_heads, head_size), (kv_heads, value_size)]
                 + [(query_heads, value_size)] * self.trains
             )
         ]
 
-    def rates(self, calls: dict[str, timing.Call]) -> dict[str, float]:
-        seconds = timing.median_seconds(calls)
-        return {name: self.operations() / each / 1e12 for name, each in seconds.items()}
-
-    def calls(self, inputs: list[jax.Array]) -> dict[str, timing.Call]:
-        """Each contender's."""
-        calls: dict[str, timing.Call] = {
-            name: functools.partial(jax.jit(self.whole_step(attend)), *inputs)
+    def prepare(self) -> Case:
+        inputs = self.inputs()
+        calls: dict[str, Call | TorchCall] = {
+            name: Call(self.whole_step(attend), *inputs)
             for name, attend in self._jax_contenders().items()
         }
         if self.left is None and not self.trains and importlib.util.find_spec("fa3_fwd"):
-            calls["FA3"] = self.flash_attention_3_in_torch(inputs)
-        return calls
-
-    def measure(self) -> dict[str, float]:
-        calls = self.calls(inputs := self.inputs())
+            calls["FA3"] = TorchCall(self.fa3_in_torch, inputs)
         reference = functools.partial(in_float32, causal=self.causal, left=self.left, cap=self.cap)
-        exact = compiled_quickly(self.whole_step(reference))(
-            *(array.astype(jnp.float32) for array in self.sample(inputs))
-        )
-        for name, call in calls.items():
-            timing.wait(results := call())
-            arrays = jax.tree.leaves(results)[: len(jax.tree.leaves(exact))]
-            check(name, self.sample([jnp.from_dlpack(array) for array in arrays]), exact)
-        return self.rates(calls) | (
-            {} if "cuDNN" in calls else ceilings.measure(self.target.anchor)
-        )
+        exact = compiled_quickly(self.whole_step(reference))
+        check = against(lambda: exact(*widened(self.sample(inputs))), self.sample)
+        return Case(self.operations() / 1e12, calls, check)
 
     def whole_step(self, attend: Attend) -> Callable[..., Any]:
         return with_gradients(attend) if self.trains else attend
@@ -104,11 +88,7 @@ class Attention:
             return {OURS: ours}
         contenders: dict[str, Attend] = {OURS: ours, "cuDNN": self.cudnn}
         if self.sizes == (128, 128) and importlib.util.find_spec("flash_attn3_jax"):
-            from flash_attn3_jax import flash_mha
-
-            contenders["FA3"] = functools.partial(
-                flash_mha, is_causal=self.causal, window_size=window or (-1, -1)
-            )
+            contenders["FA3"] = self._fa3_in_jax
         return contenders
 
     def cudnn(self, *inputs: jax.Array) -> jax.Array:
@@ -123,22 +103,24 @@ class Attention:
             sliding_window_length=None if self.left is None else self.left + 1,
         )
 
-    def flash_attention_3_in_torch(self, inputs: list[jax.Array]) -> timing.Call:
-        import torch
+    def _fa3_in_jax(self, *inputs: jax.Array) -> jax.Array:
+        from flash_attn3_jax import flash_mha
+
+        window = (-1, -1) if self.left is None else (self.left, 0)
+        return flash_mha(*inputs, is_causal=self.causal, window_size=window)
+
+    def fa3_in_torch(self, *tensors: Any) -> Any:
         from fa3_fwd_interface import flash_attn_func
 
-        tensors = map(torch.from_dlpack, jax.block_until_ready(inputs))
-        return functools.partial(
-            flash_attn_func, *tensors, causal=self.causal, softcap=self.cap or 0.0
-        )
+        return flash_attn_func(*tensors, causal=self.causal, softcap=self.cap or 0.0)
 
     def sample(self, arrays: list[jax.Array]) -> list[jax.Array]:
-        """The last batch element's last key head, with its query heads."""
+        """The last batch element's last KV head, with its query heads."""
         return [array[-1, :, -(array.shape[2] // self.heads[1]) :] for array in arrays]
 
 
 def with_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
-    """Takes the output's gradient after the inputs, and gives the output and their gradients."""
+    """Takes dO after the inputs, and gives the output and their gradients."""
 
     def step(*arrays: jax.Array) -> Any:
         out, pull_back = jax.vjp(lambda *inputs: jax.tree.leaves(attend(*inputs))[0], *arrays[:-1])
@@ -157,7 +139,7 @@ def in_float32(
     left: int | None = None,
     cap: float | None = None,
 ) -> jax.Array:
-    """One key head of one sequence, whose last tokens are the queries."""
+    """One KV head of one sequence, whose last tokens are the queries."""
     query, key, value = (array.astype(jnp.float32) for array in (query, key[:, 0], value[:, 0]))
     with jax.default_matmul_precision("highest"):
         logits = jnp.einsum("tnd,sd->nts", query, key) * query.shape[-1] ** -0.5

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_fmha
-from benchmarks import ceilings, timing
-from benchmarks.workload import OURS, Target, check, normal
+from benchmarks.calls import Call
+from benchmarks.workload import OURS, Case, against, normal
 
 HEADS, SIZE = 32, 128
 
@@ -17,7 +17,6 @@ HEADS, SIZE = 32, 128
 class Merge:
     parts: int
     tokens: int
-    target: Target
     unit: str = "GB/s"
 
     @property
@@ -27,14 +26,12 @@ class Merge:
     def describe(self) -> str:
         return f"{self.parts} states of [{self.tokens}, {HEADS}, {SIZE}]"
 
-    def measure(self) -> dict[str, float]:
+    def prepare(self) -> Case:
         outs = normal((self.parts, self.tokens, HEADS, SIZE), 0)
         lses = normal(outs.shape[:-1], 5).astype(jnp.float32)
-        merge = jax.jit(functools.partial(jax_fmha.merge_states, implementation="cuda"))
-        results = merge(outs, lses)
-        exact = (jax.nn.softmax(lses, 0)[..., None] * outs).sum(0), jax.nn.logsumexp(lses, 0)
-        check(OURS, results, exact)
-
-        seconds = timing.median_seconds({OURS: lambda: merge(outs, lses)}, cold_cache=True)
-        moved = sum(array.nbytes for array in (outs, lses, *results))
-        return {OURS: moved / seconds[OURS] / 1e9} | ceilings.measure(ceilings.COPY)
+        call = Call(functools.partial(jax_fmha.merge_states, implementation="cuda"), outs, lses)
+        check = against(
+            lambda: ((jax.nn.softmax(lses, 0)[..., None] * outs).sum(0), jax.nn.logsumexp(lses, 0))
+        )
+        moved = (outs.nbytes + lses.nbytes) * (1 + 1 / self.parts)
+        return Case(moved / 1e9, {OURS: call}, check)

@@ -1,4 +1,4 @@
-"""Ragged, paged and cascade workloads: 32/8 heads of size 128, causal."""
+"""Varlen, paged KV cache and cascade workloads: GQA with 32/8 heads of size 128, causal."""
 
 import dataclasses
 import functools
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_fmha
-from benchmarks import ceilings, timing
 from benchmarks.attention import compiled_quickly, in_float32, with_gradients
-from benchmarks.workload import OURS, WITHOUT_OPTION, Target, check, normal
+from benchmarks.calls import Call, TorchCall
+from benchmarks.workload import OURS, WITHOUT_OPTION, Case, against, normal, widened
 
-HEADS, KEY_HEADS, SIZE = 32, 8, 128
-GROUP = HEADS // KEY_HEADS
+HEADS, KV_HEADS, SIZE = 32, 8, 128
+GROUP = HEADS // KV_HEADS
 OPTIONS: dict[str, Any] = {"is_causal": True, "return_lse": True, "implementation": "cuda"}
 
 
@@ -45,16 +45,21 @@ def shuffled_pages(keys: Sequence[int], page_size: int) -> tuple[jax.Array, jax.
     table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(
         counts.sum()
     )
-    key, value = (normal((int(counts.sum()), page_size, KEY_HEADS, SIZE), seed) for seed in (1, 2))
+    key, value = (normal((int(counts.sum()), page_size, KV_HEADS, SIZE), seed) for seed in (1, 2))
     return key, value, table
 
 
-def check_paged(
-    name: str, out: jax.Array, query: jax.Array, pools: Sequence[jax.Array], pages: Any, keys: int
-) -> None:
-    """`out` and `query` are one sequence's. Only the last key head is compared."""
+def paged_reference(
+    query: jax.Array, pools: Sequence[jax.Array], pages: Any, keys: int
+) -> jax.Array:
+    """The output of one sequence's last KV head."""
     key, value = (pool[pages, :, -1:].reshape(-1, 1, SIZE)[:keys] for pool in pools)
-    check(name, out[:, -GROUP:], compiled_quickly(in_float32)(query[:, -GROUP:], key, value))
+    return compiled_quickly(in_float32)(query[:, -GROUP:], key, value)
+
+
+def last_kv_head(rows: slice) -> Callable[[list[jax.Array]], jax.Array]:
+    """Picks from the results what `paged_reference` gives."""
+    return lambda arrays: arrays[0].reshape(-1, HEADS, SIZE)[rows, -GROUP:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Paged:
     queries: tuple[int, ...]
     keys: tuple[int, ...]
     page_size: int
-    target: Target
+    beside_cudnn: bool = False
     capacity: int = 1  # So many times the slots, rows and table entries that are needed.
 
     @property
@@ -74,46 +79,34 @@ class Paged:
     def describe(self) -> str:
         return f"{self.shape}, 32/8, d128, page {self.page_size}"
 
-    def measure(self) -> dict[str, float]:
+    def prepare(self) -> Case:
         *pools, table = shuffled_pages(self.keys, self.page_size)
         query, is_decoding = normal((sum(self.queries), HEADS, SIZE), 0), self.unit == "GB/s"
         arguments = [query, *pools, jnp.asarray(table), jnp.asarray(self.keys)]
-        ours = functools.partial(jax_fmha.paged_attention, **OPTIONS)
         if is_decoding and self.capacity == 1:
             arguments[0] = query.reshape(len(self.keys), -1, HEADS, SIZE)
-            calls = {OURS: functools.partial(jax.jit(ours), *arguments)}
+            calls = {OURS: Call(_paged, *arguments)}
         else:
-            calls = {
-                OURS: functools.partial(
-                    jax.jit(ours), *arguments, query_offsets=_offsets(self.queries)
-                )
-            }
+            calls = {OURS: Call(_paged, *arguments, _offsets(self.queries))}
         if self.capacity > 1:
-            calls = {
-                OURS: self._with_spare_capacity(jax.jit(ours), *arguments),
-                WITHOUT_OPTION: calls[OURS],
-            }
-        if self.target.peer == "cuDNN":
-            calls["cuDNN"] = functools.partial(
-                jax.jit(_cudnn_decoding), *arguments, jnp.ones_like(arguments[-1])
-            )
+            calls = {OURS: self._with_spare_capacity(*arguments), WITHOUT_OPTION: calls[OURS]}
+        if self.beside_cudnn:
+            calls["cuDNN"] = Call(_cudnn_decoding, *arguments, jnp.ones_like(arguments[-1]))
 
-        # The longest sequence, which is the most likely to be split, or a prompt.
+        # The longest sequence, which is the most likely to take split-KV, or a prompt.
         index = int(np.argmax(np.multiply(self.queries, self.keys)))
         rows = slice(sum(self.queries[:index]), sum(self.queries[: index + 1]))
-        for name, call in calls.items():
-            out = jax.tree.leaves(call())[0].reshape(-1, HEADS, SIZE)
-            check_paged(name, out[rows], query[rows], pools, table[index], self.keys[index])
-        seconds = timing.median_seconds(calls, cold_cache=is_decoding)
-        moved = 2 * query.nbytes + 4 * sum(self.keys) * KEY_HEADS * SIZE
-        amount = moved / 1e9 if is_decoding else _operations(self.queries, self.keys) / 1e12
-        return {name: amount / each for name, each in seconds.items()} | ceilings.measure(
-            self.target.anchor
+        check = against(
+            lambda: paged_reference(query[rows], pools, table[index], self.keys[index]),
+            last_kv_head(rows),
         )
+        moved = 2 * query.nbytes + 4 * sum(self.keys) * KV_HEADS * SIZE
+        work = moved / 1e9 if is_decoding else _operations(self.queries, self.keys) / 1e12
+        return Case(work, calls, check)
 
     def _with_spare_capacity(
-        self, attend: Any, query: Any, key: Any, value: Any, table: Any, lengths: Any
-    ) -> timing.Call:
+        self, query: Any, key: Any, value: Any, table: Any, lengths: Any
+    ) -> Call:
         def grown(array: jax.Array, axes: int = 1) -> jax.Array:
             spare = [
                 (0, size * (self.capacity - 1) * (axis < axes))
@@ -122,9 +115,13 @@ class Paged:
             return jnp.pad(array, spare)
 
         offsets = _offsets(grown(jnp.array(self.queries)).tolist())
-        return functools.partial(
-            attend, grown(query), key, value, grown(table, 2), grown(lengths), query_offsets=offsets
-        )
+        return Call(_paged, grown(query), key, value, grown(table, 2), grown(lengths), offsets)
+
+
+def _paged(query: Any, key: Any, value: Any, table: Any, lengths: Any, offsets: Any = None) -> Any:
+    return jax_fmha.paged_attention(
+        query, key, value, table, lengths, query_offsets=offsets, **OPTIONS
+    )
 
 
 def _cudnn_decoding(query: Any, key: Any, value: Any, table: Any, lengths: Any, ones: Any) -> Any:
@@ -142,14 +139,13 @@ class Cascade:
     sequences: int
     shared_keys: int
     own_keys: int
-    target: Target
     unit: str = "TFLOP/s"
 
     def describe(self) -> str:
         keys = f"{self.own_keys} keys after {self.shared_keys} shared"
         return f"{self.sequences} x {keys}, 1 new, 32/8, d128, page 16"
 
-    def measure(self) -> dict[str, float]:
+    def prepare(self) -> Case:
         own, ones = [self.own_keys] * self.sequences, [1] * self.sequences
         *pools, table = shuffled_pages([self.shared_keys, *own], 16)
         shared_table, own_table = table[:1], table[1:, : self.own_keys // 16]
@@ -160,16 +156,12 @@ class Cascade:
             jax_fmha.CascadeLevel(_offsets(ones), jnp.asarray(own_table), jnp.array(own)),
         ]
         query, keys = normal((self.sequences, HEADS, SIZE), 0), self.shared_keys + self.own_keys
-        call = functools.partial(
-            jax.jit(functools.partial(jax_fmha.cascade_attention, **OPTIONS)), query, *pools, levels
+        call = Call(functools.partial(jax_fmha.cascade_attention, **OPTIONS), query, *pools, levels)
+        check = against(
+            lambda: paged_reference(query[:1], pools, np.append(shared_table, own_table[0]), keys),
+            last_kv_head(slice(1)),
         )
-        check_paged(
-            OURS, call()[0][:1], query[:1], pools, np.append(shared_table, own_table[0]), keys
-        )
-        seconds = timing.median_seconds({OURS: call})[OURS]
-        return {
-            OURS: _operations(ones, [keys] * self.sequences) / seconds / 1e12
-        } | ceilings.measure(self.target.anchor)
+        return Case(_operations(ones, [keys] * self.sequences) / 1e12, {OURS: call}, check)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,65 +169,56 @@ class Ragged:
     name: str
     count: int
     longest: int
-    target: Target
+    as_segments: bool = False
     unit: str = "TFLOP/s"
 
     def describe(self) -> str:
         shape = f"spread({self.count}, {self.longest}), 32/8, d128, causal"
-        return shape + ", as one row with segment ids" * (self.target.peer == WITHOUT_OPTION)
+        return shape + ", as one row with segment ids" * self.as_segments
 
-    def measure(self) -> dict[str, float]:
+    def prepare(self) -> Case:
         lengths, trains = spread(self.count, self.longest), "train" in self.name
-        offsets, heads = _offsets(lengths), [HEADS, KEY_HEADS, KEY_HEADS] + [HEADS] * trains
+        offsets, heads = _offsets(lengths), [HEADS, KV_HEADS, KV_HEADS] + [HEADS] * trains
         inputs = [normal((sum(lengths), each, SIZE), seed) for seed, each in enumerate(heads)]
         whole_step = with_gradients if trains else lambda attend: attend
 
-        def call_of(attend: Callable[..., Any], layout: jax.Array = offsets) -> timing.Call:
+        def call_of(attend: Callable[..., Any], layout: jax.Array = offsets) -> Call:
             def step(layout: jax.Array, *arrays: jax.Array) -> Any:
                 return whole_step(lambda *inputs: attend(*inputs, layout))(*arrays)
 
-            return functools.partial(jax.jit(step), layout, *inputs)
+            return Call(step, layout, *inputs)
 
+        calls: dict[str, Call | TorchCall]
         calls = {OURS: call_of(functools.partial(jax_fmha.ragged_attention, **OPTIONS))}
-        if self.target.peer == WITHOUT_OPTION:
+        if self.as_segments:
             ids = jnp.asarray(np.repeat(np.arange(self.count), lengths))
             calls = {OURS: call_of(_in_segments, ids), WITHOUT_OPTION: calls[OURS]}
         elif not trains:
             calls["cuDNN"] = call_of(_cudnn_ragged)
             if importlib.util.find_spec("fa3_fwd"):
-                calls["FA3"] = self._flash_attention_3_in_torch([*inputs, offsets, offsets])
-        # cuDNN's backward pass takes 41 GB here, and then gives a wrong query gradient.
+                calls["FA3"] = TorchCall(self._fa3_in_torch, [*inputs, offsets, offsets])
+        # cuDNN's backward pass takes 41 GB here, and then gives a wrong dQ.
         elif importlib.util.find_spec("flash_attn3_jax"):
-            from flash_attn3_jax import flash_mha_varlen
-
-            longest = {"max_seqlen_q": self.longest, "max_seqlen_k": self.longest}
-            calls["FA3"] = call_of(functools.partial(flash_mha_varlen, is_causal=True, **longest))
+            calls["FA3"] = call_of(self._fa3_in_jax)
 
         def sample(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-            """The last sequence's last key head, with its query heads."""
-            return [array[-lengths[-1] :, -(array.shape[1] // KEY_HEADS) :] for array in arrays]
+            """The last sequence's last KV head, with its query heads."""
+            return [array[-lengths[-1] :, -(array.shape[1] // KV_HEADS) :] for array in arrays]
 
-        exact = compiled_quickly(whole_step(in_float32))(
-            *(each.astype(jnp.float32) for each in sample(inputs))
-        )
-        for name, call in calls.items():
-            timing.wait(results := call())
-            arrays = jax.tree.leaves(results)[: len(jax.tree.leaves(exact))]
-            check(name, sample([jnp.from_dlpack(array) for array in arrays]), exact)
-        operations = _operations(lengths, lengths) * (3.5 if trains else 1)
-        rates = {
-            name: operations / each / 1e12 for name, each in timing.median_seconds(calls).items()
-        }
-        return rates | ceilings.measure(ceilings.PRODUCT)
+        exact = compiled_quickly(whole_step(in_float32))
+        check = against(lambda: exact(*widened(sample(inputs))), sample)
+        return Case(_operations(lengths, lengths) * (3.5 if trains else 1) / 1e12, calls, check)
 
-    def _flash_attention_3_in_torch(self, arrays: list[jax.Array]) -> timing.Call:
-        import torch
+    def _fa3_in_jax(self, *arrays: jax.Array) -> jax.Array:
+        from flash_attn3_jax import flash_mha_varlen
+
+        longest = {"max_seqlen_q": self.longest, "max_seqlen_k": self.longest}
+        return flash_mha_varlen(*arrays, is_causal=True, **longest)
+
+    def _fa3_in_torch(self, *tensors: Any) -> Any:
         from fa3_fwd_interface import flash_attn_varlen_func
 
-        tensors = map(torch.from_dlpack, jax.block_until_ready(arrays))
-        return functools.partial(
-            flash_attn_varlen_func, *tensors, self.longest, self.longest, causal=True
-        )
+        return flash_attn_varlen_func(*tensors, self.longest, self.longest, causal=True)
 
 
 def _in_segments(query: Any, key: Any, value: Any, ids: Any) -> Any:

@@ -1,20 +1,38 @@
-"""Times calls as the sum of their kernels' durations, as CUPTI reports them."""
+"""Elapsed time on the device, from a call's first start to its last end, as CUPTI reports it."""
 
+import collections
+import contextlib
+import itertools
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks.calls import Launch, wait
+
 BURSTS = 3
 PAUSE_SECONDS = 0.05  # Lets the card recover, so that no contender inherits another's throttling.
 BURST_SECONDS = 0.006
-FEWEST_CALLS, MOST_CALLS = 3, 15
+MIN_LAUNCHES, MAX_LAUNCHES = 2, 15
 
-Call = Callable[[], Any]
+
+class Event(NamedTuple):
+    """A kernel, a memset or a copy. Times are in seconds."""
+
+    start: float
+    end: float
+    name: str
+
+
+class Timing(NamedTuple):
+    seconds: float
+    events: int
 
 
 def require_gpu() -> None:
@@ -22,52 +40,102 @@ def require_gpu() -> None:
         sys.exit("The benchmark needs a GPU, and JAX has found none.")
 
 
-def kernel_seconds(call: Call, count: int = 1) -> list[float]:
-    """The duration of each kernel that `count` calls launch, from any library, in order."""
-    # The public profiler around this takes only jitted functions, and so no PyTorch ones.
-    from jax._src.lib import mosaic_gpu
-
-    cupti = mosaic_gpu._mosaic_gpu_ext
-    cupti._cupti_init()
-    try:
-        wait([call() for _ in range(count)])
-    finally:
-        timings = cupti._cupti_get_timings(False)
-    return [milliseconds / 1e3 for _, milliseconds in timings]
-
-
-def wait(results: Any) -> None:
-    for leaf in jax.tree.leaves(results):
-        if isinstance(leaf, jax.Array):
-            leaf.block_until_ready()
-        else:
-            import torch
-
-            torch.cuda.synchronize()
-
-
-def median_seconds(calls: Mapping[str, Call], *, cold_cache: bool = False) -> dict[str, float]:
-    """The contenders take turns, a burst of calls each."""
-    slowest = max(sum(kernel_seconds(call)) for call in calls.values())
-    count = min(max(round(BURST_SECONDS / slowest), FEWEST_CALLS), MOST_CALLS)
-    burst = _cold_burst() if cold_cache else lambda call, count: sum(kernel_seconds(call, count))
-    bursts: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(BURSTS):
-        for name, call in calls.items():
+def time_launches(launches: Mapping[str, Launch]) -> dict[str, Timing]:
+    """The contenders take turns, a burst each."""
+    count = min(map(warm_up, launches.values()))
+    with recording() as trace:
+        for _, (name, launch) in itertools.product(range(BURSTS), launches.items()):
             time.sleep(PAUSE_SECONDS)
-            bursts[name].append(burst(call, count) / count)
-    return {name: statistics.median(seconds) for name, seconds in bursts.items()}
+            trace.burst(name, launch, count)
+    return {name: median(trace.timings[name]) for name in launches if trace.timings[name]}
 
 
-def _cold_burst() -> Callable[[Call, int], float]:
-    """Empties L2 before each call, by reading, which leaves nothing to be written back."""
-    large = jnp.ones(2**26, jnp.float32)
-    wait(large.sum())
-    flush_kernels = len(kernel_seconds(large.sum))
+def warm_up(launch: Launch) -> int:
+    """Gives the number of launches for a burst."""
+    for _ in range(3):  # XLA builds its CUDA graph in the second.
+        start = time.perf_counter()
+        wait(launch())
+    count = round(BURST_SECONDS / (time.perf_counter() - start))
+    return min(max(count + 1, MIN_LAUNCHES), MAX_LAUNCHES)
 
-    def burst(call: Call, count: int) -> float:
-        seconds = kernel_seconds(lambda: (large.sum(), call()), count)
-        per_call = len(seconds) // count
-        return sum(each for index, each in enumerate(seconds) if index % per_call >= flush_kernels)
 
-    return burst
+def median(timings: Sequence[Timing]) -> Timing:
+    seconds, events = zip(*timings, strict=True)
+    return Timing(statistics.median(seconds), statistics.mode(events))
+
+
+class Trace:
+    """Bursts in one profiler session, which is slow to start and to stop."""
+
+    def __init__(self) -> None:
+        self.timings: dict[str, list[Timing]] = collections.defaultdict(list)
+        self._bursts: list[tuple[str, int]] = []
+        self._word = jnp.zeros(1, jnp.int32)
+
+    def mark(self) -> None:
+        """A kernel that no contender has separates the bursts."""
+        jax.lax.population_count(self._word).block_until_ready()
+
+    def burst(self, name: str, launch: Launch, count: int) -> None:
+        for _ in range(count - 1):
+            launch()
+        wait(launch())
+        self.mark()
+        self._bursts.append((name, count))
+
+    def read(self, events: Sequence[Event]) -> None:
+        """Fills `timings`."""
+        events = sorted(events)
+        marks = [index for index, event in enumerate(events) if event.name == events[-1].name]
+        if len(marks) != len(self._bursts) + 1:
+            raise RuntimeError(
+                f"the profiler gave {len(events)} events, with {len(marks)} of the "
+                f"{len(self._bursts) + 1} marks between bursts"
+            )
+        for (name, count), (first, end) in zip(
+            self._bursts, itertools.pairwise(marks), strict=True
+        ):
+            self.timings[name] += elapsed(events[first + 1 : end], count)
+
+
+def elapsed(events: Sequence[Event], count: int) -> list[Timing]:
+    """Times the launches of a burst, from its sorted events. Gives none if some are missing.
+
+    The first launch is left out: it finds the device idle, so its gaps are the host's.
+    """
+    size, rest = divmod(len(events), count)
+    if rest or not size:
+        return []
+    launches = [events[start : start + size] for start in range(0, len(events), size)]
+    if len({tuple(sorted(event.name for event in each)) for each in launches}) > 1:
+        return []
+    return [Timing(max(event.end for event in each) - each[0].start, size) for each in launches[1:]]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Trace]:
+    """Sees the work of every library in the process. The timings are there once it has ended."""
+    trace, options = Trace(), jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level = 0, 1
+    options.enable_hlo_proto = False
+    trace.mark()  # Compiles it.
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            # The profiler drops events that its clock puts outside the session.
+            time.sleep(PAUSE_SECONDS / 2)
+            trace.mark()
+            yield trace
+            time.sleep(PAUSE_SECONDS / 2)
+        [path] = Path(folder).rglob("*.xplane.pb")
+        trace.read(device_events(jax.profiler.ProfileData.from_file(str(path))))
+
+
+def device_events(profile: jax.profiler.ProfileData) -> list[Event]:
+    return [
+        Event(event.start_ns / 1e9, (event.start_ns + event.duration_ns) / 1e9, event.name)
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")  # Others hold the profiler's own overhead.
+        for event in line.events
+    ]

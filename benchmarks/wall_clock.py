@@ -1,4 +1,4 @@
-"""What the table's bursts leave out: sustained load, ten times the size, and the host's time."""
+"""What bursts on the device leave out: sustained load, ten times the size, and the host's time."""
 
 import dataclasses
 import functools
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import jax_fmha
 from benchmarks import timing
 from benchmarks.attention import Attention
+from benchmarks.calls import Launch, wait
 from benchmarks.table import WORKLOADS
 from benchmarks.workload import OURS, normal
 
@@ -22,19 +23,19 @@ LOAD_SECONDS = 3.0
 QUEUED_CALLS, EAGER_CALLS = 10, 200
 
 
-def sustained_seconds(call: timing.Call) -> float:
+def sustained_seconds(call: Launch) -> float:
     """For each call in the second half of the load, by when the card has throttled."""
-    timing.wait(call())
+    wait(call())
     ends = [time.perf_counter()]
     while len(ends) < 3 or ends[-1] - ends[0] < LOAD_SECONDS:
-        timing.wait([call() for _ in range(QUEUED_CALLS)])
+        wait([call() for _ in range(QUEUED_CALLS)])
         ends.append(time.perf_counter())
     ends = ends[len(ends) // 2 :]
     return (ends[-1] - ends[0]) / (len(ends) - 1) / QUEUED_CALLS
 
 
 def report_sustained(workload: Attention) -> None:
-    for name, call in workload.calls(workload.inputs()).items():
+    for name, call in workload.prepare().calls.items():
         rate = workload.operations() / sustained_seconds(call) / 1e12
         print(f"{workload.name} under sustained load: {name} {rate:.0f} TFLOP/s")
 
@@ -45,7 +46,8 @@ def report_growth(workload: Attention) -> None:
         dataclasses.replace(workload, batch=10 * workload.batch),
         dataclasses.replace(workload, tokens=10 * workload.tokens),
     ):
-        rate = grown.rates({OURS: grown.calls(grown.inputs())[OURS]})[OURS]
+        case = grown.prepare()
+        rate = case.work / timing.time_launches({OURS: case.calls[OURS]})[OURS].seconds
         print(f"{workload.name} at {grown.describe()}: {rate:.0f} TFLOP/s")
 
 
@@ -61,7 +63,7 @@ def report_host_times() -> None:
             for _ in range(EAGER_CALLS):
                 start, result = time.perf_counter(), call()
                 seconds.append(time.perf_counter() - start)
-                timing.wait(result)
+                wait(result)
             print(
                 f"{function.__name__} {how}: {statistics.median(seconds) * 1e6:.0f} us on the host"
             )

@@ -3,28 +3,29 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks.calls import Call, TorchCall
+
 OURS = "jax_fmha"
-WITHOUT_OPTION = "without the option"  # The peer by which an option's cost is measured.
+WITHOUT_OPTION = "without the option"  # The contender by which an option's cost is measured.
 SEED_DISTANCE = 2**25  # All inputs are slices of the same noise, which start so far apart.
+
+Check = Callable[[list[jax.Array]], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
-    """Our speed should be `multiple` times the best peer's.
+class Case:
+    """A workload with its inputs on the device."""
 
-    `peer_share` is the rate of the best known peer as a share of `anchor`'s, on an H100 and on an
-    H200. It stands in for that peer when it is not installed.
-    """
-
-    multiple: float
-    peer: str = "cuDNN"
-    peer_share: tuple[float, float] = (1, 1)
-    anchor: str = "cuDNN"
+    work: float  # Of one call, in TFLOP or GB.
+    calls: dict[str, Call | TorchCall]  # By contender.
+    check: Check  # Raises if a contender's results are wrong.
+    unchecked: tuple[str, ...] = ()  # Contenders that compute something else, or the reference.
 
 
 class Workload(Protocol):
@@ -32,16 +33,11 @@ class Workload(Protocol):
     def name(self) -> str: ...
 
     @property
-    def target(self) -> Target: ...
-
-    @property
     def unit(self) -> str: ...
 
     def describe(self) -> str: ...
 
-    def measure(self) -> dict[str, float]:
-        """Each contender's rate, after its results have been checked."""
-        ...
+    def prepare(self) -> Case: ...
 
 
 @functools.cache
@@ -67,7 +63,21 @@ def _relative_errors(actual: Any, exact: Any) -> jax.Array:
     )
 
 
-def check(contender: str, actual: Any, exact: Any, bound: float = 0.01) -> None:
+def require_close(actual: Any, exact: Any, bound: float = 0.01) -> None:
     errors = _relative_errors(actual, exact).tolist()
     if not all(error < bound for error in errors):
-        raise AssertionError(f"{contender} differs from float32 by {errors} in relative L2")
+        raise AssertionError(f"the results differ from the reference by {errors} in relative L2")
+
+
+def against(
+    reference: Callable[[], Any],
+    sample: Callable[[list[jax.Array]], Any] = lambda arrays: arrays,
+    bound: float = 0.01,
+) -> Check:
+    """A check of `sample` of the first results, which computes `reference` when first used."""
+    exact = functools.cache(lambda: jax.tree.leaves(reference()))
+    return lambda results: require_close(sample(results[: len(exact())]), exact(), bound)
+
+
+def widened(arrays: list[jax.Array]) -> list[jax.Array]:
+    return [array.astype(jnp.float32) for array in arrays]
