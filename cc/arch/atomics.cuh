@@ -5,35 +5,35 @@
 
 namespace fmha {
 
-FMHA_DEVICE int read_count(const int* count) {
+FMHA_DEVICE int semaphore_load(const int* count) {
   int seen;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
   return seen;
 }
 
-FMHA_DEVICE void write_count(int* count, int value) {
+FMHA_DEVICE void semaphore_store(int* count, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
 }
 
-FMHA_DEVICE void wait_for_count(const int* count, int value) {
-  while (read_count(count) != value) {
+FMHA_DEVICE void semaphore_wait(const int* count, int value) {
+  while (semaphore_load(count) != value) {
   }
 }
 
 // Afterwards, this thread's bulk copies come after those that the count stands for.
-FMHA_DEVICE void wait_for_copies(const int* count, int value) {
-  wait_for_count(count, value);
+FMHA_DEVICE void semaphore_wait_for_tma(const int* count, int value) {
+  semaphore_wait(count, value);
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // Sets the count once all this thread's bulk copies have been written.
-FMHA_DEVICE void set_count_after_copies(int* count, int value) {
+FMHA_DEVICE void semaphore_store_after_tma(int* count, int value) {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  write_count(count, value);
+  semaphore_store(count, value);
 }
 
 // Adds one to the count once the whole warp's writes are done.
-FMHA_DEVICE void count_warp_after_writes(int* count) {
+FMHA_DEVICE void semaphore_arrive_warp(int* count) {
   __threadfence();
   __syncwarp();
   if (lane_index() == 0) {
@@ -42,16 +42,16 @@ FMHA_DEVICE void count_warp_after_writes(int* count) {
 }
 
 // These do not wait for the sum. A predicate, unlike a branch, keeps the caller's loop convergent.
-FMHA_DEVICE void add_if(bool condition, float* sum, float term) {
+FMHA_DEVICE void red_add_if(bool condition, float* sum, float term) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2;}" ::"r"(int{condition}),
       "l"(sum), "f"(term));
 }
 
-FMHA_DEVICE void add_four(float* sums, float4 terms) {
+FMHA_DEVICE void red_add4(float* sums, float4 terms) {
 #if __CUDA_ARCH__ < 900
-  add_if(true, sums, terms.x), add_if(true, sums + 1, terms.y);
-  add_if(true, sums + 2, terms.z), add_if(true, sums + 3, terms.w);
+  red_add_if(true, sums, terms.x), red_add_if(true, sums + 1, terms.y);
+  red_add_if(true, sums + 2, terms.z), red_add_if(true, sums + 3, terms.w);
 #else
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(terms.x),
                "f"(terms.y), "f"(terms.z), "f"(terms.w));

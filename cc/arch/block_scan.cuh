@@ -5,9 +5,9 @@
 
 namespace fmha {
 
-inline constexpr int kMostBlockThreads = kWarpThreads * kWarpThreads;
+inline constexpr int kMaxBlockThreads = kWarpSize * kWarpSize;
 
-FMHA_DEVICE int block_warps() { return blockDim.x / kWarpThreads; }
+FMHA_DEVICE int block_warps() { return blockDim.x / kWarpSize; }
 
 // For any struct of 32-bit words.
 template <class T, class Shuffle>
@@ -28,9 +28,9 @@ FMHA_DEVICE T from_lane(const T& value, int lane) {
 
 // The sum over this lane and those before it.
 template <class T>
-FMHA_DEVICE T warp_running_sum(T value) {
+FMHA_DEVICE T warp_inclusive_scan(T value) {
 #pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const T other =
         shuffled(value, [&](uint32_t word) { return __shfl_up_sync(kAllLanes, word, distance); });
     if (lane_index() >= distance) value = other + value;
@@ -39,23 +39,23 @@ FMHA_DEVICE T warp_running_sum(T value) {
 }
 
 template <class T>
-struct RunningSum {
-  T through_own, total;
+struct Scan {
+  T inclusive, total;
 };
 
 // A barrier must come between two calls with the same `T`.
 template <class T>
-FMHA_DEVICE RunningSum<T> block_running_sum(T value) {
-  __shared__ T warp_totals[kWarpThreads];
-  const int warp = threadIdx.x / kWarpThreads;
-  value = warp_running_sum(value);
-  if (block_warps() == 1) return {value, from_lane(value, kWarpThreads - 1)};
-  if (lane_index() == kWarpThreads - 1) warp_totals[warp] = value;
+FMHA_DEVICE Scan<T> block_inclusive_scan(T value) {
+  __shared__ T warp_totals[kWarpSize];
+  const int warp = threadIdx.x / kWarpSize;
+  value = warp_inclusive_scan(value);
+  if (block_warps() == 1) return {value, from_lane(value, kWarpSize - 1)};
+  if (lane_index() == kWarpSize - 1) warp_totals[warp] = value;
   __syncthreads();
   const T through =
-      warp_running_sum(lane_index() < block_warps() ? warp_totals[lane_index()] : T{});
+      warp_inclusive_scan(lane_index() < block_warps() ? warp_totals[lane_index()] : T{});
   const T before = from_lane(through, warp - 1);
-  return {warp == 0 ? value : before + value, from_lane(through, kWarpThreads - 1)};
+  return {warp == 0 ? value : before + value, from_lane(through, kWarpSize - 1)};
 }
 
 }  // namespace fmha

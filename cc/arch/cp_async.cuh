@@ -12,7 +12,7 @@ FMHA_DEVICE const char* row_address(const char* first, int row, int row_bytes) {
 }
 
 // 16 bytes, or zeros if the source is not to be read.
-FMHA_DEVICE void start_copy(void* target, const void* source, bool is_read) {
+FMHA_DEVICE void cp_async(void* target, const void* source, bool is_read) {
   asm volatile(
       "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
           cute::cast_smem_ptr_to_uint(target)),
@@ -20,11 +20,11 @@ FMHA_DEVICE void start_copy(void* target, const void* source, bool is_read) {
       : "memory");
 }
 
-FMHA_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+FMHA_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns when no more than the thread's last `kRunning` groups are unfinished.
 template <int kRunning>
-FMHA_DEVICE void wait_for_groups() {
+FMHA_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kRunning) : "memory");
 }
 
@@ -48,8 +48,8 @@ FMHA_DEVICE int copied_row(int index, uint32_t thread = threadIdx.x) {
 
 // `row_of(index)` gives the source's row for `copied_row(index)`, or -1 for zeros.
 template <class Target, class RowOf>
-FMHA_DEVICE void start_copying_rows(Target& target, RowSource source, RowOf row_of) {
-  const uint32_t thread = anew(threadIdx.x);
+FMHA_DEVICE void cp_async_rows(Target& target, RowSource source, RowOf row_of) {
+  const uint32_t thread = opaque(threadIdx.x);
   const int column = thread % 8 * 8;
   uint4* const first = &target.chunk_at(thread / 8, column);
 #pragma unroll
@@ -57,10 +57,10 @@ FMHA_DEVICE void start_copying_rows(Target& target, RowSource source, RowOf row_
     const int row = row_of(index);
     const char* const start = row_address(source.first + 2 * column, row, source.step);
 #pragma unroll
-    for (int panel = 0; panel < Target::kCount; ++panel) {
-      start_copy(first + (panel * Target::kRows + index * kRowsCopiedAtOnce) * Target::kRowChunks,
-                 start + panel * kPanelRowBytes,
-                 row >= 0 && 2 * column + panel * kPanelRowBytes < source.bytes);
+    for (int atom = 0; atom < Target::kAtoms; ++atom) {
+      cp_async(first + (atom * Target::kRows + index * kRowsCopiedAtOnce) * Target::kRowChunks,
+               start + atom * SwizzleAtom::kRowBytes,
+               row >= 0 && 2 * column + atom * SwizzleAtom::kRowBytes < source.bytes);
     }
   }
 }

@@ -13,16 +13,16 @@ namespace fmha {
 // The row of a gather that a lane's entry `index` of `source_rows` is for. Each row is thus known
 // to one of the eight lanes that copy it.
 FMHA_DEVICE int gathered_row(int index) {
-  return index * kWarpThreads + lane_index() % 8 * 4 + lane_index() / 8;
+  return index * kWarpSize + lane_index() % 8 * 4 + lane_index() / 8;
 }
 
 // A whole warp. The rows of `source` have `size` 16-bit elements. A negative row gives zeros, as do
 // the columns past `size`.
 template <class Target>
 FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
-                             const int (&source_rows)[Target::kRows / kWarpThreads]) {
+                             const int (&source_rows)[Target::kRows / kWarpSize]) {
   // Eight lanes copy a row of a panel, so that each instruction asks for whole cache lines.
-  constexpr int kRowsAtOnce = kWarpThreads / Target::kRowChunks;
+  constexpr int kRowsAtOnce = kWarpSize / Target::kRowChunks;
   constexpr int kAhead = 4;
   const int own_row = lane_index() / Target::kRowChunks;
   const int column = lane_index() % Target::kRowChunks * 8;
@@ -31,11 +31,11 @@ FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
   const auto first = reinterpret_cast<const char*>(
       __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(source) + 2 * column, lane_index()));
   const int row_bytes = 2 * size;
-  int least_row[Target::kCount];
+  int least_row[Target::kAtoms];
 #pragma unroll
-  for (int panel = 0; panel < Target::kCount; ++panel) {
-    least_row[panel] = column + panel * kPanelColumns < size ? 0 : INT_MAX;
-    asm("" : "+r"(least_row[panel]));  // Keeps each predicate one comparison.
+  for (int atom = 0; atom < Target::kAtoms; ++atom) {
+    least_row[atom] = column + atom * SwizzleAtom::kColumns < size ? 0 : INT_MAX;
+    asm("" : "+r"(least_row[atom]));  // Keeps each predicate one comparison.
   }
 
 #pragma unroll
@@ -43,21 +43,21 @@ FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
     int rows[kAhead];  // A shuffle takes several times as long as the copy that it leads to.
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) {
-      rows[step] = __shfl_sync(kAllLanes, source_rows[batch / kWarpThreads],
-                               batch % kWarpThreads / kRowsAtOnce + step, Target::kRowChunks);
+      rows[step] = __shfl_sync(kAllLanes, source_rows[batch / kWarpSize],
+                               batch % kWarpSize / kRowsAtOnce + step, Target::kRowChunks);
     }
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) {
       const int row = batch + step * kRowsAtOnce;
       const char* const start = row_address(first, rows[step], row_bytes);
       // Four rows on, the swizzle differs in one bit.
-      const uint32_t address = (place ^ row % 8 * 16) + row * kPanelRowBytes;
+      const uint32_t address = (place ^ row % 8 * 16) + row * SwizzleAtom::kRowBytes;
 #pragma unroll
-      for (int panel = 0; panel < Target::kCount; ++panel) {
+      for (int atom = 0; atom < Target::kAtoms; ++atom) {
         asm volatile(
             "{.reg .pred p; setp.lt.s32 p, %2, %3; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::
-                "r"(address + panel * Target::kPanelBytes),
-            "l"(start + panel * kPanelRowBytes), "r"(rows[step]), "r"(least_row[panel])
+                "r"(address + atom * Target::kAtomBytes),
+            "l"(start + atom * SwizzleAtom::kRowBytes), "r"(rows[step]), "r"(least_row[atom])
             : "memory");
       }
     }

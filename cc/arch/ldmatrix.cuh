@@ -7,7 +7,7 @@ namespace fmha {
 
 // Each eight lanes give the addresses of one matrix's rows.
 template <bool kTransposes, int kCount>
-FMHA_DEVICE void load_matrices(uint32_t (&words)[kCount], uint32_t row) {
+FMHA_DEVICE void ldmatrix(uint32_t (&words)[kCount], uint32_t row) {
 #define FMHA_LOAD(SHAPE, TARGETS, ...)                                        \
   asm volatile("ldmatrix.sync.aligned.m8n8." SHAPE ".shared.b16 " TARGETS ";" \
                : __VA_ARGS__                                                  \
@@ -28,26 +28,27 @@ FMHA_DEVICE void load_matrices(uint32_t (&words)[kCount], uint32_t row) {
 }
 
 // It needs compute capability 9.0.
-FMHA_DEVICE void store_matrices(uint32_t row, const uint32_t (&words)[4]) {
+FMHA_DEVICE void stmatrix(uint32_t row, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
-// A lane's place in `Panels`, from which others take at most one instruction to find.
+// A lane's place in `SmemTile`, from which others take at most one instruction to find.
 template <class Matrix>
 class LanePlace {
  public:
   FMHA_DEVICE LanePlace(const Matrix& matrix, uint32_t row, uint32_t column)
-      : address_(matrix.address() + column / kPanelColumns * Matrix::kPanelBytes +
-                 row * kPanelRowBytes + ((column % kPanelColumns / 8) ^ (row % 8)) * 16) {
-    address_ = anew(address_);
+      : address_(matrix.address() + column / SwizzleAtom::kColumns * Matrix::kAtomBytes +
+                 row * SwizzleAtom::kRowBytes +
+                 ((column % SwizzleAtom::kColumns / 8) ^ (row % 8)) * 16) {
+    address_ = opaque(address_);
   }
 
   // `rows` is a multiple of eight. Within a panel, `columns` shares no bit with the lane's column.
   FMHA_DEVICE uint32_t plus(uint32_t rows, uint32_t columns) const {
-    return (address_ ^ columns % kPanelColumns * 2) +
-           columns / kPanelColumns * Matrix::kPanelBytes + rows * kPanelRowBytes;
+    return (address_ ^ columns % SwizzleAtom::kColumns * 2) +
+           columns / SwizzleAtom::kColumns * Matrix::kAtomBytes + rows * SwizzleAtom::kRowBytes;
   }
 
  private:

@@ -26,29 +26,29 @@ class LiveRowLoader {
   FMHA_DEVICE void load(Target& target, const CUtensorMap& map, BoxOrigin origin, Range live,
                         int tokens, Barrier& full, bool has_more, Clear clear_more) {
     const bool is_clean = !has_more && live.begin <= origin.token &&
-                          smaller(origin.token + Target::kRows, tokens) <= live.end;
+                          min(origin.token + Target::kRows, tokens) <= live.end;
     if (cute::elect_one_sync()) {
-      load_panels(target, Target::kRows, map, origin, CacheHint::EVICT_NORMAL,
-                  is_clean ? full : spare_);
+      tma_load_tile(target, Target::kRows, map, origin, CacheHint::EVICT_NORMAL,
+                    is_clean ? full : spare_);
     }
     __syncwarp();
     if (is_clean) return;
 
-    spare_.wait(cursor_.phase());
-    cursor_.advance();
+    spare_.wait(state_.phase());
+    state_.advance();
     const Range rows = live.from(origin.token);
     const auto clear = [](uint4& chunk) { chunk = {}; };
     target.change_rows(0, clamp(rows.begin, 0, Target::kRows), clear);
     target.change_rows(clamp(rows.end, 0, Target::kRows), Target::kRows, clear);
     if (has_more) clear_more();
-    fence_for_async_units();
+    fence_proxy_async();
     __syncwarp();
     if (lane_index() == 0) full.arrive();
   }
 
  private:
   Barrier& spare_;
-  Cursor<1> cursor_;
+  PipelineState<1> state_;
 };
 
 }  // namespace fmha

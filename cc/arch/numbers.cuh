@@ -72,7 +72,7 @@ FMHA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fou
 
 // The same for int8, where NaN becomes zero.
 FMHA_DEVICE uint32_t pack_int8(float first, float second, float third, float fourth) {
-  const auto whole = [](float value) { return min(max(__float2int_rn(value), -127), 127); };
+  const auto whole = [](float value) { return ::min(::max(__float2int_rn(value), -127), 127); };
   return __byte_perm(__byte_perm(whole(first), whole(second), 0x40),
                      __byte_perm(whole(third), whole(fourth), 0x40), 0x5410);
 }

@@ -11,15 +11,18 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 // A position in a ring of buffers. Each side of a pipeline keeps its own.
 template <int kStages>
-class Cursor {
+class PipelineState {
  public:
-  Cursor() = default;
+  PipelineState() = default;
 
-  FMHA_DEVICE explicit Cursor(uint32_t count) : count_(count) { static_assert(kIsPowerOfTwo); }
+  FMHA_DEVICE explicit PipelineState(uint32_t count) : count_(count) {
+    static_assert(kIsPowerOfTwo);
+  }
 
   // As many steps into a ring of another size, which spares a register for a second count.
   template <int kOtherStages>
-  FMHA_DEVICE explicit Cursor(Cursor<kOtherStages> other) : Cursor(other.count()) {}
+  FMHA_DEVICE explicit PipelineState(PipelineState<kOtherStages> other)
+      : PipelineState(other.count()) {}
 
   FMHA_DEVICE int stage() const { return kIsPowerOfTwo ? count_ % kStages : count_; }
   FMHA_DEVICE uint32_t phase() const { return kIsPowerOfTwo ? count_ / kStages % 2 : phase_; }
@@ -55,23 +58,23 @@ class Pipeline {
   }
 
   // Waits until the buffer is free, and returns the barrier that says when it is full again.
-  FMHA_DEVICE Barrier& acquire(Cursor<kStages> at) {
+  FMHA_DEVICE Barrier& acquire(PipelineState<kStages> at) {
     empty_[at.stage()].wait(at.phase() ^ 1);
     return full_[at.stage()];
   }
 
   // Passes a buffer on with nothing in it. A whole producer warp calls this.
-  FMHA_DEVICE void skip(Cursor<kStages> at) {
+  FMHA_DEVICE void skip(PipelineState<kStages> at) {
     Barrier& full = acquire(at);
     __syncwarp();
     if (lane_index() == 0) full.arrive();
     __syncwarp();
   }
 
-  FMHA_DEVICE void wait(Cursor<kStages> at) { full_[at.stage()].wait(at.phase()); }
+  FMHA_DEVICE void wait(PipelineState<kStages> at) { full_[at.stage()].wait(at.phase()); }
 
   // Every consumer warp calls this, with all its lanes.
-  FMHA_DEVICE void release(Cursor<kStages> at) {
+  FMHA_DEVICE void release(PipelineState<kStages> at) {
     if (lane_index() == 0) empty_[at.stage()].arrive();
   }
 
@@ -82,15 +85,15 @@ class Pipeline {
 // Lets warpgroups take the tensor cores in turn, so that one's softmax runs under the products of
 // the others. It uses the named barriers from 0 to kWarpgroups - 1.
 template <int kWarpgroups>
-class Turns {
+class PingPong {
  public:
-  FMHA_DEVICE explicit Turns(int warpgroup)
+  FMHA_DEVICE explicit PingPong(int warpgroup)
       : own_(warpgroup), next_(warpgroup + 1 == kWarpgroups ? 0 : warpgroup + 1) {
-    if (next_ == 0) pass();
+    if (next_ == 0) arrive();
   }
 
-  FMHA_DEVICE void take() const { cutlass::arch::NamedBarrier::sync(kThreads, own_); }
-  FMHA_DEVICE void pass() const { cutlass::arch::NamedBarrier::arrive(kThreads, next_); }
+  FMHA_DEVICE void sync() const { cutlass::arch::NamedBarrier::sync(kThreads, own_); }
+  FMHA_DEVICE void arrive() const { cutlass::arch::NamedBarrier::arrive(kThreads, next_); }
 
  private:
   static constexpr int kThreads = 2 * kWarpgroupThreads;  // One waits and one arrives.
@@ -99,11 +102,11 @@ class Turns {
 };
 
 template <>
-class Turns<1> {
+class PingPong<1> {
  public:
-  FMHA_DEVICE explicit Turns(int) {}
-  FMHA_DEVICE void take() const {}
-  FMHA_DEVICE void pass() const {}
+  FMHA_DEVICE explicit PingPong(int) {}
+  FMHA_DEVICE void sync() const {}
+  FMHA_DEVICE void arrive() const {}
 };
 
 // Stands for __syncthreads() once warp 0 has initialised the barriers. A short call's time is
@@ -112,7 +115,7 @@ template <int kThreads>
 FMHA_DEVICE void start_after_first_warp(int warp) {
   using cutlass::arch::NamedBarrier;
   constexpr int kLoaders = 6, kOthers = 7;  // Clear of those that computing warpgroups use.
-  constexpr int kOtherThreads = kThreads - kWarpgroupThreads + kWarpThreads;
+  constexpr int kOtherThreads = kThreads - kWarpgroupThreads + kWarpSize;
   __syncwarp();
   if (warp == 0) {
     NamedBarrier::arrive(kWarpgroupThreads, kLoaders);
@@ -125,6 +128,6 @@ FMHA_DEVICE void start_after_first_warp(int warp) {
 }
 
 // Needed between ordinary accesses to shared memory and those of TMA or the tensor cores.
-FMHA_DEVICE void fence_for_async_units() { cutlass::arch::fence_view_async_shared(); }
+FMHA_DEVICE void fence_proxy_async() { cutlass::arch::fence_view_async_shared(); }
 
 }  // namespace fmha

@@ -26,18 +26,19 @@ template <class Target>
 FMHA_DEVICE void load_box(Target& target, int first_row, const CUtensorMap& map, BoxOrigin origin,
                           CacheHint hint, Barrier& full) {
 #pragma unroll
-  for (int panel = 0; panel < Target::kCount; ++panel) {
+  for (int atom = 0; atom < Target::kAtoms; ++atom) {
     cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full),
-                                 static_cast<uint64_t>(hint), target.chunks[panel][first_row],
-                                 panel * kPanelColumns, origin.head, origin.token, origin.batch);
+                                 static_cast<uint64_t>(hint), target.chunks[atom][first_row],
+                                 atom * SwizzleAtom::kColumns, origin.head, origin.token,
+                                 origin.batch);
   }
 }
 
 // Loads a box of `rows` rows, and completes `full` with it. One thread calls this.
 template <class Target>
-FMHA_DEVICE void load_panels(Target& target, int rows, const CUtensorMap& map, BoxOrigin origin,
-                             CacheHint hint, Barrier& full) {
-  full.arrive_and_expect_tx(rows * Target::kCount * kPanelRowBytes);
+FMHA_DEVICE void tma_load_tile(Target& target, int rows, const CUtensorMap& map, BoxOrigin origin,
+                               CacheHint hint, Barrier& full) {
+  full.arrive_and_expect_tx(rows * Target::kAtoms * SwizzleAtom::kRowBytes);
   load_box(target, 0, map, origin, hint, full);
 }
 
@@ -63,13 +64,13 @@ FMHA_DEVICE void store_or_add_floats(float* target, const T& source, bool add) {
   cute::tma_store_wait<0>();
 }
 
-// Brings into L2 what `load_panels` will ask for.
+// Brings into L2 what `tma_load_tile` will ask for.
 template <class Target>
-FMHA_DEVICE void prefetch_panels(const CUtensorMap& map, BoxOrigin origin) {
+FMHA_DEVICE void tma_prefetch_tile(const CUtensorMap& map, BoxOrigin origin) {
 #pragma unroll
-  for (int panel = 0; panel < Target::kCount; ++panel) {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanelColumns, origin.head, origin.token,
-                                           origin.batch);
+  for (int atom = 0; atom < Target::kAtoms; ++atom) {
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, atom * SwizzleAtom::kColumns, origin.head,
+                                           origin.token, origin.batch);
   }
 }
 

@@ -7,26 +7,26 @@
 
 namespace fmha {
 
-inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupWarps = 4;
-inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 inline constexpr uint32_t kAllLanes = ~0u;
 
-FMHA_DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
+FMHA_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 
 // The shuffle tells the compiler that all lanes agree, so that it can use uniform registers.
-FMHA_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0); }
+FMHA_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 // Hides where a value comes from. What follows from it is then worked out on the spot, and not
 // before the loops around it, where it would hold registers or spill.
-FMHA_DEVICE uint32_t anew(uint32_t value) {
+FMHA_DEVICE uint32_t opaque(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
 FMHA_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
-FMHA_DEVICE float quad_maximum(float value) {
+FMHA_DEVICE float quad_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
@@ -39,7 +39,7 @@ FMHA_DEVICE float quad_sum(float value) {
 // For shared memory. One thread would take a register for each word.
 template <class T>
 FMHA_DEVICE void copy_with_warp(T& target, const T& source) {
-  static_assert(sizeof(T) <= kWarpThreads * sizeof(uint4) && alignof(T) == sizeof(uint4));
+  static_assert(sizeof(T) <= kWarpSize * sizeof(uint4) && alignof(T) == sizeof(uint4));
   __syncwarp();
   if (lane_index() < sizeof(T) / sizeof(uint4)) {
     reinterpret_cast<uint4*>(&target)[lane_index()] =

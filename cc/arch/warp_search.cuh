@@ -11,7 +11,7 @@ struct WarpSearch {
   template <class Test>
   FMHA_DEVICE int operator()(Range range, Test test) const {
 #pragma unroll 1
-    for (int end = range.end; end > range.begin; end -= kWarpThreads) {
+    for (int end = range.end; end > range.begin; end -= kWarpSize) {
       const int index = end - 1 - lane_index();
       const uint32_t passed = __ballot_sync(kAllLanes, index >= range.begin && test(index));
       if (passed) return end + 1 - __ffs(passed);
@@ -21,16 +21,16 @@ struct WarpSearch {
 };
 
 // What the rows of `tokens` in a table see of one part, within `bounds`.
-FMHA_DEVICE Sight sight_of(const RowFacts* rows, Range tokens, int part, Range bounds) {
-  Sight sight;
+FMHA_DEVICE KeyBounds key_bounds_of(const RowInfo* rows, Range tokens, int interval, Range bounds) {
+  KeyBounds key_bounds;
 #pragma unroll 2
-  for (int token = tokens.begin + lane_index(); token < tokens.end; token += kWarpThreads) {
-    sight.add(rows[token].keys[part].within(bounds), rows[token].is_scattered);
+  for (int token = tokens.begin + lane_index(); token < tokens.end; token += kWarpSize) {
+    key_bounds.add(rows[token].keys[interval].within(bounds), rows[token].is_scattered);
   }
   const auto least = [](int value) { return __reduce_min_sync(kAllLanes, value); };
   const auto most = [](int value) { return __reduce_max_sync(kAllLanes, value); };
-  return {{least(sight.any.begin), most(sight.any.end)},
-          {most(sight.all.begin), least(sight.all.end)}};
+  return {{least(key_bounds.any.begin), most(key_bounds.any.end)},
+          {most(key_bounds.all.begin), least(key_bounds.all.end)}};
 }
 
 }  // namespace fmha

@@ -15,18 +15,18 @@ namespace gmma = cute::SM90::GMMA;
 inline constexpr int kDepth = 16;
 
 // Whether an operand's rows in shared memory run along the product's depth or across it.
-inline constexpr auto kAlongDepth = gmma::Major::K;
-inline constexpr auto kAcrossDepth = gmma::Major::MN;
+inline constexpr auto kMajorK = gmma::Major::K;
+inline constexpr auto kMajorMN = gmma::Major::MN;
 
 // CUTLASS has one type for each width. Its own selector would triple the compile time.
 template <class Element, int kWidth, gmma::Major kLeft, gmma::Major kRight>
 struct Instruction;
 
-#define FMHA_WGMMA_TYPE(ELEMENT, TYPES, WIDTH)                                         \
-  template <gmma::Major kLeft, gmma::Major kRight>                                     \
-  struct Instruction<ELEMENT, WIDTH, kLeft, kRight> {                                  \
-    using FromShared = gmma::MMA_64x##WIDTH##x16_##TYPES##_SS<kLeft, kRight>;          \
-    using FromRegisters = gmma::MMA_64x##WIDTH##x16_##TYPES##_RS<kAlongDepth, kRight>; \
+#define FMHA_WGMMA_TYPE(ELEMENT, TYPES, WIDTH)                          \
+  template <gmma::Major kLeft, gmma::Major kRight>                      \
+  struct Instruction<ELEMENT, WIDTH, kLeft, kRight> {                   \
+    using SS = gmma::MMA_64x##WIDTH##x16_##TYPES##_SS<kLeft, kRight>;   \
+    using RS = gmma::MMA_64x##WIDTH##x16_##TYPES##_RS<kMajorK, kRight>; \
   };
 #define FMHA_WGMMA_WIDTH(WIDTH)              \
   FMHA_WGMMA_TYPE(Float16, F32F16F16, WIDTH) \
@@ -43,47 +43,47 @@ FMHA_WGMMA_WIDTH(192)
 FMHA_WGMMA_WIDTH(256)
 #undef FMHA_WGMMA_WIDTH
 
-// 8-bit products are 32 deep, which is as many bytes. So `Panels` count their elements in pairs.
-#define FMHA_WGMMA_WIDTH(WIDTH)                                          \
-  template <>                                                            \
-  struct Instruction<E4m3, WIDTH, kAlongDepth, kAlongDepth> {            \
-    using FromShared = gmma::MMA_64x##WIDTH##x32_F32E4M3E4M3_SS_TN<>;    \
-    using FromRegisters = gmma::MMA_64x##WIDTH##x32_F32E4M3E4M3_RS_TN<>; \
-  };                                                                     \
-  template <>                                                            \
-  struct Instruction<Int8, WIDTH, kAlongDepth, kAlongDepth> {            \
-    using FromShared = gmma::MMA_64x##WIDTH##x32_S32S8S8_SS_TN;          \
+// 8-bit products are 32 deep, which is as many bytes. So `SmemTile` count their elements in pairs.
+#define FMHA_WGMMA_WIDTH(WIDTH)                               \
+  template <>                                                 \
+  struct Instruction<E4m3, WIDTH, kMajorK, kMajorK> {         \
+    using SS = gmma::MMA_64x##WIDTH##x32_F32E4M3E4M3_SS_TN<>; \
+    using RS = gmma::MMA_64x##WIDTH##x32_F32E4M3E4M3_RS_TN<>; \
+  };                                                          \
+  template <>                                                 \
+  struct Instruction<Int8, WIDTH, kMajorK, kMajorK> {         \
+    using SS = gmma::MMA_64x##WIDTH##x32_S32S8S8_SS_TN;       \
   };
 FMHA_WGMMA_WIDTH(64)
 FMHA_WGMMA_WIDTH(128)
 #undef FMHA_WGMMA_WIDTH
 #undef FMHA_WGMMA_TYPE
 
-// Describes `Panels` to the tensor cores, one step of depth at a time.
+// Describes `SmemTile` to the tensor cores, one step of depth at a time.
 template <class Matrix, gmma::Major kMajor>
-class SharedOperand {
+class SmemDescriptor {
  public:
   static constexpr gmma::Major kOrder = kMajor;
-  static constexpr int kSteps = (kMajor == kAlongDepth ? Matrix::kColumns : Matrix::kRows) / kDepth;
+  static constexpr int kSteps = (kMajor == kMajorK ? Matrix::kColumns : Matrix::kRows) / kDepth;
 
   // The matrix `index` places after `first`, from a panel and a row (a multiple of eight) on.
-  FMHA_DEVICE SharedOperand(const Matrix* first, int index, int panel = 0, int row = 0)
-      : low_word_((first->address() >> 4) + (kPanelStride << 16) + index * (sizeof(Matrix) >> 4) +
-                  panel * (Matrix::kPanelBytes >> 4) + row * (kPanelRowBytes >> 4)) {}
+  FMHA_DEVICE SmemDescriptor(const Matrix* first, int index, int atom = 0, int row = 0)
+      : low_word_((first->address() >> 4) + (kAtomStride << 16) + index * (sizeof(Matrix) >> 4) +
+                  atom * (Matrix::kAtomBytes >> 4) + row * (SwizzleAtom::kRowBytes >> 4)) {}
 
   FMHA_DEVICE uint64_t step(int index, int row = 0) const {
     const int column = index * kDepth;
-    const int bytes = kMajor == kAlongDepth ? column / kPanelColumns * Matrix::kPanelBytes +
-                                                  column % kPanelColumns * 2
-                                            : index * kDepth * kPanelRowBytes;
-    return uint64_t{kHighWord} << 32 | (low_word_ + ((bytes + row * kPanelRowBytes) >> 4));
+    const int bytes = kMajor == kMajorK ? column / SwizzleAtom::kColumns * Matrix::kAtomBytes +
+                                              column % SwizzleAtom::kColumns * 2
+                                        : index * kDepth * SwizzleAtom::kRowBytes;
+    return uint64_t{kHighWord} << 32 | (low_word_ + ((bytes + row * SwizzleAtom::kRowBytes) >> 4));
   }
 
  private:
   // A descriptor counts in 16 bytes. Only products across the depth span several panels at once.
-  static constexpr uint32_t kPanelStride = kMajor == kAcrossDepth ? Matrix::kPanelBytes >> 4 : 1;
+  static constexpr uint32_t kAtomStride = kMajor == kMajorMN ? Matrix::kAtomBytes >> 4 : 1;
   // The 128-byte swizzle, and the distance between groups of eight rows.
-  static constexpr uint32_t kHighWord = 1u << 30 | (8 * kPanelRowBytes) >> 4;
+  static constexpr uint32_t kHighWord = 1u << 30 | (8 * SwizzleAtom::kRowBytes) >> 4;
 
   uint32_t low_word_;
 };
@@ -93,13 +93,13 @@ class SharedOperand {
 // all ones, the tensor cores would cut every small term that meets a large one.
 template <class Element>
 struct alignas(16) RowSummer {
-  uint32_t words[kWarpThreads];
+  uint32_t words[kWarpSize];
 
   // A whole warp.
   FMHA_DEVICE void fill() {
     const int offset = lane_index() / 4 - lane_index() % 4 * 2;
     words[lane_index()] = pack<Element>(offset == 0, offset == 1);
-    fence_for_async_units();
+    fence_proxy_async();
   }
 
   FMHA_DEVICE uint64_t descriptor() const { return cute::cast_smem_ptr_to_uint(this) >> 4; }
@@ -108,56 +108,56 @@ struct alignas(16) RowSummer {
 namespace detail {
 
 template <class Mma, class Sum, size_t... kIndex, class... Operands>
-FMHA_DEVICE void issue(Sum* sums, bool accumulate, std::index_sequence<kIndex...>,
+FMHA_DEVICE void issue(Sum* acc, bool accumulate, std::index_sequence<kIndex...>,
                        const Operands&... operands) {
-  Mma::fma(operands..., sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
+  Mma::fma(operands..., acc[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
 }
 
 }  // namespace detail
 
 template <class Matrix, class... Place>
-FMHA_DEVICE auto along_depth(const Matrix* first, Place... place) {
-  return SharedOperand<Matrix, kAlongDepth>(first, place...);
+FMHA_DEVICE auto k_major(const Matrix* first, Place... place) {
+  return SmemDescriptor<Matrix, kMajorK>(first, place...);
 }
 
 template <class Matrix, class... Place>
-FMHA_DEVICE auto across_depth(const Matrix* first, Place... place) {
-  return SharedOperand<Matrix, kAcrossDepth>(first, place...);
+FMHA_DEVICE auto mn_major(const Matrix* first, Place... place) {
+  return SmemDescriptor<Matrix, kMajorMN>(first, place...);
 }
 
 // Keeps the compiler from moving uses of these registers past this point: it does not know that
 // the products run on after their instructions.
 template <class T, int kCount>
-FMHA_DEVICE void pin(T (&registers)[kCount]) {
+FMHA_DEVICE void fence_operands(T (&registers)[kCount]) {
 #pragma unroll
   for (int index = 0; index < kCount; ++index) cute::warpgroup_fence_operand(registers[index]);
 }
 
 // Starts sums = left * right as one batch, with both operands in shared memory.
 template <class Element, class Sum, int kCount, class Left, class Right>
-FMHA_DEVICE void multiply(Sum (&sums)[kCount], const Left& left, const Right& right) {
-  using Mma = typename Instruction<Element, 2 * kCount, Left::kOrder, Right::kOrder>::FromShared;
+FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& right) {
+  using Mma = typename Instruction<Element, 2 * kCount, Left::kOrder, Right::kOrder>::SS;
   static_assert(Left::kSteps == Right::kSteps);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < Right::kSteps; ++step) {
-    detail::issue<Mma>(sums, step > 0, std::make_index_sequence<kCount>{}, left.step(step),
+    detail::issue<Mma>(acc, step > 0, std::make_index_sequence<kCount>{}, left.step(step),
                        right.step(step));
   }
   cute::warpgroup_commit_batch();
 }
 
 // Starts sums += left * right as one batch, with the left operand in registers. Without
-// `keep_sums` it overwrites them. The first rows come last: the first keys are often sinks, and
+// `accumulate` it overwrites them. The first rows come last: the first keys are often sinks, and
 // each step after them would cut a little off their large terms. `also` adds products to each step.
 template <class Element, int kCount, int kWords, class Right, class... Also>
-FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], const Right& right,
-                              bool keep_sums = true, Also... also) {
+FMHA_DEVICE void gemm_rs(float (&acc)[kCount], uint32_t (&left)[kWords], const Right& right,
+                         bool accumulate = true, Also... also) {
   // An instruction must fit the registers that a thread starts with: 128 in the 8-bit kernels.
   constexpr int kWidth = std::is_same_v<Element, E4m3> && kCount > 64 ? 128 : 2 * kCount;
-  using Mma = typename Instruction<Element, kWidth, kAlongDepth, Right::kOrder>::FromRegisters;
+  using Mma = typename Instruction<Element, kWidth, kMajorK, Right::kOrder>::RS;
   static_assert(kWords == 4 * Right::kSteps);
-  pin(sums), pin(left);
+  fence_operands(acc), fence_operands(left);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = Right::kSteps - 1; step >= 0; --step) {
@@ -165,7 +165,7 @@ FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], c
     const bool is_first = step == Right::kSteps - 1;
 #pragma unroll
     for (int column = 0; column < 2 * kCount; column += kWidth) {
-      detail::issue<Mma>(sums + column / 2, !is_first || keep_sums,
+      detail::issue<Mma>(acc + column / 2, !is_first || accumulate,
                          std::make_index_sequence<kWidth / 2>{}, words[0], words[1], words[2],
                          words[3], right.step(step, column));
     }
@@ -174,12 +174,12 @@ FMHA_DEVICE void multiply_add(float (&sums)[kCount], uint32_t (&left)[kWords], c
   cute::warpgroup_commit_batch();
 }
 
-// For `multiply_add`'s `also`. It overwrites `sums`.
+// For `gemm_rs`'s `also`. It overwrites `acc`.
 template <class Element>
-FMHA_DEVICE auto row_sums_into(float (&sums)[4], const RowSummer<Element>& summer) {
-  using Mma = typename Instruction<Element, 8, kAlongDepth, kAlongDepth>::FromRegisters;
+FMHA_DEVICE auto row_sums_into(float (&acc)[4], const RowSummer<Element>& summer) {
+  using Mma = typename Instruction<Element, 8, kMajorK, kMajorK>::RS;
   return [&](const uint32_t* words, bool is_first) {
-    detail::issue<Mma>(sums, !is_first, std::make_index_sequence<4>{}, words[0], words[1], words[2],
+    detail::issue<Mma>(acc, !is_first, std::make_index_sequence<4>{}, words[0], words[1], words[2],
                        words[3], summer.descriptor());
   };
 }
@@ -189,7 +189,7 @@ FMHA_DEVICE auto row_sums_into(float (&sums)[4], const RowSummer<Element>& summe
 template <int kRunning, class... Registers>
 FMHA_DEVICE void wait(Registers&... finished) {
   cute::warpgroup_wait<kRunning>();
-  (pin(finished), ...);
+  (fence_operands(finished), ...);
 }
 
 }  // namespace fmha::wgmma

@@ -17,13 +17,13 @@ FMHA_HOST_DEVICE constexpr int column_of_slot(int slot, int quad_lane) {
 // How many of a lane's slots lie left of `column`; at most 0 if the column is negative.
 FMHA_HOST_DEVICE int slots_before(int column, int quad_lane) {
   const int distance = column - quad_lane * 2;
-  return (distance >> 3) * 2 + smaller(distance & 7, 2);
+  return (distance >> 3) * 2 + min(distance & 7, 2);
 }
 
 // The lowest `count` bits, for any count.
 FMHA_HOST_DEVICE uint32_t low_bits(int count) {
 #ifdef __CUDA_ARCH__
-  return __funnelshift_lc(~0u, 0u, larger(count, 0));
+  return __funnelshift_lc(~0u, 0u, max(count, 0));
 #else
   return static_cast<uint32_t>((uint64_t{1} << clamp(count, 0, 32)) - 1);
 #endif

@@ -8,18 +8,18 @@
 namespace fmha {
 
 template <class T>
-FMHA_HOST_DEVICE constexpr T smaller(T a, T b) {
+FMHA_HOST_DEVICE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-FMHA_HOST_DEVICE constexpr T larger(T a, T b) {
+FMHA_HOST_DEVICE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
 FMHA_HOST_DEVICE constexpr T clamp(T value, T low, T high) {
-  return smaller(larger(value, low), high);
+  return min(max(value, low), high);
 }
 
 // 0 <= value < end, in one comparison.
@@ -29,7 +29,7 @@ FMHA_HOST_DEVICE constexpr bool is_below(int value, int end) {
 
 // For a dividend that is not negative.
 template <class T>
-FMHA_HOST_DEVICE constexpr T divide_rounding_up(T dividend, T divisor) {
+FMHA_HOST_DEVICE constexpr T ceil_div(T dividend, T divisor) {
   return (dividend + divisor - 1) / divisor;
 }
 
@@ -44,21 +44,21 @@ struct Range {
   FMHA_HOST_DEVICE Range from(int origin) const { return {begin - origin, end - origin}; }
 
   FMHA_HOST_DEVICE Range within(Range other) const {
-    return {larger(begin, other.begin), smaller(end, other.end)};
+    return {max(begin, other.begin), min(end, other.end)};
   }
 };
 
-struct Division {
+struct Divmod {
   int quotient, remainder;
 };
 
 // Divides by a value fixed at launch with a multiplication and a shift. The GPU has no divider,
 // and its emulation takes about 25 instructions.
-class Divisor {
+class FastDivmod {
  public:
-  Divisor() = default;
+  FastDivmod() = default;
 
-  explicit Divisor(int value) : value_(value) {
+  explicit FastDivmod(int value) : value_(value) {
     while ((int64_t{1} << shift_) < value) ++shift_;
     multiplier_ = static_cast<uint32_t>((uint64_t{1} << (31 + shift_)) / value + 1);
   }
@@ -66,7 +66,7 @@ class Divisor {
   FMHA_HOST_DEVICE int value() const { return value_; }
 
   // Exact for every dividend from 0 to 2^31 - 1.
-  FMHA_HOST_DEVICE Division divide(int dividend) const {
+  FMHA_HOST_DEVICE Divmod divmod(int dividend) const {
     const uint64_t product = uint64_t{2u * static_cast<uint32_t>(dividend)} * multiplier_;
     const int quotient = static_cast<int>(static_cast<uint32_t>(product >> 32) >> shift_);
     return {quotient, dividend - quotient * value_};

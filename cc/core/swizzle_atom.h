@@ -1,9 +1,11 @@
-// Operands reach shared memory in panels one swizzle span wide.
+// Operands reach shared memory in atoms of the 128-byte swizzle: 64 columns of 16 bits.
 #pragma once
 
 namespace fmha {
 
-inline constexpr int kPanelRowBytes = 128;
-inline constexpr int kPanelColumns = kPanelRowBytes / 2;
+struct SwizzleAtom {
+  static constexpr int kRowBytes = 128;
+  static constexpr int kColumns = kRowBytes / 2;
+};
 
 }  // namespace fmha

@@ -60,7 +60,7 @@ void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
   problem->is_planned = parts >= 0;
   call.require(problem->is_planned || (problem->is_dense() && !problem->options.rows),
                "offsets, pages and a table of rows need a plan");
-  call.require(parts * element_count(axes.split) * axes.group_heads <= kMaxPartRows,
+  call.require(parts * element_count(axes.split) * axes.group_heads <= kMaxSplitKvRows,
                "parts is too large");
   const auto words_for = [&](int64_t count) {
     return PlanScratch::size(axes.shared * problem->sequences.value(), count, axes.group_heads,
@@ -70,42 +70,41 @@ void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
   const int64_t words = call.require_scratch(scratch, ffi::S32, axes.split, words_for(0));
   const int64_t room = (words - words_for(0)) / (words_for(1) - words_for(0));
   problem->parts =
-      problem->reproducible ? 0 : smaller(larger<int64_t>(parts, 0), room) * axes.split_batch();
+      problem->reproducible ? 0 : min(max<int64_t>(parts, 0), room) * axes.split_batch();
   problem->scratch = static_cast<int*>(scratch.data);
 }
 
 void decode_gradients(Call& call, const Axes& axes, BackwardProblem* problem) {
   const ForwardProblem& forward = problem->forward;
-  const Buffer query = call.next_result("query_gradient");
-  const Buffer key = call.next_result("key_gradient");
-  const Buffer value = call.next_result("value_gradient");
+  const Buffer query = call.next_result("dq");
+  const Buffer key = call.next_result("dk");
+  const Buffer value = call.next_result("dv");
   const Shape key_rows = joined(axes.split, {axes.shared, forward.keys});
 
-  problem->query_gradient_type =
+  problem->dq_type =
       decode_wide_or_narrow(call, query, joined(axes.of_rows(), {forward.head_size}), forward);
-  problem->query_gradient = query.data;
-  problem->key_gradients = {
-      decode_wide_or_narrow(call, key, joined(key_rows, {forward.head_size}), forward), key.data,
-      value.data};
+  problem->dq = query.data;
+  problem->dkv = {decode_wide_or_narrow(call, key, joined(key_rows, {forward.head_size}), forward),
+                  key.data, value.data};
   call.require_layout(value, key.type, joined(key_rows, {forward.value_size}));
   call.require_alignment(value);
 }
 
-void decode_key_parts(Call& call, const Axes& axes, BackwardProblem* problem) {
+void decode_dkv_partials(Call& call, const Axes& axes, BackwardProblem* problem) {
   const ForwardProblem& forward = problem->forward;
-  problem->most_parts = call.attribute<int32_t>("parts");
-  call.require(problem->most_parts > 0, "parts must be positive");
-  if (problem->most_parts <= 1) return;
+  problem->max_partials = call.attribute<int32_t>("parts");
+  call.require(problem->max_partials > 0, "parts must be positive");
+  if (problem->max_partials <= 1) return;
   const int64_t rows = int64_t{forward.batch} * forward.key_heads * forward.keys;
-  call.require(rows <= kMaxKeyPartRows, "parts must be 1 with so many keys");
-  const Buffer parts = call.next_result("key_parts");
+  call.require(rows <= kMaxDkvPartialRows, "parts must be 1 with so many keys");
+  const Buffer parts = call.next_result("dkv_partials");
   const int64_t row_words = forward.head_size + forward.value_size;
   call.require_scratch(parts, ffi::F32, axes.split,
-                       axes.shared * forward.keys * problem->most_parts * row_words);
+                       axes.shared * forward.keys * problem->max_partials * row_words);
   if (!call.ok()) return;
   float* const keys = static_cast<float*>(parts.data);
-  problem->key_parts = {DataType::kFloat32, keys,
-                        keys + rows * problem->most_parts * forward.head_size};
+  problem->dkv_partials = {DataType::kFloat32, keys,
+                           keys + rows * problem->max_partials * forward.head_size};
 }
 
 }  // namespace
@@ -119,18 +118,18 @@ Status decode(Call& call, ForwardProblem* problem) {
   decode_low_parts(call, axes, &Call::next_result, problem);
   if (!call.ok()) return call.finish();
   // A float32 output may be merged with others, and that differentiated.
-  problem->sums_rounded_weights =
+  problem->sums_rounded_probs =
       problem->out_low || (problem->out_type == DataType::kFloat32 && !problem->is_paged() &&
                            !is_8_bit(problem->key_type));
 
   decode_plan(call, axes, problem);
   if (call.attribute<bool>("has_totals")) {
-    const Buffer totals = call.next_result("totals");
+    const Buffer o_accum = call.next_result("o_accum");
     const int64_t words =
-        call.require_scratch(totals, ffi::F32, axes.split, ForwardProblem::kTotalWords);
-    problem->totals = static_cast<float*>(totals.data);
-    problem->total_slots =
-        smaller<int64_t>(element_count(axes.split) * words / ForwardProblem::kTotalWords, INT_MAX);
+        call.require_scratch(o_accum, ffi::F32, axes.split, ForwardProblem::kOAccumWords);
+    problem->o_accum = static_cast<float*>(o_accum.data);
+    problem->o_accum_slots =
+        min<int64_t>(element_count(axes.split) * words / ForwardProblem::kOAccumWords, INT_MAX);
   }
   return call.finish();
 }
@@ -144,14 +143,14 @@ Status decode(Call& call, BackwardProblem* problem) {
   decode_state(call, axes, out, call.next_operand("lse"), &forward);
   decode_low_parts(call, axes, &Call::next_operand, &forward);
 
-  const Buffer out_gradient = call.next_operand("out_gradient");
-  call.require(decode_wide_or_narrow(call, out_gradient, out.shape, forward) == forward.input_type,
-               "out_gradient must have the query's type");
-  problem->out_gradient = out_gradient.data;
+  const Buffer dout = call.next_operand("dout");
+  call.require(decode_wide_or_narrow(call, dout, out.shape, forward) == forward.input_type,
+               "dout must have the query's type");
+  problem->dout = dout.data;
   if (call.attribute<bool>("has_lse_gradient")) {
-    const Buffer lse_gradient = call.next_operand("lse_gradient");
-    call.require_layout(lse_gradient, ffi::F32, axes.of_rows());
-    problem->lse_gradient = static_cast<const float*>(lse_gradient.data);
+    const Buffer dlse = call.next_operand("dlse");
+    call.require_layout(dlse, ffi::F32, axes.of_rows());
+    problem->dlse = static_cast<const float*>(dlse.data);
   }
   decode_gradients(call, axes, problem);
   if (!call.ok()) return call.finish();
@@ -159,19 +158,20 @@ Status decode(Call& call, BackwardProblem* problem) {
 
   const Buffer scratch = call.next_result("scratch");
   problem->scratch = BackwardScratch::of(forward, scratch.data);
-  const int64_t bands = axes.shared * axes.group_heads * problem->scratch.head_bands;
-  call.require_scratch(scratch, ffi::F32, axes.split, bands * problem->scratch.band_words());
+  const int64_t q_blocks = axes.shared * axes.group_heads * problem->scratch.q_blocks_per_head;
+  call.require_scratch(scratch, ffi::F32, axes.split, q_blocks * problem->scratch.q_block_words());
   if (forward.options.rows) {
-    const Buffer sights = call.next_result("block_sights");
-    call.require_scratch(sights, ffi::S32, axes.split, axes.shared * BlockSights::size(forward));
-    problem->sights = BlockSights::of(forward, sights.data);
+    const Buffer block_bounds = call.next_result("block_bounds");
+    call.require_scratch(block_bounds, ffi::S32, axes.split,
+                         axes.shared * BlockBounds::size(forward));
+    problem->block_bounds = BlockBounds::of(forward, block_bounds.data);
   } else if (!forward.is_dense()) {
     const Buffer ranges = call.next_result("row_ranges");
     call.require_scratch(ranges, ffi::S32, axes.split,
                          axes.shared * (1 + axes.queries + forward.keys) * 2);
     problem->ranges = RowRanges::of(forward, ranges.data);
   }
-  decode_key_parts(call, axes, problem);
+  decode_dkv_partials(call, axes, problem);
   return call.finish();
 }
 

@@ -13,7 +13,7 @@ PerElement<T> decode_per_element(Call& call, const Axes& axes, std::string_view 
 void decode_options(Call& call, const Axes& axes, ForwardProblem* problem) {
   const auto window_side = [&](std::string_view name) {
     const int64_t side = call.attribute<int64_t>(name);
-    return side < 0 ? Window::kUnbounded : smaller(side, Window::kUnbounded);
+    return side < 0 ? Window::kUnbounded : min(side, Window::kUnbounded);
   };
   problem->window = {window_side("window_left"), window_side("window_right")};
 
@@ -41,14 +41,14 @@ void decode_pages(Call& call, const Axes& axes, const Shape& pool, ForwardProble
   pages.lengths = metadata<int>(call, axes, call.next_operand("page_lengths"), {sequences});
   call.require(width > 0 && width <= kMaxTokens / size, "page_table must hold from 1 to ",
                kMaxTokens, " tokens for each sequence");
-  const int64_t pools = larger(problem->key_batch.count, problem->value_batch.count);
+  const int64_t pools = max(problem->key_batch.count, problem->value_batch.count);
   call.require(pools * count * size * problem->key_heads <= kMaxRows, "a pool has over ", kMaxRows,
                " rows");
   if (!call.ok()) return;
 
   const bool heads_first = call.attribute<bool>("pages_have_heads_first");
   problem->keys = width * size;
-  pages.table_width = width, pages.count = count, pages.size = Divisor(size);
+  pages.table_width = width, pages.count = count, pages.size = FastDivmod(size);
   pages.spoils_bad_sequences = has(call, kStrictMetadata);
   pages.box_rows = Pages::box_rows_for(size);
   pages.page_rows = size * problem->key_heads;
@@ -70,7 +70,7 @@ void decode_sequences(Call& call, const Axes& axes, const Shape& key_axes,
       return Offsets{metadata<int>(call, axes, buffer, {count + 1}), static_cast<int>(count),
                      tokens, has(call, kStrictMetadata)};
     };
-    problem->sequences = Divisor(count);
+    problem->sequences = FastDivmod(count);
     problem->query_offsets = decode_offsets(offsets, problem->queries);
     if (has(call, kKeyOffsets)) {
       problem->key_offsets = decode_offsets(call.next_operand("key_offsets"), problem->keys);
@@ -79,8 +79,8 @@ void decode_sequences(Call& call, const Axes& axes, const Shape& key_axes,
   if (has(call, kPages)) decode_pages(call, axes, key_axes, problem);
 }
 
-// The attribute `packing`.
-enum Packed { kApart, kStacked, kGrouped, kKeyValue, kLatent };
+// The attribute `pack_gqa`.
+enum Packed { kApart, kStacked, kGrouped, kKeyValue, kMla };
 
 struct Arrays {
   Buffer query, key, value;
@@ -95,7 +95,7 @@ Arrays take_arrays(Call& call) {
   Arrays arrays = {call.next_operand("query")};
   const int heads = arrays.query.size(-5), group_heads = arrays.query.size(-2);
   arrays.query_steps = {static_cast<int>(int64_t{heads} * group_heads), 1};
-  if (packed == kLatent) {
+  if (packed == kMla) {
     arrays.key = arrays.value = call.next_operand("latent_pages");
     arrays.value.shape =
         joined(arrays.key.leading_axes(1), {call.attribute<int32_t>("value_size")});
@@ -149,7 +149,7 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   };
 
   decode_types(call, query, key, value, problem);
-  problem->is_latent = call.attribute<int32_t>("packing") == kLatent;
+  problem->is_mla = call.attribute<int32_t>("packing") == kMla;
   call.require_layout(key, key.type, key_shape(key_shared, head_size));
   call.require_layout(value, value.type, key_shape(value_shared, value_size));
   const int multiple = 16 / bytes_of(problem->key_type);
@@ -157,9 +157,9 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
     call.require_alignment(*buffer);
     call.require(!axes.split.empty() && element_count(buffer->shape) > 0, buffer->name,
                  " is empty or lacks axes");
-    const int largest = !problem->is_latent ? kMaxHeadSize
-                        : buffer == &value  ? kMaxLatentValueSize
-                                            : kMaxLatentSize;
+    const int largest = !problem->is_mla   ? kMaxHeadSize
+                        : buffer == &value ? kMaxMlaValueSize
+                                           : kMaxMlaHeadSize;
     call.require(buffer->size(-1) % multiple == 0 && buffer->size(-1) <= largest, buffer->name,
                  " must have a head size that is a multiple of ", multiple, ", up to ", largest);
   }
@@ -168,7 +168,7 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   const int64_t key_heads = axes.split.back();
   call.require(axes.shared % key_shared == 0 && axes.shared % value_shared == 0,
                "the shared axis of key and value must divide the query's");
-  call.require(larger(axes.queries, keys) <= kMaxTokens, "a sequence has over ", kMaxTokens,
+  call.require(max(axes.queries, keys) <= kMaxTokens, "a sequence has over ", kMaxTokens,
                " tokens");
   call.require(key_heads * axes.group_heads <= kMaxHeads, "query has over ", kMaxHeads, " heads");
   call.require(element_count(axes.of_rows()) <= kMaxRows, "query has over ", kMaxRows, " rows");

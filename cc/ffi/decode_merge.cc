@@ -24,8 +24,8 @@ Status decode(Call& call, MergeProblem* problem) {
   problem->out = out.data;
   problem->rows = rows;
   problem->size = size;
-  problem->groups = Divisor(groups);
-  problem->inner = Divisor(element_count(Shape(batch.end() - inner_rank, batch.end())));
+  problem->groups = FastDivmod(groups);
+  problem->inner = FastDivmod(element_count(Shape(batch.end() - inner_rank, batch.end())));
   problem->is_stacked = arrays == 1;
   if (has_lse) {
     const Buffer lse = call.next_result("lse");

@@ -37,8 +37,8 @@ Status decode(Call& call, QuantizeProblem* problem) {
                      : block_tokens == 1 ? Sharing::kToken
                                          : Sharing::kTile;
   problem->outer = element_count(batch) / heads, problem->tokens = tokens, problem->size = size;
-  problem->heads = Divisor(heads);
-  problem->tiles = Divisor(divide_rounding_up(problem->tokens, QuantizeProblem::kTileTokens));
+  problem->heads = FastDivmod(heads);
+  problem->tiles = FastDivmod(ceil_div(problem->tokens, QuantizeProblem::kTileTokens));
   problem->input = input.data, problem->out = out.data;
 
   const auto floats = [&](const Buffer& buffer, int64_t last_axis) {
@@ -55,8 +55,7 @@ Status decode(Call& call, QuantizeProblem* problem) {
   if (block_tokens == 0) {
     problem->given_scales = floats(call.next_operand("scales"), 1);
   } else {
-    problem->scales =
-        floats(call.next_result("scales"), divide_rounding_up(problem->tokens, block_tokens));
+    problem->scales = floats(call.next_result("scales"), ceil_div(problem->tokens, block_tokens));
   }
   if (call.attribute<bool>("has_directions")) {
     problem->directions = floats(call.next_operand("directions"), size);

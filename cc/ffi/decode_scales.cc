@@ -26,7 +26,7 @@ BlockScales decode_block_scales(Call& call, const Axes& axes, Optional operand,
                " must have blocks of at least one token");
   if (!call.ok()) return {};
   return {static_cast<const float*>(buffer.data), static_cast<int>(blocks),
-          static_cast<int>(axes.split.back() * element_count(inner)), Divisor(block_tokens)};
+          static_cast<int>(axes.split.back() * element_count(inner)), FastDivmod(block_tokens)};
 }
 
 }  // namespace

@@ -16,12 +16,12 @@ class AxisMapBuilder {
     if (map_.run_count > 0) {
       AxisMap::Run& last = map_.runs[map_.run_count - 1];
       if (last.inner.value() * last.size.value() == inner) {
-        last.size = Divisor(last.size.value() * size);
+        last.size = FastDivmod(last.size.value() * size);
         return true;
       }
     }
-    if (map_.run_count == AxisMap::kMostRuns) return false;
-    map_.runs[map_.run_count++] = {Divisor(inner), Divisor(size), stride};
+    if (map_.run_count == AxisMap::kMaxRuns) return false;
+    map_.runs[map_.run_count++] = {FastDivmod(inner), FastDivmod(size), stride};
     return true;
   }
 
@@ -45,7 +45,7 @@ PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer,
                    element_count(buffer.shape) > 0,
                buffer.name, " is empty, or does not match the attribute shared_axes");
   call.require(buffer.size(-3) <= axes.group_heads &&
-                   larger(buffer.size(-2), buffer.size(-1)) <= kMaxTokens + Bias::kChunkColumns,
+                   max(buffer.size(-2), buffer.size(-1)) <= kMaxTokens + BiasArray::kChunkColumns,
                buffer.name, " has too many heads or tokens");
 
   AxisMapBuilder present, absent;
@@ -56,7 +56,7 @@ PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer,
     const bool is_present = own[axis] == full[axis];
     const bool fits = present.add(full[axis], is_present ? stride : 0) &&
                       absent.add(full[axis], is_present ? 0 : sharer_stride);
-    call.require(fits, buffer.name, " may broadcast along at most ", AxisMap::kMostRuns,
+    call.require(fits, buffer.name, " may broadcast along at most ", AxisMap::kMaxRuns,
                  " separate runs of batch axes, and span as many");
     stride *= own[axis], sharer_stride *= is_present ? 1 : full[axis];
   }
@@ -87,13 +87,13 @@ MaskBits decode_mask(Call& call, const Axes& axes) {
           decode_pair_shape(call, axes, words), decode_pair_shape(call, axes, cells)};
 }
 
-Bias decode_bias(Call& call, const Axes& axes, DataType query_type) {
+BiasArray decode_bias(Call& call, const Axes& axes, DataType query_type) {
   const Buffer bias = call.next_operand("bias");
   const DataType type = call.floating_type_of(bias);
   call.require(type == query_type || type == DataType::kFloat32,
                "bias must be float32 or have the query's type");
-  call.require(bias.size(-1) % Bias::kChunkColumns == 0, "the rows of bias must be multiples of ",
-               Bias::kChunkColumns, " long");
+  call.require(bias.size(-1) % BiasArray::kChunkColumns == 0,
+               "the rows of bias must be multiples of ", BiasArray::kChunkColumns, " long");
   call.require_alignment(bias);
   return {bias.data, type == DataType::kFloat32, decode_pair_shape(call, axes, bias)};
 }
@@ -105,7 +105,7 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
   problem->sinks = per_head<float>(call, axes, "sinks", kSinks);
   if (has(call, kRows)) {
     const Buffer rows = call.next_operand("rows");
-    options.rows = metadata<RowFacts>(call, axes, rows, {axes.queries, sizeof(RowFacts) / 4});
+    options.rows = metadata<RowInfo>(call, axes, rows, {axes.queries, sizeof(RowInfo) / 4});
     call.require_alignment(rows);
   }
   if (has(call, kKeySegments)) {
@@ -133,14 +133,14 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
 void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* problem) {
   const ForwardProblem& forward = problem->forward;
   if (call.attribute<bool>("has_bias_gradient")) {
-    const Buffer buffer = call.next_result("bias_gradient");
+    const Buffer buffer = call.next_result("dbias");
     const int64_t columns = buffer.size(-1);
-    call.require(
-        forward.options.bias.values && buffer.type == ffi::F32 && buffer.size(-2) == forward.keys &&
-            (columns == 1 || columns % BiasGradient::kGroupColumns == 0),
-        "bias_gradient must be float32, with a row for each key, of one sum or of whole groups");
+    call.require(forward.options.bias.values && buffer.type == ffi::F32 &&
+                     buffer.size(-2) == forward.keys &&
+                     (columns == 1 || columns % DBias::kGroupColumns == 0),
+                 "dbias must be float32, with a row for each key, of one sum or of whole groups");
     call.require_alignment(buffer);
-    BiasGradient& gradient = problem->bias_gradient;
+    DBias& gradient = problem->dbias;
     gradient.values = static_cast<float*>(buffer.data);
     gradient.count = element_count(buffer.shape);
     gradient.shape = decode_pair_shape(call, axes, buffer, &gradient.sharers);

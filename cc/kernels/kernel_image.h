@@ -14,8 +14,8 @@ struct KernelImage {
 
 using Images = std::vector<KernelImage>;
 
-template <class Parameters>
-KernelImage image_of(void (*kernel)(Parameters), int threads, size_t shared_bytes = 0) {
+template <class Params>
+KernelImage image_of(void (*kernel)(Params), int threads, size_t shared_bytes = 0) {
   return {reinterpret_cast<const void*>(kernel), threads, shared_bytes};
 }
 

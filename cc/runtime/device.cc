@@ -20,7 +20,7 @@ Status current_device(Device* device) {
   };
   FMHA_RETURN_IF_FAILED(read(cudaDevAttrComputeCapabilityMajor, &device->major));
   FMHA_RETURN_IF_FAILED(read(cudaDevAttrComputeCapabilityMinor, &device->minor));
-  FMHA_RETURN_IF_FAILED(read(cudaDevAttrMultiProcessorCount, &device->multiprocessors));
+  FMHA_RETURN_IF_FAILED(read(cudaDevAttrMultiProcessorCount, &device->num_sms));
   FMHA_RETURN_IF_FAILED(read(cudaDevAttrMaxSharedMemoryPerMultiprocessor, &device->shared_bytes));
   if (device->major < 8) {
     return unsupported("the kernels need compute capability 8.0 or later, but this GPU has ",
@@ -54,7 +54,7 @@ Status load_kernels(ListImages list, DataType type) {
   return {};
 }
 
-Status launch(const KernelImage& image, dim3 grid, const void* parameters, cudaStream_t stream) {
+Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream) {
   // The limit is kept for each GPU. Setting it again costs less than remembering where it was set.
   if (image.shared_bytes > 0) {
     FMHA_RETURN_IF_FAILED(
@@ -62,7 +62,7 @@ Status launch(const KernelImage& image, dim3 grid, const void* parameters, cudaS
                                         static_cast<int>(image.shared_bytes)),
                    "reserve shared memory"));
   }
-  void* arguments[] = {const_cast<void*>(parameters)};
+  void* arguments[] = {const_cast<void*>(params)};
   return check_cuda(
       cudaLaunchKernel(image.function, grid, image.threads, arguments, image.shared_bytes, stream),
       "launch a kernel");

@@ -12,17 +12,17 @@ namespace fmha {
 
 struct Device {
   int ordinal;
-  int major, minor;                   // The compute capability.
-  int multiprocessors, shared_bytes;  // The latter of one multiprocessor.
+  int major, minor;           // The compute capability.
+  int num_sms, shared_bytes;  // The latter of one multiprocessor.
   bool uses_hopper_kernels;
 
   bool is_hopper() const { return major == 9 && minor == 0; }
 
-  // The blocks of a kernel that run at once, if registers allow each multiprocessor `most`.
-  int residents(const KernelImage& image, int most) const {
+  // The blocks of a kernel that run at once, if registers allow each multiprocessor `ctas_per_sm`.
+  int resident_ctas(const KernelImage& image, int ctas_per_sm) const {
     constexpr size_t kReservedBytes = 1024;
-    return multiprocessors *
-           clamp<int>(shared_bytes / (image.shared_bytes + kReservedBytes), 1, most);
+    return num_sms *
+           clamp<int>(shared_bytes / (image.shared_bytes + kReservedBytes), 1, ctas_per_sm);
   }
 };
 
@@ -38,7 +38,7 @@ Status current_device(Device* device);
 using ListImages = Images (*)(DataType type, const Device& device);
 Status load_kernels(ListImages list, DataType type);
 
-// `parameters` points at the kernel's only argument.
-Status launch(const KernelImage& image, dim3 grid, const void* parameters, cudaStream_t stream);
+// `params` points at the kernel's only argument.
+Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream);
 
 }  // namespace fmha

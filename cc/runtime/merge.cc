@@ -7,9 +7,9 @@ namespace fmha {
 Status launch_merge(const MergeProblem& problem, cudaStream_t stream) {
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
-  const merge::Parameters parameters = {problem, plan_merge(problem, device.multiprocessors)};
-  const dim3 grid(parameters.plan.row_blocks, parameters.plan.column_blocks);
-  return launch(merge::image_for(problem.part_type, parameters.plan), grid, &parameters, stream);
+  const merge::Params params = {problem, plan_merge(problem, device.num_sms)};
+  const dim3 grid(params.plan.row_blocks, params.plan.column_blocks);
+  return launch(merge::image_for(problem.part_type, params.plan), grid, &params, stream);
 }
 
 Images merge_images(DataType, const Device&) { return merge::all_images(); }

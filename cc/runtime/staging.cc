@@ -46,9 +46,7 @@ Status copy(void* target, const void* source, size_t bytes, cudaStream_t stream)
                     "copy a slice");
 }
 
-size_t room_for(const Region& region) {
-  return divide_rounding_up<size_t>(region.bytes, 256) * 256;
-}
+size_t room_for(const Region& region) { return ceil_div<size_t>(region.bytes, 256) * 256; }
 
 }  // namespace
 

@@ -25,7 +25,8 @@ Status encode_tensor_map(const HeadArray& array, Box box, CUtensorMap* map) {
   const cuuint64_t row_bytes = sizes[0] * 2;
   const cuuint64_t strides[] = {row_bytes * array.steps.head, row_bytes * array.steps.token,
                                 row_bytes * array.element_rows()};
-  const cuuint32_t box_sizes[] = {kPanelColumns, cuuint32_t(box.heads), cuuint32_t(box.tokens), 1};
+  const cuuint32_t box_sizes[] = {SwizzleAtom::kColumns, cuuint32_t(box.heads),
+                                  cuuint32_t(box.tokens), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   // Loads only move bits, so one 16-bit type serves for both.
   const CUresult result =

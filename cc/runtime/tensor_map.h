@@ -15,7 +15,7 @@ struct HeadArray {
   RowSteps steps;
 
   int64_t element_rows() const {
-    return larger(int64_t{tokens} * steps.token, int64_t{heads} * steps.head);
+    return max(int64_t{tokens} * steps.token, int64_t{heads} * steps.head);
   }
 };
 

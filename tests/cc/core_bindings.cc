@@ -29,25 +29,25 @@ ForwardProblem make_problem(int batch, int queries, int keys, int query_heads, i
   return problem;
 }
 
-template <int kSlabs>
-nb::list forward_tiles(const ForwardProblem& problem, int block_keys, int multiprocessors) {
-  const ForwardSchedule schedule = schedule_forward(problem, kSlabs, multiprocessors);
+template <int kWgTiles>
+nb::list forward_tiles(const ForwardProblem& problem, int block_n, int num_sms) {
+  const DenseTileScheduler scheduler = make_dense_scheduler(problem, kWgTiles, num_sms);
   nb::list tiles;
-  for (int index = 0; index < schedule.order.tile_count(); ++index) {
-    const auto tile = ForwardTile<kSlabs>::at(index, problem, schedule, block_keys);
-    nb::list slabs;
-    for (int slab = 0; slab < kSlabs; ++slab) {
+  for (int index = 0; index < scheduler.order.tile_count(); ++index) {
+    const auto tile = ForwardTile<kWgTiles>::at(index, problem, scheduler, block_n);
+    nb::list wg_tiles;
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
       std::vector<std::pair<int, int64_t>> rows;
-      for (int row = 0; row < kSlabRows; ++row) {
-        const TileRow offset = schedule.row_in_tile(slab, row, problem.query_heads);
+      for (int row = 0; row < kWgTileRows; ++row) {
+        const TileRow offset = scheduler.row_in_tile(wg_tile, row, problem.query_heads);
         rows.emplace_back(tile.place.first_token + offset.token,
                           tile.first_row_index + offset.index);
       }
-      slabs.append(nb::make_tuple(rows, tile.interior[slab].begin, tile.interior[slab].end,
-                                  tile.last_block_keys[slab]));
+      wg_tiles.append(nb::make_tuple(rows, tile.interior[wg_tile].begin, tile.interior[wg_tile].end,
+                                     tile.last_block_keys[wg_tile]));
     }
     tiles.append(nb::make_tuple(tile.place.batch, tile.place.key_head, tile.blocks.first_key,
-                                tile.blocks.count, tile.visibility.live_keys().end, slabs));
+                                tile.blocks.count, tile.visibility.live_keys().end, wg_tiles));
   }
   return tiles;
 }
@@ -59,31 +59,31 @@ std::vector<std::pair<int, int>> plan(ForwardProblem problem, const std::vector<
       PlanScratch::size(problem.batch, parts, problem.query_heads, problem.value_size));
   problem.key_lengths.values = lengths.data();
   problem.is_planned = true, problem.parts = parts, problem.scratch = scratch.data();
-  const ForwardVariant& variant = choose_variant(problem);
-  const auto schedule =
-      PlannedSchedule::of(problem, variant.slabs, variant.block_keys, kMultiprocessors);
-  emulate_plan(problem, schedule, scratch.size());
+  const Sm90ForwardVariant& variant = choose_variant(problem);
+  const auto scheduler =
+      PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, kNumSms);
+  emulate_plan(problem, scheduler, scratch.size());
   std::vector<std::pair<int, int>> listed;
-  for (const PlanEntry* entry = schedule.scratch.entries; entry->pieces > 0; ++entry) {
-    listed.emplace_back(entry->sequence, entry->pieces);
+  for (const PlanEntry* entry = scheduler.scratch.entries; entry->num_splits > 0; ++entry) {
+    listed.emplace_back(entry->sequence, entry->num_splits);
   }
   return listed;
 }
 
 nb::list backward_tiles(const ForwardProblem& forward, int head_shares, int token_shares,
-                        int block_queries, int tile_keys) {
+                        int block_m, int block_n) {
   BackwardProblem problem{forward};
   problem.splits = {head_shares, token_shares};
-  const auto schedule = BackwardSchedule::of(problem, block_queries, tile_keys, kMultiprocessors);
+  const auto scheduler = BackwardTileScheduler::of(problem, block_m, block_n, kNumSms);
   nb::list tiles;
   for (int index = 0;; ++index) {
     BackwardTile tile;
-    tile.become(index, problem, schedule, block_queries, tile_keys);
+    tile.init(index, problem, scheduler, block_m, block_n);
     if (!tile.exists()) return tiles;
     nb::list blocks;
     for (int block = tile.blocks.begin; block < tile.blocks.end; ++block) {
       blocks.append(nb::make_tuple(block, tile.interior.contains(block),
-                                   tile.turn_at(block, block_queries, tile_keys)));
+                                   tile.ticket_at(block, block_m, block_n)));
     }
     tiles.append(
         nb::make_tuple(tile.batch, tile.key_head, tile.first_head, tile.first_key, blocks));
@@ -94,7 +94,7 @@ nb::list backward_tiles(const ForwardProblem& forward, int head_shares, int toke
 
 void bind_core(nb::module_& module) {
   module.def("divide", [](int dividend, int divisor) {
-    const Division division = Divisor(divisor).divide(dividend);
+    const Divmod division = FastDivmod(divisor).divmod(dividend);
     return std::pair(division.quotient, division.remainder);
   });
   module.def("column_of_slot", column_of_slot);
@@ -117,7 +117,7 @@ void bind_core(nb::module_& module) {
       .def("with_rows",
            [](ForwardProblem problem, bool has_cap, bool has_bias, bool has_slopes,
               bool has_dropout) {
-             static const RowFacts row{};
+             static const RowInfo row{};
              static const float number = 0;
              static const HeadSeed seed{};
              ScoreOptions& options = problem.options;
@@ -132,29 +132,28 @@ void bind_core(nb::module_& module) {
            [](const ForwardProblem& problem) { return choose_backward_variant(problem).name; })
       .def("backward_tiles", backward_tiles)
       .def("backward_splits",
-           [](const ForwardProblem& forward, int most_parts) {
+           [](const ForwardProblem& forward, int max_partials) {
              BackwardProblem problem{forward};
-             problem.most_parts = most_parts;
-             const BackwardVariant& variant = choose_backward_variant(forward);
-             const Splits splits = choose_splits(problem, variant.block_queries,
-                                                 variant.tile_keys(), kMultiprocessors);
+             problem.max_partials = max_partials;
+             const Sm90BackwardVariant& variant = choose_backward_variant(forward);
+             const Splits splits =
+                 choose_splits(problem, variant.block_m, variant.block_n(), kNumSms);
              return std::pair(splits.heads, splits.tokens);
            })
-      .def("forward_tiles",
-           [](const ForwardProblem& problem, int slabs, int block_keys, int multiprocessors) {
-             return (slabs == 2 ? forward_tiles<2> : forward_tiles<3>)(problem, block_keys,
-                                                                       multiprocessors);
-           });
+      .def("forward_tiles", [](const ForwardProblem& problem, int wg_tiles, int block_n,
+                               int num_sms) {
+        return (wg_tiles == 2 ? forward_tiles<2> : forward_tiles<3>)(problem, block_n, num_sms);
+      });
 
-  module.def("statistic_index", statistic_index);
+  module.def("statistic_index", stats_index);
   module.def(
       "backward_variants",
       [](bool plain) {
         nb::dict variants;
-        for (const BackwardVariant* variant : backward_variants::kAll) {
+        for (const Sm90BackwardVariant* variant : sm90_backward_variants::kAll) {
           if ((variant->scores == Scores::kPlain) != plain) continue;
           variants[variant->name] = nb::make_tuple(variant->head_size, variant->value_size,
-                                                   variant->block_queries, variant->tile_keys());
+                                                   variant->block_m, variant->block_n());
         }
         return variants;
       },
@@ -163,12 +162,12 @@ void bind_core(nb::module_& module) {
       "forward_variants",
       [](bool planned, bool plain) {
         nb::dict variants;
-        for (const ForwardVariant* variant : forward_variants::kAll) {
-          if (is_8_bit(variant->product_type) || variant->is_latent() ||
+        for (const Sm90ForwardVariant* variant : sm90_forward_variants::kAll) {
+          if (is_8_bit(variant->product_type) || variant->is_mla() ||
               variant->is_planned != planned || (variant->scores == Scores::kPlain) != plain)
             continue;
           variants[variant->name] = nb::make_tuple(variant->head_size, variant->value_size,
-                                                   variant->slabs, variant->block_keys);
+                                                   variant->wg_tiles, variant->block_n);
         }
         return variants;
       },

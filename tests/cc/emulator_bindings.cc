@@ -40,7 +40,7 @@ void run_ptx(std::string_view ptx, const Operands& operands, const Results& resu
 // `box` follows the order of the array's axes. A `span` of 16 means no swizzle.
 void write_tensor_map(Results::value_type target, Operands::value_type array,
                       const std::vector<int>& box, uint8_t span) {
-  if (target.nbytes() < sizeof(TensorMap) || array.ndim() > TensorMap::kMostAxes) {
+  if (target.nbytes() < sizeof(TensorMap) || array.ndim() > TensorMap::kMaxAxes) {
     throw nb::value_error("the tensor map does not fit");
   }
   TensorMap map{TensorMap::kMark,
@@ -62,10 +62,10 @@ void bind_emulator(nb::module_& module) {
   nb::exception<Fault>(module, "Fault");
   module.def(
       "configure_emulator",
-      [](int multiprocessors, uint32_t seed, int capability) {
-        emulator_settings = {multiprocessors, seed, capability};
+      [](int num_sms, uint32_t seed, int capability) {
+        emulator_settings = {num_sms, seed, capability};
       },
-      "multiprocessors"_a = kMultiprocessors, "seed"_a = 0, "capability"_a = 90);
+      "multiprocessors"_a = kNumSms, "seed"_a = 0, "capability"_a = 90);
   module.def("take_launches", take_launches);
   module.def("write_tensor_map", write_tensor_map);
   module.def("run_ptx", run_ptx, "ptx"_a, "operands"_a, "results"_a.noconvert(), "blocks"_a = 1,

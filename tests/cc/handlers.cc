@@ -65,15 +65,15 @@ nanobind::dict cpu_handlers() {
   return capsules;
 }
 
-void emulate_plan(const ForwardProblem& problem, const PlannedSchedule& schedule,
+void emulate_plan(const ForwardProblem& problem, const PlannedTileScheduler& scheduler,
                   size_t scratch_words) {
   CUstream_st stream;
   stream.memory.allow(problem.key_lengths.values, problem.batch * sizeof(int), Access::kRead);
   stream.memory.allow(problem.scratch, scratch_words * sizeof(int), Access::kWrite);
-  const prepare::PlanParameters parameters = {problem, schedule};
+  const prepare::PlanParams params = {problem, scheduler};
   Status status = load_kernels(forward_images, DataType::kBfloat16);
   if (status.ok())
-    status = launch(prepare::plan_image(problem.sequence_count()), 1, &parameters, &stream);
+    status = launch(prepare::plan_image(problem.sequence_count()), 1, &params, &stream);
   if (!status.ok()) throw std::runtime_error(status.message);
 }
 

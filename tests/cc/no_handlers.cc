@@ -10,7 +10,7 @@ std::vector<std::string> take_launches() { return {}; }
 
 nanobind::dict cpu_handlers() { return {}; }
 
-void emulate_plan(const ForwardProblem&, const PlannedSchedule&, size_t) {
+void emulate_plan(const ForwardProblem&, const PlannedTileScheduler&, size_t) {
   throw std::runtime_error("the tests were built without nvcc");
 }
 

@@ -12,24 +12,26 @@
 
 namespace fmha::testing {
 
-inline constexpr int kMultiprocessors = 132;
+inline constexpr int kNumSms = 132;
 
-inline const ForwardVariant& choose_variant(const ForwardProblem& problem) {
-  return **choose_forward(problem, kMultiprocessors, forward_variants::kAll,
-                          [](const ForwardVariant* variant) -> const auto& { return *variant; });
+inline const Sm90ForwardVariant& choose_variant(const ForwardProblem& problem) {
+  return **choose_forward(
+      problem, kNumSms, sm90_forward_variants::kAll,
+      [](const Sm90ForwardVariant* variant) -> const auto& { return *variant; });
 }
 
-inline const BackwardVariant& choose_backward_variant(const ForwardProblem& problem) {
-  const auto& all = backward_variants::kAll;
-  return **std::find_if(std::begin(all), std::end(all),
-                        [&](const BackwardVariant* variant) { return variant->takes(problem); });
+inline const Sm90BackwardVariant& choose_backward_variant(const ForwardProblem& problem) {
+  const auto& all = sm90_backward_variants::kAll;
+  return **std::find_if(std::begin(all), std::end(all), [&](const Sm90BackwardVariant* variant) {
+    return variant->takes(problem);
+  });
 }
 
 // The handlers by their targets' names. There are none in a build without nvcc.
 nanobind::dict cpu_handlers();
 
 // Runs the plan kernel alone, for a problem whose only metadata is its keys' lengths.
-void emulate_plan(const ForwardProblem& problem, const PlannedSchedule& schedule,
+void emulate_plan(const ForwardProblem& problem, const PlannedTileScheduler& scheduler,
                   size_t scratch_words);
 
 void bind_emulator(nanobind::module_& module);

@@ -35,7 +35,7 @@ size_t shared_memory_of(const Launch& launch) {
 size_t capacity_for(const Launch& launch) {
   const size_t by_threads = 2048 / launch.threads.count();
   const size_t by_shared_memory = launch.settings.shared_bytes() / shared_memory_of(launch);
-  return launch.settings.multiprocessors * std::min({size_t{32}, by_threads, by_shared_memory});
+  return launch.settings.num_sms * std::min({size_t{32}, by_threads, by_shared_memory});
 }
 
 void check_shape(const Launch& launch) {

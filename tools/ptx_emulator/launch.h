@@ -19,7 +19,7 @@ struct Extent {
 };
 
 struct Settings {
-  int multiprocessors = 132;
+  int num_sms = 132;
   // Decides the order of warps, and when copies land.
   uint32_t seed = 0;
   int capability = 90;  // Ten times the compute capability.

@@ -17,9 +17,9 @@ inline uint64_t swizzle(uint64_t address, uint32_t span) {
 }
 
 struct TensorMap {
-  static constexpr int kMostAxes = 5;
+  static constexpr int kMaxAxes = 5;
   static constexpr uint32_t kMark = 0x70616d74;
-  using Coordinates = std::array<int32_t, kMostAxes>;
+  using Coordinates = std::array<int32_t, kMaxAxes>;
 
   // Up to 16 bytes of a box that lie within the tensor.
   struct Piece {
@@ -31,9 +31,9 @@ struct TensorMap {
   uint8_t rank, swizzle_span;
   Type element;
   uint64_t address;
-  uint64_t strides[kMostAxes];  // In bytes.
-  uint32_t last_indices[kMostAxes];
-  uint16_t box[kMostAxes];
+  uint64_t strides[kMaxAxes];  // In bytes.
+  uint32_t last_indices[kMaxAxes];
+  uint16_t box[kMaxAxes];
 
   size_t box_bytes() const;
   // The rest of the box loads as zeros, and is not stored.

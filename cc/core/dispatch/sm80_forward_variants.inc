@@ -1,5 +1,5 @@
 // The portable forward kernels. CMake reads the names, and builds each for float16 and bfloat16.
-// The columns are the fields of PortableForwardVariant. A problem gets the first that takes it.
+// The columns are the fields of Sm80ForwardVariant. A problem gets the first that takes it.
 //
 // With two slabs, each fragment of keys or values serves two products. With one, shared memory is
 // the limit, but registers allow no more at head size 256, or beside options.
@@ -18,6 +18,6 @@ FMHA_PORTABLE_VARIANT(wide_d256,             256, 256, Shape::kWide,   1,    64,
 FMHA_PORTABLE_VARIANT(wide_d256_general,     256, 256, Shape::kWide,   1,    64,  1,     2,        false)
 FMHA_PORTABLE_VARIANT(wide_d128_8_bit,       128, 128, Shape::kWide,   1,    64,  2,     2,        true)
 FMHA_PORTABLE_VARIANT(wide_d256_8_bit,       256, 256, Shape::kWide,   1,    64,  1,     2,        true)
-FMHA_PORTABLE_VARIANT(latent,                576, 512, Shape::kLatent, 1,    32,  2,     2,        false, Scores::kPlain)
-FMHA_PORTABLE_VARIANT(latent_8_bit,          576, 512, Shape::kLatent, 1,    32,  3,     2,        true,  Scores::kPlain)
+FMHA_PORTABLE_VARIANT(latent,                576, 512, Shape::kMla, 1,    32,  2,     2,        false, Scores::kPlain)
+FMHA_PORTABLE_VARIANT(latent_8_bit,          576, 512, Shape::kMla, 1,    32,  3,     2,        true,  Scores::kPlain)
 // clang-format on

@@ -9,24 +9,24 @@ namespace fmha {
 // What a block may use on compute capabilities 8.6, 8.9 and 12.x. The others allow more.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 
-struct PortableForwardVariant {
+struct Sm80ForwardVariant {
   // How the four warps share a tile.
   enum class Shape {
     kWide,    // Each has 16 rows of every slab.
     kNarrow,  // All have the same 16 rows: a quarter each of the keys, and then of the columns.
-    kLatent,  // The same, where values are the first columns of the keys.
+    kMla,     // The same, where values are the first columns of the keys.
   };
 
   const char* name;
   int head_size, value_size;  // The largest it takes. Loads fill smaller ones up with zeros.
   Shape shape;
-  int slabs, block_keys;
+  int wg_tiles, block_n;
   int stages;           // Buffers for blocks of keys, and as many for values.
-  int residents;        // The blocks of threads that registers let a multiprocessor hold.
+  int ctas_per_sm;      // The blocks of threads that registers let a multiprocessor hold.
   bool has_8_bit_keys;  // And values. They are widened in registers, and queries as they load.
   Scores scores = Scores::kGeneral;  // These general kernels need no table of rows.
 
-  constexpr int slab_rows() const { return shape == Shape::kWide ? kSlabRows : 16; }
+  constexpr int wg_tile_rows() const { return shape == Shape::kWide ? kWgTileRows : 16; }
 
   // One without the code for residuals.
   constexpr bool has_inference_kernel() const {
@@ -39,45 +39,44 @@ struct PortableForwardVariant {
         !problem.reproducible && int64_t{problem.typical_queries()} * problem.group_heads <= 32;
     return problem.head_size <= head_size && problem.value_size <= value_size &&
            has_8_bit_keys == is_8_bit(problem.key_type) && problem.options.kind() <= scores &&
-           problem.is_latent == (shape == Shape::kLatent) &&
-           (shape != Shape::kNarrow || has_few_rows);
+           problem.is_mla == (shape == Shape::kMla) && (shape != Shape::kNarrow || has_few_rows);
   }
 };
 
-struct PortableBackwardVariant {
-  static constexpr int kBlockQueries = 64, kTileKeys = 64;
+struct Sm80BackwardVariant {
+  static constexpr int kBlockM = 64, kBlockN = 64;
 
   const char* name;
   int size;    // The largest head and value size that it takes.
   Role role;   // Where registers cannot hold both, the variant for the keys runs after the values'.
   int strip;   // The columns of a block of queries, or of the output's gradient, in one buffer.
   int stages;  // Such buffers.
-  int residents;
+  int ctas_per_sm;
   Scores scores;
 
   bool takes(const ForwardProblem& problem, bool for_slopes = false) const {
-    return larger(problem.head_size, problem.value_size) <= size &&
-           for_slopes == (role == Role::kSlopes) && serves(scores, problem.options.kind());
+    return max(problem.head_size, problem.value_size) <= size &&
+           for_slopes == (role == Role::kDslopes) && serves(scores, problem.options.kind());
   }
 };
 
-namespace portable_forward_variants {
+namespace sm80_forward_variants {
 
-using Shape = PortableForwardVariant::Shape;
+using Shape = Sm80ForwardVariant::Shape;
 
 #define FMHA_PORTABLE_VARIANT(NAME, ...) \
-  inline constexpr PortableForwardVariant NAME{#NAME, __VA_ARGS__};
+  inline constexpr Sm80ForwardVariant NAME{#NAME, __VA_ARGS__};
 #include "core/dispatch/sm80_forward_variants.inc"
 #undef FMHA_PORTABLE_VARIANT
 
-}  // namespace portable_forward_variants
+}  // namespace sm80_forward_variants
 
-namespace portable_backward_variants {
+namespace sm80_backward_variants {
 
 #define FMHA_PORTABLE_VARIANT(NAME, ...) \
-  inline constexpr PortableBackwardVariant NAME{#NAME, __VA_ARGS__};
+  inline constexpr Sm80BackwardVariant NAME{#NAME, __VA_ARGS__};
 #include "core/dispatch/sm80_backward_variants.inc"
 #undef FMHA_PORTABLE_VARIANT
 
-}  // namespace portable_backward_variants
+}  // namespace sm80_backward_variants
 }  // namespace fmha

@@ -1,5 +1,5 @@
 // The Hopper forward kernels. CMake reads the names, and builds each for float16 and bfloat16.
-// The columns are the fields of ForwardVariant. Smaller head sizes come first.
+// The columns are the fields of Sm90ForwardVariant. Smaller head sizes come first.
 //
 // Up to head size 96 the exponentials take about as long as the products, and a third slab keeps
 // both units busy. Beyond it the output leaves registers for only two. Blocks are as wide as

@@ -14,21 +14,20 @@ struct KeyBlocks {
   // and so takes the same path as any other.
   static FMHA_HOST_DEVICE KeyBlocks covering(Range keys, int size) {
     if (keys.empty()) return {0, 1};
-    return {keys.begin, divide_rounding_up(keys.end - keys.begin, size)};
+    return {keys.begin, ceil_div(keys.end - keys.begin, size)};
   }
 
   FMHA_HOST_DEVICE int first_key_of(int block, int size) const { return first_key + block * size; }
 
   // Pieces differ by at most one block, and may have none.
-  FMHA_HOST_DEVICE KeyBlocks piece(int index, int pieces, int size) const {
-    const int each = count / pieces, longer = count - each * pieces;
-    return {first_key_of(index * each + smaller(index, longer), size), each + (index < longer)};
+  FMHA_HOST_DEVICE KeyBlocks split(int index, int num_splits, int size) const {
+    const int each = count / num_splits, longer = count - each * num_splits;
+    return {first_key_of(index * each + min(index, longer), size), each + (index < longer)};
   }
 
   // The blocks that lie wholly inside `keys`.
   FMHA_HOST_DEVICE Range inside(Range keys, int size) const {
-    return {divide_rounding_up(larger(keys.begin - first_key, 0), size),
-            larger(keys.end - first_key, 0) / size};
+    return {ceil_div(max(keys.begin - first_key, 0), size), max(keys.end - first_key, 0) / size};
   }
 };
 

@@ -9,12 +9,12 @@
 namespace fmha {
 
 // A row sees up to two intervals: its own, and the global keys, which lie left of all rows' own.
-enum Part { kOwnKeys, kGlobalKeys, kPartCount };
+enum KeyInterval { kOwnKeys, kGlobalKeys, kIntervalCount };
 
 // Keys count through the batch element, except that paged ones count from their sequence's first.
 // The kernels clamp them as they read, so a bad table cannot lead out of bounds.
-struct alignas(16) RowFacts {
-  Range keys[kPartCount];
+struct alignas(16) RowInfo {
+  Range keys[kIntervalCount];
 
   int segment;
   int is_scattered;  // Then keys of other segments lie in its intervals, and ids must be compared.
@@ -29,18 +29,18 @@ struct alignas(16) RowFacts {
 };
 
 // What some rows see of one part.
-struct Sight {
+struct KeyBounds {
   Range any = {INT_MAX, 0};  // Spans what each sees.
   Range all = {0, INT_MAX};
 
   FMHA_HOST_DEVICE void add(Range keys, bool is_scattered) {
-    if (!keys.empty()) any = {smaller(any.begin, keys.begin), larger(any.end, keys.end)};
+    if (!keys.empty()) any = {min(any.begin, keys.begin), max(any.end, keys.end)};
     all = all.within(is_scattered ? Range{} : keys);
   }
 };
 
 // How much of a block of pairs is visible. The least of two is that of both masks together, or
 // more.
-enum class Cover { kHidden, kPartial, kFull };
+enum class BlockKind { kHidden, kPartial, kFull };
 
 }  // namespace fmha

@@ -32,7 +32,7 @@ struct Visibility {
 
   // Both ends only rise with the row, which the functions below rely on.
   FMHA_HOST_DEVICE Range keys_of(int row) const {
-    return {larger(row + begin_offset, 0), clamp(row + end_offset, 0, key_length)};
+    return {max(row + begin_offset, 0), clamp(row + end_offset, 0, key_length)};
   }
 
   FMHA_HOST_DEVICE bool is_live(int row) const { return is_below(row, query_length); }
@@ -42,7 +42,7 @@ struct Visibility {
   }
 
   FMHA_HOST_DEVICE Range live_part(Range rows) const {
-    return {larger(rows.begin, 0), smaller(rows.end, query_length)};
+    return {max(rows.begin, 0), min(rows.end, query_length)};
   }
 
   FMHA_HOST_DEVICE Range keys_of_any(Range rows) const {

@@ -13,8 +13,8 @@ inline constexpr int kChunkSide = 64;
 inline constexpr int kChunkElements = kChunkSide * kChunkSide;
 
 // What the weights and their gradients need of a band: 64 query rows of one head. Rows are in the
-// order of `statistic_index`.
-struct BandStatistics {
+// order of `stats_index`.
+struct QBlockStats {
   // Beyond this, the rounding of lse would show in the weights.
   static constexpr float kLargeLse = 1024.f;
   // Where NaN is confined, a row that has any gets this shift and a delta of zero. Its visible
@@ -35,48 +35,51 @@ struct BandStatistics {
   }
 };
 
-static_assert(sizeof(BandStatistics) == 528, "Exported programs bring scratch for this size.");
+static_assert(sizeof(QBlockStats) == 528, "Exported programs bring scratch for this size.");
 
 // Lets a lane of a tensor-core fragment read four of its columns at once.
-FMHA_HOST_DEVICE constexpr int statistic_index(int row) {
+FMHA_HOST_DEVICE constexpr int stats_index(int row) {
   return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
 }
 
 // The scratch memory. Its size depends on the shapes alone, not on the GPU or the kernel.
 struct BackwardScratch {
-  int head_bands;   // Even, since a block of queries may be two bands.
-  int band_chunks;  // Enough for the head size.
+  int q_blocks_per_head;   // Even, since a block of queries may be two bands.
+  int chunks_per_q_block;  // Enough for the head size.
 
-  float* sums;                 // [bands, band_chunks, kChunkElements]
-  BandStatistics* statistics;  // [bands]
-  int* additions;              // [bands]: how many turns at the sums have been announced.
-  int* tiles_taken;
+  float* dq_accum;     // [bands, band_chunks, kChunkElements]
+  QBlockStats* stats;  // [bands]
+  int* dq_semaphore;   // [bands]: how many turns at the sums have been announced.
+  int* tile_counter;
 
   static BackwardScratch of(const ForwardProblem& problem, void* memory) {
-    BackwardScratch scratch{2 * divide_rounding_up(problem.queries, 2 * kChunkSide),
-                            divide_rounding_up(problem.head_size, kChunkSide)};
-    const int64_t bands = int64_t{problem.batch} * problem.query_heads * scratch.head_bands;
-    scratch.sums = static_cast<float*>(memory);
-    scratch.statistics = reinterpret_cast<BandStatistics*>(scratch.chunk(bands, 0));
-    scratch.additions = reinterpret_cast<int*>(scratch.statistics + bands);
-    scratch.tiles_taken = scratch.additions + bands;
+    BackwardScratch scratch{2 * ceil_div(problem.queries, 2 * kChunkSide),
+                            ceil_div(problem.head_size, kChunkSide)};
+    const int64_t q_blocks =
+        int64_t{problem.batch} * problem.query_heads * scratch.q_blocks_per_head;
+    scratch.dq_accum = static_cast<float*>(memory);
+    scratch.stats = reinterpret_cast<QBlockStats*>(scratch.chunk(q_blocks, 0));
+    scratch.dq_semaphore = reinterpret_cast<int*>(scratch.stats + q_blocks);
+    scratch.tile_counter = scratch.dq_semaphore + q_blocks;
     return scratch;
   }
 
-  // In words of four bytes, with a share of `tiles_taken`.
-  int band_words() const { return band_chunks * kChunkElements + sizeof(BandStatistics) / 4 + 2; }
+  // In words of four bytes, with a share of `tile_counter`.
+  int q_block_words() const {
+    return chunks_per_q_block * kChunkElements + sizeof(QBlockStats) / 4 + 2;
+  }
 
-  FMHA_HOST_DEVICE float* chunk(int64_t band, int index) const {
-    return sums + (band * band_chunks + index) * kChunkElements;
+  FMHA_HOST_DEVICE float* chunk(int64_t q_block, int index) const {
+    return dq_accum + (q_block * chunks_per_q_block + index) * kChunkElements;
   }
 };
 
 // Which gradients of its keys a kernel, or a part of one, keeps. One for the slopes keeps neither.
-enum class Role { kBoth, kValues, kKeys, kSlopes };
+enum class Role { kBoth, kDv, kDk, kDslopes };
 
 // Its rows are keys. It has one column if the bias is the same for all queries, or else whole
-// groups in the order of `statistic_index`, so that a lane adds to four sums at once.
-struct BiasGradient {
+// groups in the order of `stats_index`, so that a lane adds to four sums at once.
+struct DBias {
   static constexpr int kGroupColumns = 16;
 
   float* values = nullptr;
@@ -94,7 +97,7 @@ struct SlopeTerms {
 };
 
 // The gradients of keys and values: [batch, keys, key heads, parts, head or value size].
-struct KeyArrays {
+struct DkvArrays {
   DataType type;
   void *keys, *values;
 };
@@ -108,24 +111,24 @@ struct Splits {
 };
 
 struct BackwardProblem {
-  ForwardProblem forward;     // Its results are inputs here.
-  const void* out_gradient;   // Like `out`, in the inputs' type.
-  const float* lse_gradient;  // Like `lse`. Null if it is zero.
+  ForwardProblem forward;  // Its results are inputs here.
+  const void* dout;        // Like `out`, in the inputs' type.
+  const float* dlse;       // Like `lse`. Null if it is zero.
 
-  DataType query_gradient_type;
-  void* query_gradient;     // Like `query`. Not yet multiplied by a scale that is an array.
-  KeyArrays key_gradients;  // With one part.
-  KeyArrays key_parts;      // Scratch in float32, with room for `most_parts`.
-  int most_parts = 1;
-  BiasGradient bias_gradient;
+  DataType dq_type;
+  void* dq;                // Like `query`. Not yet multiplied by a scale that is an array.
+  DkvArrays dkv;           // With one part.
+  DkvArrays dkv_partials;  // Scratch in float32, with room for `max_partials`.
+  int max_partials = 1;
+  DBias dbias;
   SlopeTerms* slope_terms;  // Like `lse`, or null.
   BackwardScratch scratch;
-  RowRanges ranges;    // For a ragged batch without a table of rows.
-  BlockSights sights;  // With a table of rows.
+  RowRanges ranges;          // For a ragged batch without a table of rows.
+  BlockBounds block_bounds;  // With a table of rows.
 
   // The launch decides these.
   Splits splits;
-  bool clears_sums = false;  // Beforehand, so that no tile need overwrite them.
+  bool clears_dq_accum = false;  // Beforehand, so that no tile need overwrite them.
 
   // Whether a tile may mix rows and keys that must not spoil each other, since zero times NaN is
   // NaN.
@@ -149,19 +152,19 @@ struct BackwardProblem {
   }
 
   FMHA_HOST_DEVICE int live_queries(int element) const {
-    return (sights.exist() ? bounds(element) : visibility(element)).query_length;
+    return (block_bounds.exist() ? bounds(element) : visibility(element)).query_length;
   }
 
   // It is exact without a table of rows.
   FMHA_HOST_DEVICE bool may_see_a_key(int element, int token) const {
-    if (sights.exist()) return !bounds(element).keys_of_live(token).empty();
+    if (block_bounds.exist()) return !bounds(element).keys_of_live(token).empty();
     if (visibility(element).keys_of_live(token).empty()) return false;
     return !ranges.exist() ||
            !ranges.keys_of_query[int64_t{element} * forward.queries + token].empty();
   }
 
-  FMHA_HOST_DEVICE int64_t band_index(int element, int head, int band) const {
-    return (int64_t{element} * forward.query_heads + head) * scratch.head_bands + band;
+  FMHA_HOST_DEVICE int64_t q_block_index(int element, int head, int q_block) const {
+    return (int64_t{element} * forward.query_heads + head) * scratch.q_blocks_per_head + q_block;
   }
 };
 

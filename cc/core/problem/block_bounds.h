@@ -9,25 +9,26 @@
 
 namespace fmha {
 
-struct alignas(16) BlockSight {
-  Sight parts[kPartCount];
+struct alignas(16) MBlockBounds {
+  KeyBounds intervals[kIntervalCount];
 
-  FMHA_HOST_DEVICE Cover cover(Range keys) const {
-    Cover cover = Cover::kHidden;
+  FMHA_HOST_DEVICE BlockKind block_kind(Range keys) const {
+    BlockKind kind = BlockKind::kHidden;
 #pragma unroll 1
-    for (const Sight& sight : parts) {
-      if (!sight.any.within(keys).empty()) cover = Cover::kPartial;
-      if (sight.all.begin <= keys.begin && keys.end <= sight.all.end) return Cover::kFull;
+    for (const KeyBounds& key_bounds : intervals) {
+      if (!key_bounds.any.within(keys).empty()) kind = BlockKind::kPartial;
+      if (key_bounds.all.begin <= keys.begin && keys.end <= key_bounds.all.end)
+        return BlockKind::kFull;
     }
-    return cover;
+    return kind;
   }
 
   // The end of the keys before `key` that some row might see, or 0 if there are none.
   FMHA_HOST_DEVICE int end_before(int key) const {
     int end = 0;
 #pragma unroll 1
-    for (const Sight& sight : parts) {
-      if (sight.any.begin < key) end = larger(end, smaller(sight.any.end, key));
+    for (const KeyBounds& key_bounds : intervals) {
+      if (key_bounds.any.begin < key) end = max(end, min(key_bounds.any.end, key));
     }
     return end;
   }
@@ -38,33 +39,35 @@ struct TileHull {
   int end, first_inverted;
 
   static FMHA_HOST_DEVICE TileHull of(int block) { return {block + 1, INT_MAX - block}; }
-  FMHA_HOST_DEVICE Range blocks() const { return {smaller(INT_MAX - first_inverted, end), end}; }
+  FMHA_HOST_DEVICE Range blocks() const { return {min(INT_MAX - first_inverted, end), end}; }
 };
 
 // Scratch memory, with room for the smallest blocks and tiles of any kernel.
-struct BlockSights {
+struct BlockBounds {
   static constexpr int kSmallest = 64;
 
-  BlockSight* blocks = nullptr;  // [batch, query_blocks]
-  TileHull* hulls;               // [batch, key_tiles]
-  int* bias_turns;               // [batch, query heads, key_tiles]
+  MBlockBounds* blocks = nullptr;  // [batch, query_blocks]
+  TileHull* hulls;                 // [batch, key_tiles]
+  int* dbias_semaphore;            // [batch, query heads, key_tiles]
   int query_blocks, key_tiles;
 
-  static BlockSights of(const ForwardProblem& problem, void* memory) {
-    BlockSights sights{static_cast<BlockSight*>(memory)};
-    sights.query_blocks = divide_rounding_up(problem.queries, kSmallest);
-    sights.key_tiles = divide_rounding_up(problem.keys, kSmallest);
+  static BlockBounds of(const ForwardProblem& problem, void* memory) {
+    BlockBounds block_bounds{static_cast<MBlockBounds*>(memory)};
+    block_bounds.query_blocks = ceil_div(problem.queries, kSmallest);
+    block_bounds.key_tiles = ceil_div(problem.keys, kSmallest);
     const int64_t batch = problem.batch;
-    sights.hulls = reinterpret_cast<TileHull*>(sights.blocks + batch * sights.query_blocks);
-    sights.bias_turns = reinterpret_cast<int*>(sights.hulls + batch * sights.key_tiles);
-    return sights;
+    block_bounds.hulls =
+        reinterpret_cast<TileHull*>(block_bounds.blocks + batch * block_bounds.query_blocks);
+    block_bounds.dbias_semaphore =
+        reinterpret_cast<int*>(block_bounds.hulls + batch * block_bounds.key_tiles);
+    return block_bounds;
   }
 
   // In words of four bytes, for each key head of each batch element.
   static int64_t size(const ForwardProblem& problem) {
-    static_assert(sizeof(BlockSight) == 32 && sizeof(TileHull) == 8);
-    return 8 * divide_rounding_up<int64_t>(problem.queries, kSmallest) +
-           (2 + problem.group_heads) * divide_rounding_up<int64_t>(problem.keys, kSmallest);
+    static_assert(sizeof(MBlockBounds) == 32 && sizeof(TileHull) == 8);
+    return 8 * ceil_div<int64_t>(problem.queries, kSmallest) +
+           (2 + problem.group_heads) * ceil_div<int64_t>(problem.keys, kSmallest);
   }
 
   // The words from `hulls` on, which must start as zeros.

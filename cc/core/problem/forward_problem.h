@@ -11,16 +11,16 @@ namespace fmha {
 
 // Finds an operand's batch element when vmap shares it along a run of the batch axes.
 struct BatchSharing {
-  Divisor inner;     // The elements in the axes after the run.
-  Divisor with_run;  // The elements in the run and the axes after it.
-  int count = 0;     // The elements that the operand holds.
+  FastDivmod inner;     // The elements in the axes after the run.
+  FastDivmod with_run;  // The elements in the run and the axes after it.
+  int count = 0;        // The elements that the operand holds.
 
   static BatchSharing of(int outer, int run, int inner) {
-    return {Divisor(inner), Divisor(run * inner), outer * inner};
+    return {FastDivmod(inner), FastDivmod(run * inner), outer * inner};
   }
 
   FMHA_HOST_DEVICE int element_for(int batch) const {
-    return with_run.divide(batch).quotient * inner.value() + inner.divide(batch).remainder;
+    return with_run.divmod(batch).quotient * inner.value() + inner.divmod(batch).remainder;
   }
 };
 
@@ -42,12 +42,12 @@ struct RowSteps {
 struct BlockScales {
   const float* values = nullptr;  // [batch, blocks, heads]
   int blocks = 1, heads;
-  Divisor block_tokens;
+  FastDivmod block_tokens;
 
   FMHA_HOST_DEVICE bool has_blocks() const { return blocks > 1; }
 
   FMHA_HOST_DEVICE int block_of(int token) const {
-    return smaller(block_tokens.divide(larger(token, 0)).quotient, blocks - 1);
+    return min(block_tokens.divmod(max(token, 0)).quotient, blocks - 1);
   }
 
   FMHA_HOST_DEVICE float at(int element, int token, int head) const {
@@ -72,12 +72,12 @@ struct ForwardProblem {
   // For the backward pass, or null. Each is shaped like the result whose rounding it makes up for.
   void* out_low;  // In bfloat16, beside a 16-bit output.
   float* lse_low;
-  bool sums_rounded_weights;  // For `out_low`, or for a float32 output that may get a gradient.
+  bool sums_rounded_probs;  // For `out_low`, or for a float32 output that may get a gradient.
   BatchSharing key_batch, value_batch;
   RowSteps query_steps, key_steps;  // The keys' are also the values'. Pools have their own.
   int query_gap;                    // Packed heads between one group of queries and the next.
 
-  bool is_latent;  // Then values are the first columns of the keys.
+  bool is_mla;  // Then values are the first columns of the keys.
   BlockScales query_scales, key_scales, value_scales;
   const float* out_scales;  // [batch, query heads], which divide an e4m3 output; or null.
 
@@ -90,31 +90,31 @@ struct ForwardProblem {
 
   // A dense batch element is one sequence. A ragged one has both offsets. A paged one has pages,
   // and query offsets unless it is one sequence.
-  Divisor sequences;  // In each batch element.
+  FastDivmod sequences;  // In each batch element.
   Offsets query_offsets, key_offsets;
   Pages pages;
 
   bool is_planned;  // Without a plan, the Hopper kernels use only the first word of `scratch`.
   int parts;        // How many states of a token's heads that can hold.
 
-  bool needs_residuals() const { return sums_rounded_weights || lse_low; }
+  bool needs_residuals() const { return sums_rounded_probs || lse_low; }
 
   // Room for the sums of a tile of 8-bit products, for so many blocks of threads.
-  static constexpr int kTotalWords = 128 * kMaxHeadSize;
-  static constexpr int kMostKeysWithoutTotals = 256;
-  float* totals;
-  int total_slots;
+  static constexpr int kOAccumWords = 128 * kMaxHeadSize;
+  static constexpr int kMaxKeysWithoutOAccum = 256;
+  float* o_accum;
+  int o_accum_slots;
 
   FMHA_HOST_DEVICE bool is_paged() const { return pages.table != nullptr; }
   FMHA_HOST_DEVICE bool is_dense() const { return !is_paged() && !query_offsets.values; }
   FMHA_HOST_DEVICE int sequence_count() const { return batch * sequences.value(); }
   FMHA_HOST_DEVICE int element_of(int sequence) const {
-    return sequences.divide(sequence).quotient;
+    return sequences.divmod(sequence).quotient;
   }
 
   // In a sequence, as far as the host knows and may take into account.
   int typical_queries() const {
-    return reproducible && is_planned ? 1 : divide_rounding_up(queries, sequences.value());
+    return reproducible && is_planned ? 1 : ceil_div(queries, sequences.value());
   }
 
   // Whether the host can tell which keys each query sees.
@@ -143,7 +143,7 @@ struct ForwardProblem {
   }
 
   FMHA_HOST_DEVICE Span span_of(int sequence) const {
-    const auto [element, index] = sequences.divide(sequence);
+    const auto [element, index] = sequences.divmod(sequence);
     return span_at(element, index);
   }
 

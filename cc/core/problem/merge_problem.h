@@ -18,7 +18,7 @@ inline constexpr int kMaxSeparateParts = 32;
 struct MergeProblem {
   DataType part_type, out_type;
   int rows, parts, size;
-  Divisor groups, inner;
+  FastDivmod groups, inner;
 
   bool is_stacked;
   const void* outs[kMaxSeparateParts];
@@ -43,8 +43,8 @@ struct MergeProblem {
   // Offsets are clamped, so bad ones cannot lead out of bounds.
   FMHA_HOST_DEVICE Row row_at(int row) const {
     if (!is_stacked) return {{0, parts}, row};
-    const auto [outer_and_group, in_inner] = inner.divide(row);
-    const int64_t outer = groups.divide(outer_and_group).quotient;
+    const auto [outer_and_group, in_inner] = inner.divmod(row);
+    const int64_t outer = groups.divmod(outer_and_group).quotient;
     const int64_t first_row = outer * parts * inner.value() + in_inner;
     if (!offsets) return {{0, parts}, first_row};
     const int* offset = offsets + row + outer * inner.value();

@@ -16,7 +16,7 @@ struct QuantizeProblem {
   DataType input_type, out_type;
   Sharing sharing;
   int outer, tokens, size;
-  Divisor heads, tiles;  // The latter in one head.
+  FastDivmod heads, tiles;  // The latter in one head.
 
   const void* input;
   const bool* is_live;        // For each row. The others count as zeros. May be null.

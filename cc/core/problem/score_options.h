@@ -52,13 +52,13 @@ struct Retry {
 };
 
 struct ScoreOptions {
-  const RowFacts* rows = nullptr;     // [batch, queries]
+  const RowInfo* rows = nullptr;      // [batch, queries]
   const int* key_segments = nullptr;  // [batch, keys]
   MaskBits mask;
   bool has_row_masks = false;  // Or else the table hides only what lengths and windows do.
 
   float soft_cap = 0;
-  Bias bias;
+  BiasArray bias;
   const float* slopes = nullptr;  // [batch, query heads]
   Dropout dropout;
   Retry retry;
@@ -103,7 +103,7 @@ struct ScoreOptions {
 
   // Clears those of `bits`, for the keys from `first_key` on, that the boolean mask or scattered
   // segments hide from a row. `segments` are its batch element's, and `words` its row of the mask.
-  FMHA_HOST_DEVICE uint32_t without_hidden(uint32_t bits, int first_key, const RowFacts& row,
+  FMHA_HOST_DEVICE uint32_t without_hidden(uint32_t bits, int first_key, const RowInfo& row,
                                            const int* segments, const uint32_t* words) const {
     if (mask.words) bits &= mask.bits(words, first_key - row.mask_origin);
     if (key_segments && row.is_scattered) {

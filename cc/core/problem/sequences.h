@@ -49,7 +49,7 @@ struct Span {
 
 // A pool is an array of rows, each one token of one head.
 struct Pages {
-  static constexpr int kNone = -1, kLargestBox = 32;
+  static constexpr int kNone = -1, kMaxBoxRows = 32;
 
   const int* table = nullptr;    // [batch, sequences, table_width]
   const int* lengths = nullptr;  // [batch, sequences]
@@ -58,20 +58,20 @@ struct Pages {
   // `spoils_bad_sequences`, the last kernel then makes NaN of the page's sequence.
   int* saw_bad_page;
   bool spoils_bad_sequences;
-  Divisor size;
+  FastDivmod size;
   int page_rows, slot_rows, head_rows;  // The rows from one page, slot or head to the next.
   int box_rows = 1;                     // Blocks start at a multiple of this. 1 rules out TMA.
 
   // A box lies within a page, and is whole periods of the swizzle.
-  static int box_rows_for(int size) { return size % 8 == 0 ? std::gcd(size, kLargestBox) : 1; }
+  static int box_rows_for(int size) { return size % 8 == 0 ? std::gcd(size, kMaxBoxRows) : 1; }
 
   // A key outside `live` gets some entry of the sequence's table.
   FMHA_HOST_DEVICE int page_of(int sequence, int key, Range live) const {
-    const int entry = size.divide(larger(smaller(key, live.end - 1), 0)).quotient;
+    const int entry = size.divmod(max(min(key, live.end - 1), 0)).quotient;
     return table[int64_t{sequence} * table_width + entry];
   }
 
-  FMHA_HOST_DEVICE int slot_of(int key) const { return size.divide(key).remainder; }
+  FMHA_HOST_DEVICE int slot_of(int key) const { return size.divmod(key).remainder; }
 
   FMHA_HOST_DEVICE int in_all_pools(int pool, int page) const {
     return is_below(page, count) ? pool * count + page : kNone;

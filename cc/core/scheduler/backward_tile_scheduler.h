@@ -19,11 +19,11 @@ struct BackwardStep {
   int block, head;
 };
 
-struct BackwardSchedule {
-  SectionOrder order;
-  Divisor batch_columns, key_head_columns, token_shares;
+struct BackwardTileScheduler {
+  TileOrder order;
+  FastDivmod batch_columns, key_head_columns, token_shares;
   int column_heads, share_blocks;  // The most that a tile goes through.
-  KeyArrays results;
+  DkvArrays results;
   // Taking one head after another keeps tiles that share sums close in time, so the sums stay in
   // L2. But with unequal tiles, the shorter would catch up at each head and wait for the longer.
   bool head_by_head;
@@ -40,34 +40,34 @@ struct BackwardSchedule {
 
   // Those of `blocks` that are in a column's share of the tokens.
   FMHA_HOST_DEVICE Range share_of(Range blocks, int column) const {
-    const int first = token_shares.divide(column).remainder * share_blocks;
+    const int first = token_shares.divmod(column).remainder * share_blocks;
     const Range share = blocks.within({first, first + share_blocks});
-    return {share.begin, larger(share.begin, share.end)};
+    return {share.begin, max(share.begin, share.end)};
   }
 
-  static BackwardSchedule of(const BackwardProblem& problem, int block_queries, int tile_keys,
-                             int multiprocessors) {
+  static BackwardTileScheduler of(const BackwardProblem& problem, int block_m, int block_n,
+                                  int num_sms) {
     const ForwardProblem& forward = problem.forward;
     const Splits splits = problem.splits;
     const int batch_columns = forward.key_heads * splits.parts();
     const int column_heads = forward.group_heads / splits.heads;
-    const int blocks = divide_rounding_up(forward.queries, block_queries);
-    const int ranks = divide_rounding_up(forward.keys, tile_keys);
+    const int blocks = ceil_div(forward.queries, block_m);
+    const int ranks = ceil_div(forward.keys, block_n);
     // A section's columns keep the tiles of one column apart in time, and all that the GPU touches
     // in that time must fit in L2. Only tiles that each wait for the one before need a distance.
     const int section_columns =
         forward.reproducible ? clamp(1024 / (forward.head_size * column_heads), 4, 16) : 1;
     const auto [left, right] = forward.window;
     const bool equal_tiles =
-        smaller(left, right) == Window::kUnbounded || left + right < forward.queries / 2;
-    const int last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, multiprocessors);
-    return {SectionOrder(forward.batch * batch_columns, ranks, section_columns, last_columns),
-            Divisor(batch_columns),
-            Divisor(splits.parts()),
-            Divisor(splits.tokens),
+        min(left, right) == Window::kUnbounded || left + right < forward.queries / 2;
+    const int last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, num_sms);
+    return {TileOrder(forward.batch * batch_columns, ranks, section_columns, last_columns),
+            FastDivmod(batch_columns),
+            FastDivmod(splits.parts()),
+            FastDivmod(splits.tokens),
             column_heads,
-            divide_rounding_up(blocks, splits.tokens),
-            splits.parts() > 1 ? problem.key_parts : problem.key_gradients,
+            ceil_div(blocks, splits.tokens),
+            splits.parts() > 1 ? problem.dkv_partials : problem.dkv,
             equal_tiles};
   }
 };
@@ -88,11 +88,11 @@ struct alignas(16) BackwardTile {
   FMHA_HOST_DEVICE BackwardStep first_step() const { return {blocks.end - 1, 0}; }
 
   // How many tiles add to a block of queries before this one does.
-  FMHA_HOST_DEVICE int turn_at(int block, int block_queries, int tile_keys) const {
-    const int row = block * block_queries;
+  FMHA_HOST_DEVICE int ticket_at(int block, int block_m, int block_n) const {
+    const int row = block * block_m;
     const Range keys =
-        keys_of_query ? keys_of_query[row] : visibility.keys_of_any({row, row + block_queries});
-    return first_key / tile_keys - keys.begin / tile_keys;
+        keys_of_query ? keys_of_query[row] : visibility.keys_of_any({row, row + block_m});
+    return first_key / block_n - keys.begin / block_n;
   }
 
   FMHA_HOST_DEVICE Range queries_of(int key) const {
@@ -105,26 +105,26 @@ struct alignas(16) BackwardTile {
   }
 
   // Returns false if no tiles are left.
-  FMHA_HOST_DEVICE bool take_place(uint32_t index, const BackwardProblem& problem,
-                                   const BackwardSchedule& schedule, int tile_keys) {
+  FMHA_HOST_DEVICE bool locate(uint32_t index, const BackwardProblem& problem,
+                               const BackwardTileScheduler& scheduler, int block_n) {
     first_key = -1;
-    if (index >= static_cast<uint32_t>(schedule.order.tile_count())) return false;
-    const SectionOrder::Place place = schedule.order.at(index);
-    const Division batch_and_column = schedule.batch_columns.divide(place.column);
+    if (index >= static_cast<uint32_t>(scheduler.order.tile_count())) return false;
+    const TileOrder::Place place = scheduler.order.at(index);
+    const Divmod batch_and_column = scheduler.batch_columns.divmod(place.column);
     batch = batch_and_column.quotient;
     column = batch_and_column.remainder;
-    key_head = schedule.key_head_columns.divide(column).quotient;
-    first_head = schedule.token_shares.divide(column).quotient * schedule.column_heads;
+    key_head = scheduler.key_head_columns.divmod(column).quotient;
+    first_head = scheduler.token_shares.divmod(column).quotient * scheduler.column_heads;
     gap_heads = key_head * problem.forward.query_gap;
-    first_key = place.rank * tile_keys;
+    first_key = place.rank * block_n;
     scale = problem.forward.scales.at(batch);
     return true;
   }
 
   // Fills the tile in where it lies, since the warp that calls this has very few registers.
-  FMHA_HOST_DEVICE void become(uint32_t index, const BackwardProblem& problem,
-                               const BackwardSchedule& schedule, int block_queries, int tile_keys) {
-    if (!take_place(index, problem, schedule, tile_keys)) return;
+  FMHA_HOST_DEVICE void init(uint32_t index, const BackwardProblem& problem,
+                             const BackwardTileScheduler& scheduler, int block_m, int block_n) {
+    if (!locate(index, problem, scheduler, block_n)) return;
     visibility = problem.visibility(batch);
     keys_of_query = queries_of_key = nullptr;
     if (problem.ranges.exist()) {
@@ -133,15 +133,14 @@ struct alignas(16) BackwardTile {
     }
 
     blocks = interior = {};
-    const int end_key = smaller(first_key + tile_keys, visibility.key_length);
+    const int end_key = min(first_key + block_n, visibility.key_length);
     if (end_key <= first_key) return;
     const Range first = queries_of(first_key), last = queries_of(end_key - 1);
     if (!queries_of_key && last.end <= first.begin) return;
-    blocks = schedule.share_of(
-        {first.begin / block_queries, divide_rounding_up(last.end, block_queries)}, column);
+    blocks = scheduler.share_of({first.begin / block_m, ceil_div(last.end, block_m)}, column);
     // Unlike dead queries in the forward pass, dead keys would add to the others' results.
-    if (end_key == first_key + tile_keys) {
-      interior = KeyBlocks{}.inside({last.begin, first.end}, block_queries);
+    if (end_key == first_key + block_n) {
+      interior = KeyBlocks{}.inside({last.begin, first.end}, block_m);
     }
   }
 };

@@ -18,7 +18,7 @@ struct OutputRow {
   int64_t index;
 };
 
-template <int kSlabs>
+template <int kWgTiles>
 struct alignas(16) ForwardTile {
   // Where the sequence starts in its batch element.
   static constexpr int first_query = 0, first_key = 0;
@@ -28,8 +28,8 @@ struct alignas(16) ForwardTile {
   KeyBlocks blocks;  // A count of 0 says that no tiles are left.
   int64_t first_row_index;
   float scale;
-  Range interior[kSlabs];       // The blocks that hide nothing from a slab's live rows.
-  int last_block_keys[kSlabs];  // A slab sees nothing of the last block beyond so many keys.
+  Range interior[kWgTiles];       // The blocks that hide nothing from a slab's live rows.
+  int last_block_keys[kWgTiles];  // A slab sees nothing of the last block beyond so many keys.
 
   FMHA_HOST_DEVICE bool exists() const { return blocks.count > 0; }
   FMHA_HOST_DEVICE bool starts_its_rows() const { return true; }
@@ -46,13 +46,12 @@ struct alignas(16) ForwardTile {
   // Past the pack's last head for rows that are left over.
   FMHA_HOST_DEVICE int head_in_pack(const ForwardProblem& problem, TileRow row) const {
     return static_cast<int>(
-        smaller<uint32_t>(row.index - uint32_t(row.token) * problem.query_heads, kSlabRows));
+        min<uint32_t>(row.index - uint32_t(row.token) * problem.query_heads, kWgTileRows));
   }
 
   // The query head, counted through the batch. A row that does not exist borrows another's.
   FMHA_HOST_DEVICE int batch_head(const ForwardProblem& problem, TileRow row) const {
-    const int head =
-        smaller(place.first_head + head_in_pack(problem, row), problem.query_heads - 1);
+    const int head = min(place.first_head + head_in_pack(problem, row), problem.query_heads - 1);
     return place.batch * problem.query_heads + head;
   }
 
@@ -61,29 +60,29 @@ struct alignas(16) ForwardTile {
   }
 
   static FMHA_HOST_DEVICE ForwardTile at(int index, const ForwardProblem& problem,
-                                         const ForwardSchedule& schedule, int block_keys) {
+                                         const DenseTileScheduler& scheduler, int block_n) {
     ForwardTile tile{};
-    const TilePlace& place = tile.place = schedule.place_of(index);
+    const TilePlace& place = tile.place = scheduler.place_of(index);
     tile.visibility = problem.visibility(place.batch);
     tile.scale = problem.scales.at(place.batch);
     tile.first_row_index = problem.row_index(place.batch, place.first_token, place.first_head);
-    tile.blocks = KeyBlocks::covering(tile.keys_in_sight(schedule), block_keys);
-    tile.classify_blocks(schedule, block_keys);
+    tile.blocks = KeyBlocks::covering(tile.visible_keys(scheduler), block_n);
+    tile.classify_blocks(scheduler, block_n);
     return tile;
   }
 
  protected:
-  FMHA_HOST_DEVICE Range keys_in_sight(const Packing& packing) const {
-    return visibility.keys_of_any({place.first_token, place.first_token + packing.tile_tokens});
+  FMHA_HOST_DEVICE Range visible_keys(const PackGQA& pack_gqa) const {
+    return visibility.keys_of_any({place.first_token, place.first_token + pack_gqa.tile_tokens});
   }
 
-  FMHA_HOST_DEVICE void classify_blocks(const Packing& packing, int block_keys) {
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const int begin = place.first_token + slab * packing.slab_tokens;
-      const Range rows = {begin, begin + packing.slab_tokens};
-      interior[slab] = blocks.inside(visibility.keys_of_all(rows), block_keys);
-      last_block_keys[slab] =
-          visibility.keys_of_any(rows).end - blocks.first_key_of(blocks.count - 1, block_keys);
+  FMHA_HOST_DEVICE void classify_blocks(const PackGQA& pack_gqa, int block_n) {
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
+      const int begin = place.first_token + wg_tile * pack_gqa.wg_tile_tokens;
+      const Range rows = {begin, begin + pack_gqa.wg_tile_tokens};
+      interior[wg_tile] = blocks.inside(visibility.keys_of_all(rows), block_n);
+      last_block_keys[wg_tile] =
+          visibility.keys_of_any(rows).end - blocks.first_key_of(blocks.count - 1, block_n);
     }
   }
 };

@@ -5,12 +5,12 @@
 
 namespace fmha {
 
-template <int kSlabs>
-struct MaskedTile : PlannedTile<kSlabs> {
+template <int kWgTiles>
+struct MaskedForwardTile : PlannedForwardTile<kWgTiles> {
   bool is_first, is_last;  // Among the tile's stretches.
   bool needs_bits;         // Or else each row sees all of its interval.
-  int part;
-  const RowFacts* rows;            // From the sequence's first.
+  int interval;
+  const RowInfo* rows;             // From the sequence's first.
   int64_t first_word, first_bias;  // The key head's, in the mask and in the bias.
 
   FMHA_HOST_DEVICE bool starts_its_rows() const { return is_first; }
@@ -31,20 +31,20 @@ struct MaskedTile : PlannedTile<kSlabs> {
   }
 
   // A row that does not exist borrows another's.
-  FMHA_HOST_DEVICE const RowFacts& facts_of(int token) const {
+  FMHA_HOST_DEVICE const RowInfo& info_of(int token) const {
     return rows[clamp(token, 0, this->queries - 1)];
   }
 
   FMHA_HOST_DEVICE Range keys_of(int token) const {
-    return facts_of(token).keys[part].from(this->first_key).within(this->live_keys);
+    return info_of(token).keys[interval].from(this->first_key).within(this->live_keys);
   }
 };
 
 // Blocks start where pages' boxes, the bias's chunks and dropout's groups do.
 FMHA_HOST_DEVICE int key_alignment(const ForwardProblem& problem) {
-  const int of_bias = problem.options.bias.values ? Bias::kChunkColumns : 1;
+  const int of_bias = problem.options.bias.values ? BiasArray::kChunkColumns : 1;
   const int of_dropout = problem.options.dropout.seeds ? Dropout::kGroupKeys : 1;
-  return larger(problem.pages.box_rows, larger(of_bias, of_dropout));
+  return max(problem.pages.box_rows, max(of_bias, of_dropout));
 }
 
 }  // namespace fmha

@@ -35,14 +35,14 @@ struct MergePlan {
   }
 };
 
-inline MergePlan plan_merge(const MergeProblem& problem, int multiprocessors) {
+inline MergePlan plan_merge(const MergeProblem& problem, int num_sms) {
   MergePlan plan{};
   const int widest = 16 / bytes_of(problem.part_type);
   plan.vector = problem.size % widest == 0 ? widest : 1;
   const int vectors = problem.size / plan.vector;
   while (plan.column_bits < 5 && (kMergeVectors << plan.column_bits) < vectors) ++plan.column_bits;
 
-  const int parts = divide_rounding_up<int64_t>(problem.parts, problem.groups.value());
+  const int parts = ceil_div<int64_t>(problem.parts, problem.groups.value());
   plan.parts_in_flight = parts <= 2 ? 2 : 4;
   plan.column_blocks = 1;
   // Threads with so little to do wait less for their block's last if it is small.
@@ -51,7 +51,7 @@ inline MergePlan plan_merge(const MergeProblem& problem, int multiprocessors) {
   // With few rows, memory is kept busy by splitting their parts over more lanes. Once a row fills
   // a block, its columns go to several. Separate parts may be overwritten in place, which is safe
   // only while one block reads and writes a row's lse.
-  const int64_t wanted_threads = int64_t{multiprocessors} * 384;
+  const int64_t wanted_threads = int64_t{num_sms} * 384;
   const auto threads = [&] {
     return int64_t{problem.rows} * plan.column_blocks << (plan.column_bits + plan.part_bits);
   };
@@ -62,7 +62,7 @@ inline MergePlan plan_merge(const MergeProblem& problem, int multiprocessors) {
     }
     ++plan.part_bits;
   }
-  plan.row_blocks = divide_rounding_up(problem.rows, plan.block_rows());
+  plan.row_blocks = ceil_div(problem.rows, plan.block_rows());
   return plan;
 }
 

@@ -14,9 +14,9 @@ namespace fmha {
 
 // One memory sector. The plan leaves all but the first three fields zero.
 struct PlanHeader {
-  int split_tokens, most_pieces;
-  int offsets_fall;    // Python rules that out but in 0.1.0's exports. All rows are then empty.
-  int tiles_taken[2];  // After each block's first: by the first launch, and by a retry.
+  int split_tokens, max_splits;
+  int offsets_fall;     // Python rules that out but in 0.1.0's exports. All rows are then empty.
+  int tile_counter[2];  // After each block's first: by the first launch, and by a retry.
   int needs_retry;
   int has_bad_pages;    // A tile has met a page outside the pool.
   int blocks_finished;  // Of the last kernel, which counts them only then.
@@ -27,14 +27,14 @@ struct alignas(16) PlanEntry {
   static constexpr int kEndMarks = 32;
 
   int end_tile = INT_MAX;  // Tiles are numbered through the list.
-  int sequence, pieces = 0, first_part;
+  int sequence, num_splits = 0, first_partial;
   Span span;
 };
 
-// A token whose pieces are the parts from `first_part` on. A part has a state for each head.
+// A token whose pieces are the parts from `first_partial` on. A part has a state for each head.
 struct alignas(16) SplitToken {
   int token;  // Counted through the batch.
-  int first_part, pieces;
+  int first_partial, num_splits;
 };
 
 // Plans for every GPU fit the same scratch memory: with more parts than it holds, they split less.
@@ -42,8 +42,8 @@ struct PlanScratch {
   PlanHeader* header;
   PlanEntry* entries;
   SplitToken* split_tokens;
-  float* part_outs;  // [parts, query heads, value size]
-  float* part_lses;  // [2, parts, query heads]: their high parts, and their low ones.
+  float* out_partials;  // [parts, query heads, value size]
+  float* lse_partials;  // [2, parts, query heads]: their high parts, and their low ones.
 
   static PlanScratch of(const ForwardProblem& problem) {
     PlanScratch scratch;
@@ -51,14 +51,14 @@ struct PlanScratch {
     scratch.entries = reinterpret_cast<PlanEntry*>(scratch.header + 1);
     scratch.split_tokens = reinterpret_cast<SplitToken*>(
         scratch.entries + problem.sequence_count() + PlanEntry::kEndMarks);
-    scratch.part_outs = reinterpret_cast<float*>(scratch.split_tokens + problem.parts);
-    scratch.part_lses =
-        scratch.part_outs + int64_t{problem.parts} * problem.query_heads * problem.value_size;
+    scratch.out_partials = reinterpret_cast<float*>(scratch.split_tokens + problem.parts);
+    scratch.lse_partials =
+        scratch.out_partials + int64_t{problem.parts} * problem.query_heads * problem.value_size;
     return scratch;
   }
 
-  static FMHA_HOST_DEVICE float* lows_of(const ForwardProblem& problem, float* part_lses) {
-    return part_lses + problem.parts * problem.query_heads;
+  static FMHA_HOST_DEVICE float* lows_of(const ForwardProblem& problem, float* lse_partials) {
+    return lse_partials + problem.parts * problem.query_heads;
   }
 
   // In words of four bytes.
@@ -78,53 +78,54 @@ struct SequenceLoad {
 
   // The first of 32 classes holds the longest sequences. There are three to an octave.
   FMHA_HOST_DEVICE int length_class() const {
-    return 31 - smaller(static_cast<int>(3 * log2f(static_cast<float>(longest))), 31);
+    return 31 - min(static_cast<int>(3 * log2f(static_cast<float>(longest))), 31);
   }
 
-  FMHA_HOST_DEVICE int pieces(int piece_blocks) const {
-    return divide_rounding_up(longest, piece_blocks);
+  FMHA_HOST_DEVICE int num_splits(int split_blocks) const {
+    return ceil_div(longest, split_blocks);
   }
 };
 
 // What one length of pieces would cost, summed over sequences.
 struct SplitCost {
-  float work, full_pieces, parts;
+  float work, full_splits, parts;
 
-  FMHA_HOST_DEVICE void add(const SequenceLoad& load, int piece_blocks) {
+  FMHA_HOST_DEVICE void add(const SequenceLoad& load, int split_blocks) {
     if (load.tiles == 0) return;
-    const float pieces = load.pieces(piece_blocks), tiles = load.tiles;
-    work += tiles * (load.typical + pieces + (pieces > 1 ? pieces * load.split_cost : 0));
-    if (load.typical > 0.75f * piece_blocks * pieces) full_pieces += tiles * pieces;
-    if (pieces > 1) parts += pieces * load.queries;
+    const float num_splits = load.num_splits(split_blocks), tiles = load.tiles;
+    work +=
+        tiles * (load.typical + num_splits + (num_splits > 1 ? num_splits * load.split_cost : 0));
+    if (load.typical > 0.75f * split_blocks * num_splits) full_splits += tiles * num_splits;
+    if (num_splits > 1) parts += num_splits * load.queries;
   }
 
   FMHA_HOST_DEVICE void add(const SplitCost& other) {
-    work += other.work, full_pieces += other.full_pieces, parts += other.parts;
+    work += other.work, full_splits += other.full_splits, parts += other.parts;
   }
 };
 
-struct PlannedSchedule : Packing {
+struct PlannedTileScheduler : PackGQA {
   static constexpr int kCandidates = 32;
 
-  Divisor tile_divisor, block_keys;
-  int packs, multiprocessors;
+  FastDivmod tile_divisor, block_n;
+  int packs, num_ctas;
   PlanScratch scratch;
 
-  static PlannedSchedule of(const ForwardProblem& problem, int slabs, int block_keys,
-                            int multiprocessors, int slab_rows = kSlabRows) {
-    const Packing packing =
-        Packing::of(problem.typical_queries(), problem.group_heads, slabs, false, slab_rows);
-    return {packing,
-            Divisor(packing.tile_tokens),
-            Divisor(block_keys),
-            problem.key_heads * packing.packs_per_key_head.value(),
-            multiprocessors,
+  static PlannedTileScheduler of(const ForwardProblem& problem, int wg_tiles, int block_n,
+                                 int num_ctas, int wg_tile_rows = kWgTileRows) {
+    const PackGQA pack_gqa =
+        PackGQA::of(problem.typical_queries(), problem.group_heads, wg_tiles, false, wg_tile_rows);
+    return {pack_gqa,
+            FastDivmod(pack_gqa.tile_tokens),
+            FastDivmod(block_n),
+            problem.key_heads * pack_gqa.packs_per_key_head.value(),
+            num_ctas,
             PlanScratch::of(problem)};
   }
 
   // The tiles of one pack and piece.
   FMHA_HOST_DEVICE int ranks(const Span& span) const {
-    return tile_divisor.divide(span.queries + tile_tokens - 1).quotient;
+    return tile_divisor.divmod(span.queries + tile_tokens - 1).quotient;
   }
 
   // Ranks run from the longest tile to the shortest, as in the dense schedule.
@@ -140,13 +141,13 @@ struct PlannedSchedule : Packing {
   }
 
   // Whether some row may be split, idle or spare.
-  bool needs_finishing(const ForwardProblem& problem) const {
+  bool needs_combine(const ForwardProblem& problem) const {
     return problem.parts > 0 || !problem.is_dense() || problem.queries <= tile_tokens;
   }
 
   // At least one, as in `KeyBlocks::covering`.
   FMHA_HOST_DEVICE int blocks_for(Range keys) const {
-    return block_keys.divide(larger(keys.end - keys.begin - 1, 0)).quotient + 1;
+    return block_n.divmod(max(keys.end - keys.begin - 1, 0)).quotient + 1;
   }
 
   FMHA_HOST_DEVICE SequenceLoad load_of(const ForwardProblem& problem, int sequence,
@@ -159,30 +160,29 @@ struct PlannedSchedule : Packing {
       return blocks_for(visibility.keys_of_any({first, first + tile_tokens}));
     };
     const int count = ranks(span), typical = blocks_at((count - 1) / 2);
-    const int rows = smaller(span.queries, tile_tokens) * pack_heads.value();
-    return {span.queries, count * packs, larger(blocks_at(0), typical), typical,
-            0.25f + rows / 64.f};
+    const int rows = min(span.queries, tile_tokens) * pack_heads.value();
+    return {span.queries, count * packs, max(blocks_at(0), typical), typical, 0.25f + rows / 64.f};
   }
 
   // Not if the longest tile is a small part of what each multiprocessor has to do anyway.
   FMHA_HOST_DEVICE bool may_split(const ForwardProblem& problem, float work, int longest) const {
-    return problem.parts > 0 && longest > 2 && 8.f * longest * multiprocessors > work;
+    return problem.parts > 0 && longest > 2 && 8.f * longest * num_ctas > work;
   }
 
   // Candidate 0 splits nothing. The others cut the longest tile into about one multiprocessor's
   // share of the work, or finer.
-  FMHA_HOST_DEVICE int piece_blocks(int candidate, float work, int longest) const {
-    const int shares = static_cast<int>(static_cast<float>(longest) * multiprocessors / work);
-    return divide_rounding_up(longest, candidate == 0 ? 1 : larger(shares - 2, 1) + candidate);
+  FMHA_HOST_DEVICE int split_blocks(int candidate, float work, int longest) const {
+    const int shares = static_cast<int>(static_cast<float>(longest) * num_ctas / work);
+    return ceil_div(longest, candidate == 0 ? 1 : max(shares - 2, 1) + candidate);
   }
 
   // Short pieces fill gaps, but those of nearly full length go in whole waves.
   FMHA_HOST_DEVICE float time_for(const ForwardProblem& problem, const SplitCost& cost,
-                                  int piece_blocks) const {
+                                  int split_blocks) const {
     constexpr float kCombiningBlocks = 2;
     if (cost.parts > problem.parts) return INFINITY;
-    const float waves = larger(ceilf(cost.full_pieces / multiprocessors), 1.f);
-    return larger(cost.work / multiprocessors, waves * (piece_blocks + 1)) +
+    const float waves = max(ceilf(cost.full_splits / num_ctas), 1.f);
+    return max(cost.work / num_ctas, waves * (split_blocks + 1)) +
            (cost.parts > 0 ? kCombiningBlocks : 0);
   }
 
@@ -191,7 +191,7 @@ struct PlannedSchedule : Packing {
     const int first = problem.element_of(entry.sequence) * problem.queries + entry.span.first_query;
     for (int token = 0; token < entry.span.queries; ++token) {
       scratch.split_tokens[first_index + token] = {
-          first + token, entry.first_part + token * entry.pieces, entry.pieces};
+          first + token, entry.first_partial + token * entry.num_splits, entry.num_splits};
     }
   }
 };

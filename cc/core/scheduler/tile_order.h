@@ -10,50 +10,50 @@ namespace fmha {
 // Tiles form columns, one for each head, whose tiles read the same data and are ranked longest
 // first. Columns are taken in sections whose data fit in L2 together, and a section rank by rank,
 // so that short tiles fill the gaps at its end.
-class SectionOrder {
+class TileOrder {
  public:
   struct Place {
     int column, rank;
   };
 
-  SectionOrder() = default;
+  TileOrder() = default;
 
   // The last section takes all columns that are left, and at least `last_columns`.
-  SectionOrder(int columns, int ranks, int64_t section_columns, int last_columns)
+  TileOrder(int columns, int ranks, int64_t section_columns, int last_columns)
       : tile_count_(columns * ranks),
         width_(static_cast<int>(clamp<int64_t>(section_columns, 1, columns))),
         section_tiles_(width_.value() * ranks),
-        last_section_(larger(columns - last_columns, 0) / width_.value()),
+        last_section_(max(columns - last_columns, 0) / width_.value()),
         last_width_(columns - last_section_ * width_.value()) {}
 
   FMHA_HOST_DEVICE int tile_count() const { return tile_count_; }
 
   FMHA_HOST_DEVICE Place at(int index) const {
-    const int section = smaller(section_tiles_.divide(index).quotient, last_section_);
+    const int section = min(section_tiles_.divmod(index).quotient, last_section_);
     const auto [rank, column] = (section == last_section_ ? last_width_ : width_)
-                                    .divide(index - section * section_tiles_.value());
+                                    .divmod(index - section * section_tiles_.value());
     return {section * width_.value() + column, rank};
   }
 
  private:
   int tile_count_ = 0;
-  Divisor width_, section_tiles_;
+  FastDivmod width_, section_tiles_;
   int last_section_ = 0;
-  Divisor last_width_;
+  FastDivmod last_width_;
 };
 
 // With unequal tiles the last section must fill the GPU some times over, or its longest tiles would
 // end long after all others.
-FMHA_HOST_DEVICE int columns_for_waves(int waves, int ranks, int multiprocessors) {
-  return divide_rounding_up(waves * multiprocessors, ranks);
+FMHA_HOST_DEVICE int columns_for_waves(int waves, int ranks, int num_sms) {
+  return ceil_div(waves * num_sms, ranks);
 }
 
 // About when the last tile ends, if the longest start first.
-inline double estimate_makespan(double tiles, double mean, double longest, int multiprocessors) {
-  const double waves = tiles / multiprocessors;
+inline double estimate_makespan(double tiles, double mean, double longest, int num_sms) {
+  const double waves = tiles / num_sms;
   // The more that tiles differ, the better the short ones fill the last wave.
-  const double gap = larger(mean - 1.5 * (longest - mean), 0.);
-  return larger(longest, waves * mean + (std::ceil(waves) - waves) * gap);
+  const double gap = max(mean - 1.5 * (longest - mean), 0.);
+  return max(longest, waves * mean + (std::ceil(waves) - waves) * gap);
 }
 
 }  // namespace fmha

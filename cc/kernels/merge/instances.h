@@ -7,7 +7,7 @@
 
 namespace fmha::merge {
 
-struct Parameters {
+struct Params {
   MergeProblem problem;
   MergePlan plan;
 };
@@ -15,24 +15,24 @@ struct Parameters {
 KernelImage image_for(DataType part_type, const MergePlan& plan);
 Images all_images();
 
-struct FinishParameters {
+struct CombineParams {
   ForwardProblem problem;
-  PlannedSchedule schedule;
+  PlannedTileScheduler scheduler;
   MergeProblem parts;
 
-  FinishParameters(const ForwardProblem& problem, const PlannedSchedule& schedule)
-      : problem(problem), schedule(schedule), parts{} {
+  CombineParams(const ForwardProblem& problem, const PlannedTileScheduler& scheduler)
+      : problem(problem), scheduler(scheduler), parts{} {
     parts.size = problem.value_size;
-    parts.inner = Divisor(problem.query_heads);
+    parts.inner = FastDivmod(problem.query_heads);
     parts.is_stacked = true;
-    parts.outs[0] = schedule.scratch.part_outs;
-    parts.lses[0] = schedule.scratch.part_lses;
-    parts.lse_lows = PlanScratch::lows_of(problem, schedule.scratch.part_lses);
+    parts.outs[0] = scheduler.scratch.out_partials;
+    parts.lses[0] = scheduler.scratch.lse_partials;
+    parts.lse_lows = PlanScratch::lows_of(problem, scheduler.scratch.lse_partials);
     parts.lse = problem.lse;
   }
 };
 
 // Ends a planned forward pass. It takes any number of blocks.
-KernelImage finish_image();
+KernelImage combine_image();
 
 }  // namespace fmha::merge

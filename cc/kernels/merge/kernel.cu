@@ -19,9 +19,9 @@ FMHA_DEVICE void keep_first(const MergeProblem& problem, int64_t index) {
 
 template <class Element, int kVector, int kInFlight>
 __global__ void __launch_bounds__(kMergeThreads, kInFlight == 2 ? 4 : 3)
-    merge_states(const __grid_constant__ Parameters parameters) {
-  const MergeProblem& problem = parameters.problem;
-  const MergePlan& plan = parameters.plan;
+    merge_states(const __grid_constant__ Params params) {
+  const MergeProblem& problem = params.problem;
+  const MergePlan& plan = params.plan;
   const MergePlan::Thread thread = plan.thread_at(blockIdx.x, blockIdx.y, threadIdx.x);
   const bool exists = thread.row < problem.rows;
   const bool merges = exists && (!problem.where || problem.where[thread.row]);

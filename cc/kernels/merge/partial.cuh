@@ -18,14 +18,14 @@ template <int kVector, class Number = float>
 struct Partial {
   static constexpr bool kHasLowParts = std::is_same_v<Number, Lse>;
 
-  Number peak;
+  Number lse_max;
   float total, values[kMergeVectors][kVector];
   float total_low;  // What rounding lost. Beside a sink, that may be all of the keys' share.
 
   // The peak is finite, so that an lse of -inf gives a weight of zero and not NaN.
   static FMHA_DEVICE Partial empty() { return {Number{-FLT_MAX}, 0.f, {}, 0.f}; }
 
-  FMHA_DEVICE float weight_of(Number lse) const { return fast_exp2((lse - peak) * kLog2OfE); }
+  FMHA_DEVICE float weight_of(Number lse) const { return fast_exp2((lse - lse_max) * kLog2OfE); }
 
   FMHA_DEVICE void scale_values(float factor) {
 #pragma unroll
@@ -39,16 +39,16 @@ struct Partial {
   }
 
   FMHA_DEVICE Number lse() const {
-    return peak + (kHasLowParts ? log1pf(total - 1.f + total_low) : __logf(total));
+    return lse_max + (kHasLowParts ? log1pf(total - 1.f + total_low) : __logf(total));
   }
 
-  FMHA_DEVICE void raise_peak(Number at_least) {
-    const Number old_peak = peak;
-    peak = larger_lse(peak, at_least);
-    const float shrink = weight_of(old_peak);
-    total *= shrink;
-    if constexpr (kHasLowParts) total_low *= shrink;
-    scale_values(shrink);
+  FMHA_DEVICE void update_max(Number at_least) {
+    const Number old_max = lse_max;
+    lse_max = max_lse(lse_max, at_least);
+    const float rescale = weight_of(old_max);
+    total *= rescale;
+    if constexpr (kHasLowParts) total_low *= rescale;
+    scale_values(rescale);
   }
 
   template <class Vectors>
@@ -77,10 +77,10 @@ FMHA_DEVICE Partial<kVector, Number> gather(const MergeProblem& problem, const M
        first += kInFlight * plan.part_lanes()) {
     Vector<Element, kVector> outs[kInFlight][kMergeVectors];
     Number lses[kInFlight];
-    Number peak = partial.peak;
+    Number lse_max = partial.lse_max;
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {
-      const int part = smaller(first + index * plan.part_lanes(), row.parts.end - 1);
+      const int part = min(first + index * plan.part_lanes(), row.parts.end - 1);
       const int array = problem.array_of(part);
       const int64_t part_row = row.first_row + int64_t{part} * problem.part_rows();
       lses[index] = {problem.lse ? problem.lses[array][part_row] : 0.f};
@@ -89,16 +89,16 @@ FMHA_DEVICE Partial<kVector, Number> gather(const MergeProblem& problem, const M
 #pragma unroll
       for (int vector = 0; vector < kMergeVectors; ++vector) {
         const uint32_t column =
-            smaller(first_column + vector * plan.column_step(), problem.size - kVector);
+            min(first_column + vector * plan.column_step(), problem.size - kVector);
         outs[index][vector] = Vector<Element, kVector>::load_once(out + column);
       }
     }
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {
       if (first + index * plan.part_lanes() >= row.parts.end) high_part(lses[index]) = -INFINITY;
-      peak = larger_lse(peak, lses[index]);
+      lse_max = max_lse(lse_max, lses[index]);
     }
-    partial.raise_peak(peak);
+    partial.update_max(lse_max);
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {
       // An empty part's output may be NaN, which a weight of zero would not cancel. Clearing it
@@ -121,8 +121,8 @@ FMHA_DEVICE void reduce_part_lanes(Partial<kVector, Number>& partial, const Merg
     __syncthreads();
     if (part_lane < distance) {
       const auto other = published[threadIdx.x + (distance << plan.column_bits)];
-      partial.raise_peak(other.peak);
-      partial.add(other.peak, other.values, other.total, other.total_low);
+      partial.update_max(other.lse_max);
+      partial.add(other.lse_max, other.values, other.total, other.total_low);
     }
   }
   if (plan.part_lanes() > 1) __syncthreads();  // The next columns write here again.

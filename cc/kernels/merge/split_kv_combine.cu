@@ -8,14 +8,14 @@ namespace fmha::merge {
 namespace {
 
 constexpr int kVector = 4, kInFlight = 4;
-constexpr int kWarpColumns = kWarpThreads * kMergeVectors * kVector;
+constexpr int kWarpColumns = kWarpSize * kMergeVectors * kVector;
 
 // A row's columns fit one warp, but for latent ones, and its pieces go over as many lanes as can be
 // kept busy.
-FMHA_DEVICE MergePlan plan_for(int size, int pieces) {
+FMHA_DEVICE MergePlan plan_for(int size, int num_splits) {
   MergePlan plan = {kVector, kInFlight, 0, 0, 0, 1};
-  while (kMergeVectors * plan.column_step() < smaller(size, kWarpColumns)) ++plan.column_bits;
-  while (plan.block_rows() > 1 && plan.part_lanes() * kInFlight < pieces) ++plan.part_bits;
+  while (kMergeVectors * plan.column_step() < min(size, kWarpColumns)) ++plan.column_bits;
+  while (plan.block_rows() > 1 && plan.part_lanes() * kInFlight < num_splits) ++plan.part_bits;
   return plan;
 }
 
@@ -42,20 +42,20 @@ FMHA_DEVICE void store_columns(const ForwardProblem& problem, uint32_t row, int 
       pack_e4m3(values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor);
 }
 
-FMHA_DEVICE void combine_pieces(const FinishParameters& parameters, const PlanHeader& header,
-                                int offset) {
-  const ForwardProblem& problem = parameters.problem;
-  const MergePlan plan = plan_for(problem.value_size, header.most_pieces);
+FMHA_DEVICE void combine_splits(const CombineParams& params, const PlanHeader& header, int offset) {
+  const ForwardProblem& problem = params.problem;
+  const MergePlan plan = plan_for(problem.value_size, header.max_splits);
   const int rows = header.split_tokens * problem.query_heads;
   for (int block = blockIdx.x; block * plan.block_rows() < rows; block += gridDim.x) {
     MergePlan::Thread thread = plan.thread_at(block, 0, threadIdx.x);
     thread.first_column += offset;
-    const auto [index, head] = parameters.parts.inner.divide(thread.row);
+    const auto [index, head] = params.parts.inner.divmod(thread.row);
     const SplitToken split =
-        thread.row < rows ? parameters.schedule.scratch.split_tokens[index] : SplitToken{};
-    const MergeProblem::Row row = {{split.first_part, split.first_part + split.pieces}, head};
-    auto partial = gather<float, kVector, kInFlight, Lse>(parameters.parts, plan, row,
-                                                          thread.part_lane, thread.first_column);
+        thread.row < rows ? params.scheduler.scratch.split_tokens[index] : SplitToken{};
+    const MergeProblem::Row row = {{split.first_partial, split.first_partial + split.num_splits},
+                                   head};
+    auto partial = gather<float, kVector, kInFlight, Lse>(params.parts, plan, row, thread.part_lane,
+                                                          thread.first_column);
     reduce_part_lanes(partial, plan, thread.part_lane);
     if (thread.row >= rows || thread.part_lane > 0) continue;
 
@@ -95,21 +95,21 @@ FMHA_DEVICE void write_empty(const ForwardProblem& problem, int element, Range t
 
 // A warp for each. The last warps go first, since the first blocks have rows to combine.
 FMHA_DEVICE void empty_idle_sequences(const ForwardProblem& problem,
-                                      const PlannedSchedule& schedule) {
-  const int warps = gridDim.x * (kMergeThreads / kWarpThreads);
-  const int warp = warps - 1 - (blockIdx.x * kMergeThreads + threadIdx.x) / kWarpThreads;
+                                      const PlannedTileScheduler& scheduler) {
+  const int warps = gridDim.x * (kMergeThreads / kWarpSize);
+  const int warp = warps - 1 - (blockIdx.x * kMergeThreads + threadIdx.x) / kWarpSize;
   for (int sequence = warp; sequence < problem.sequence_count(); sequence += warps) {
     const Span span = problem.span_of(sequence);
-    if (span.falls() || !schedule.is_idle(span, problem.visibility(sequence, span))) continue;
+    if (span.falls() || !scheduler.is_idle(span, problem.visibility(sequence, span))) continue;
     write_empty(problem, problem.element_of(sequence),
                 {span.first_query, span.first_query + span.queries}, problem.sinks, lane_index(),
-                kWarpThreads);
+                kWarpSize);
   }
 }
 
 // Those before the first offset, and from the last on.
 FMHA_DEVICE void empty_spare_rows(const ForwardProblem& problem, const PlanHeader& header) {
-  const int shares = larger<int>(gridDim.x / problem.batch, 1);
+  const int shares = max<int>(gridDim.x / problem.batch, 1);
   for (int unit = blockIdx.x; unit < problem.batch * shares; unit += gridDim.x) {
     const int element = unit / shares, thread = unit % shares * kMergeThreads + threadIdx.x;
     const Offsets& offsets = problem.query_offsets;
@@ -122,21 +122,21 @@ FMHA_DEVICE void empty_spare_rows(const ForwardProblem& problem, const PlanHeade
 }
 
 __global__ void __launch_bounds__(kMergeThreads, 3)
-    attention_finish(const __grid_constant__ FinishParameters parameters) {
-  const PlanHeader header = *parameters.schedule.scratch.header;
-  empty_idle_sequences(parameters.problem, parameters.schedule);
-  if (parameters.problem.query_offsets.values) empty_spare_rows(parameters.problem, header);
+    attention_combine(const __grid_constant__ CombineParams params) {
+  const PlanHeader header = *params.scheduler.scratch.header;
+  empty_idle_sequences(params.problem, params.scheduler);
+  if (params.problem.query_offsets.values) empty_spare_rows(params.problem, header);
 #pragma unroll 1
-  for (int offset = 0; offset < parameters.problem.value_size; offset += kWarpColumns) {
-    combine_pieces(parameters, header, offset);
+  for (int offset = 0; offset < params.problem.value_size; offset += kWarpColumns) {
+    combine_splits(params, header, offset);
   }
-  if (header.has_bad_pages && parameters.problem.pages.spoils_bad_sequences) {
-    spoil_bad_sequences(parameters.problem, &parameters.schedule.scratch.header->blocks_finished);
+  if (header.has_bad_pages && params.problem.pages.spoils_bad_sequences) {
+    spoil_bad_sequences(params.problem, &params.scheduler.scratch.header->blocks_finished);
   }
 }
 
 }  // namespace
 
-KernelImage finish_image() { return image_of(&attention_finish, kMergeThreads); }
+KernelImage combine_image() { return image_of(&attention_combine, kMergeThreads); }
 
 }  // namespace fmha::merge

@@ -7,30 +7,31 @@ namespace fmha::prepare {
 namespace {
 
 template <class Element>
-FMHA_DEVICE void round_query_sums(const BandParameters& parameters) {
-  const BackwardProblem& problem = parameters.problem;
+FMHA_DEVICE void convert_dq(const QBlockParams& params) {
+  const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const auto [number, panel] = parameters.band_chunks.divide(reversed_block(parameters.sum_blocks));
-  const Band band = band_at(parameters, number);
-  const int first_token = band.first_token + threadIdx.x / kWarpThreads * kWarpRows;
+  const auto [number, atom] = params.chunks_per_q_block.divmod(reversed_block(params.dq_blocks));
+  const QBlock q_block = q_block_at(params, number);
+  const int first_token = q_block.first_token + threadIdx.x / kWarpSize * kWarpRows;
   const auto is_empty = [&](int row) {
     const int token = first_token + row_in_warp(row);
-    const int64_t first_band = band.index & -int64_t{parameters.block_bands};
-    return !problem.may_see_a_key(band.batch, token) ||
-           (problem.sights.exist() && !parameters.is_portable &&
-            problem.scratch.additions[first_band] == 0);
+    const int64_t first_q_block = q_block.index & -int64_t{params.q_blocks_per_step};
+    return !problem.may_see_a_key(q_block.batch, token) ||
+           (problem.block_bounds.exist() && !params.is_portable &&
+            problem.scratch.dq_semaphore[first_q_block] == 0);
   };
   const bool empty[kLaneRows] = {is_empty(0), is_empty(1)};
 
   // No tile has written the sums of a band that sees nothing.
   Fragment<kChunkSide> sums = {};
-  if (parameters.is_portable) {
-    const float* source = problem.scratch.chunk(band.index, panel) + threadIdx.x;
+  if (params.is_portable) {
+    const float* source = problem.scratch.chunk(q_block.index, atom) + threadIdx.x;
 #pragma unroll
     for (int index = 0; index < kChunkSide / 2; ++index)
       sums.values[index] = source[index * kWarpgroupThreads];
   } else if (!empty[0] || !empty[1]) {
-    const auto* source = reinterpret_cast<const float4*>(problem.scratch.chunk(band.index, panel));
+    const auto* source =
+        reinterpret_cast<const float4*>(problem.scratch.chunk(q_block.index, atom));
 #pragma unroll
     for (int group = 0; group < kChunkSide / 8; ++group) {
       const float4 four = source[group * kWarpgroupThreads + threadIdx.x];
@@ -46,30 +47,30 @@ FMHA_DEVICE void round_query_sums(const BandParameters& parameters) {
   for (int row = 0; row < kLaneRows; ++row) {
     const int token = first_token + row_in_warp(row);
     const int64_t first =
-        forward.row_index(band.batch, token, band.head) * forward.head_size + panel * kChunkSide;
-    const int columns = token < forward.queries ? forward.head_size - panel * kChunkSide : 0;
-    store_row<Element>(problem.query_gradient_type, problem.query_gradient, first, columns, sums,
-                       row);
+        forward.row_index(q_block.batch, token, q_block.head) * forward.head_size +
+        atom * kChunkSide;
+    const int columns = token < forward.queries ? forward.head_size - atom * kChunkSide : 0;
+    store_row<Element>(problem.dq_type, problem.dq, first, columns, sums, row);
   }
 }
 
 // A thread takes four columns from each half of a key or a value. The order is fixed, so results
 // repeat exactly.
 template <class Element>
-FMHA_DEVICE void add_key_parts(const BandParameters& parameters) {
+FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   constexpr int kInFlight = 4;
-  const BackwardProblem& problem = parameters.problem;
+  const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const int thread = (blockIdx.x - parameters.sum_blocks) * blockDim.x + threadIdx.x;
-  const auto [row, in_row] = parameters.row_threads.divide(thread);
-  if (row >= parameters.key_rows()) return;
+  const int thread = (blockIdx.x - params.dq_blocks) * blockDim.x + threadIdx.x;
+  const auto [row, in_row] = params.row_threads.divmod(thread);
+  if (row >= params.key_rows()) return;
   const bool is_key = 8 * in_row < forward.head_size;
   const int size = is_key ? forward.head_size : forward.value_size, parts = problem.splits.parts();
   const int column = 4 * in_row - (is_key ? 0 : forward.head_size / 2);
-  const auto array_in = [&](const KeyArrays& both) { return is_key ? both.keys : both.values; };
+  const auto array_in = [&](const DkvArrays& both) { return is_key ? both.keys : both.values; };
 
-  const float* source =
-      static_cast<const float*>(array_in(problem.key_parts)) + int64_t{row} * parts * size + column;
+  const float* source = static_cast<const float*>(array_in(problem.dkv_partials)) +
+                        int64_t{row} * parts * size + column;
   float sums[2][4] = {};
 #pragma unroll 1
   for (int first = 0; first < parts; first += kInFlight) {
@@ -86,30 +87,30 @@ FMHA_DEVICE void add_key_parts(const BandParameters& parameters) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int64_t index = int64_t{row} * size + half * size / 2 + column;
-    if (problem.key_gradients.type == DataType::kFloat32) {
-      store_rounded(static_cast<float*>(array_in(problem.key_gradients)) + index, sums[half]);
+    if (problem.dkv.type == DataType::kFloat32) {
+      store_rounded(static_cast<float*>(array_in(problem.dkv)) + index, sums[half]);
     } else {
-      store_rounded(static_cast<Element*>(array_in(problem.key_gradients)) + index, sums[half]);
+      store_rounded(static_cast<Element*>(array_in(problem.dkv)) + index, sums[half]);
     }
   }
 }
 
 template <class Element>
 __global__ void __launch_bounds__(kWarpgroupThreads, 8)
-    backward_gradients(const __grid_constant__ BandParameters parameters) {
-  if (blockIdx.x < parameters.sum_blocks) {
-    round_query_sums<Element>(parameters);
+    backward_postprocess(const __grid_constant__ QBlockParams params) {
+  if (blockIdx.x < params.dq_blocks) {
+    convert_dq<Element>(params);
   } else {
-    add_key_parts<Element>(parameters);
+    reduce_dkv_partials<Element>(params);
   }
 }
 
 }  // namespace
 
-KernelImage gradients_image(DataType input_type) {
-  static_assert(BandParameters::kGradientThreads == kWarpgroupThreads);
-  return image_of(input_type == DataType::kFloat16 ? &backward_gradients<Float16>
-                                                   : &backward_gradients<Bfloat16>,
+KernelImage postprocess_image(DataType input_type) {
+  static_assert(QBlockParams::kPostprocessThreads == kWarpgroupThreads);
+  return image_of(input_type == DataType::kFloat16 ? &backward_postprocess<Float16>
+                                                   : &backward_postprocess<Bfloat16>,
                   kWarpgroupThreads);
 }
 

@@ -8,7 +8,7 @@
 namespace fmha::prepare {
 namespace {
 
-constexpr int kStatisticsThreads = 4 * kChunkSide;  // A quad for each row.
+constexpr int kPreprocessThreads = 4 * kChunkSide;  // A quad for each row.
 
 // Eight columns of the output, as the inputs' type holds them and what that lacks.
 template <class Element, class Output>
@@ -64,14 +64,14 @@ FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool 
   float products[4] = {};  // Of the warp's eight outputs with its eight gradients.
   float rest = 0.f;
   for (int first = 0; first < size; first += kInFlight * 32) {
-    Vector<Element, 8> gradients[kInFlight] = {};
+    Vector<Element, 8> dout[kInFlight] = {};
     OutColumns<Element, Output> outs[kInFlight] = {};
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {  // All loads start before the first is used.
       const int column = first + index * 32 + quad_lane() * 8;
       if (!is_live || column >= size) continue;
-      gradients[index] = Vector<Element, 8>::load_once(
-          static_cast<const Element*>(problem.out_gradient) + row * size + column);
+      dout[index] = Vector<Element, 8>::load_once(static_cast<const Element*>(problem.dout) +
+                                                  row * size + column);
       outs[index].load(problem.forward, row * size + column);
     }
 #pragma unroll
@@ -79,16 +79,16 @@ FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool 
       if (first + index * 32 >= size) break;
 #pragma unroll
       for (int column = 0; column < 8; ++column) {
-        rest = fmaf(gradients[index][column], outs[index].low_part(column, unit), rest);
+        rest = fmaf(dout[index][column], outs[index].low_part(column, unit), rest);
       }
-      const uint4 high = outs[index].high_part(unit), gradient = gradients[index].bits;
+      const uint4 high = outs[index].high_part(unit), dout_bits = dout[index].bits;
       uint32_t left[] = {high.x, high.y, high.z, high.w};
-      uint32_t right[] = {gradient.x, gradient.y, gradient.z, gradient.w};
+      uint32_t right[] = {dout_bits.x, dout_bits.y, dout_bits.z, dout_bits.w};
       quad_transpose(left), quad_transpose(right);
 #pragma unroll
       for (int word = 0; word < 4; word += 2) {
         const uint32_t upper_rows[] = {left[word], 0, left[word + 1], 0};
-        multiply_add<Element>(products, upper_rows, right[word], right[word + 1]);
+        mma_m16n8k16<Element>(products, upper_rows, right[word], right[word + 1]);
       }
     }
   }
@@ -98,9 +98,10 @@ FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool 
 }
 
 template <class Element>
-FMHA_DEVICE bool is_query_finite(const ForwardProblem& problem, const Band& band, int token) {
-  const int64_t row = (int64_t{band.batch} * problem.queries + token) * problem.query_steps.token +
-                      band.head + band.head / problem.group_heads * problem.query_gap;
+FMHA_DEVICE bool is_query_finite(const ForwardProblem& problem, const QBlock& q_block, int token) {
+  const int64_t row =
+      (int64_t{q_block.batch} * problem.queries + token) * problem.query_steps.token +
+      q_block.head + q_block.head / problem.group_heads * problem.query_gap;
   const uint4* const chunks =
       static_cast<const uint4*>(problem.query) + row * (problem.head_size / 8);
   uint32_t found = 0;
@@ -110,78 +111,76 @@ FMHA_DEVICE bool is_query_finite(const ForwardProblem& problem, const Band& band
   return !found;
 }
 
-FMHA_DEVICE void clear_sums(const BackwardScratch& scratch, int64_t band) {
-  auto* const sums = reinterpret_cast<float4*>(scratch.chunk(band, 0));
+FMHA_DEVICE void clear_dq_accum(const BackwardScratch& scratch, int64_t q_block) {
+  auto* const dq_accum = reinterpret_cast<float4*>(scratch.chunk(q_block, 0));
 #pragma unroll 1
-  for (int index = threadIdx.x; index < scratch.band_chunks * kChunkElements / 4;
-       index += kStatisticsThreads) {
-    sums[index] = {};
+  for (int index = threadIdx.x; index < scratch.chunks_per_q_block * kChunkElements / 4;
+       index += kPreprocessThreads) {
+    dq_accum[index] = {};
   }
 }
 
 template <class Element, class Output, int kInFlight>
-__global__ void __launch_bounds__(kStatisticsThreads)
-    backward_statistics(const __grid_constant__ BandParameters parameters) {
-  const BackwardProblem& problem = parameters.problem;
+__global__ void __launch_bounds__(kPreprocessThreads)
+    backward_preprocess(const __grid_constant__ QBlockParams params) {
+  const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const Band band = band_at(parameters, reversed_block(gridDim.x));
-  const int row = threadIdx.x / 4, token = band.first_token + row;
-  if (problem.clears_sums) clear_sums(problem.scratch, band.index);
+  const QBlock q_block = q_block_at(params, reversed_block(gridDim.x));
+  const int row = threadIdx.x / 4, token = q_block.first_token + row;
+  if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index);
 
-  const bool is_live = token < problem.live_queries(band.batch);
-  const int64_t index = forward.row_index(band.batch, token, band.head);
+  const bool is_live = token < problem.live_queries(q_block.batch);
+  const int64_t index = forward.row_index(q_block.batch, token, q_block.head);
   const float lse = is_live ? forward.lse[index] : -INFINITY;
-  const float lse_gradient = is_live && problem.lse_gradient ? problem.lse_gradient[index] : 0.f;
+  const float dlse = is_live && problem.dlse ? problem.dlse[index] : 0.f;
   const float product = row_product<Element, Output, kInFlight>(problem, index, is_live);
-  const float delta = product - lse_gradient;
+  const float delta = product - dlse;
 
   // A row that sees nothing has weights of zero, whatever its gradients hold. Its lse may be a
   // sink's.
-  const bool is_empty = lse == -INFINITY || !problem.may_see_a_key(band.batch, token);
+  const bool is_empty = lse == -INFINITY || !problem.may_see_a_key(q_block.batch, token);
   bool is_nan = false;
   if (problem.confines_nan() && !is_empty) {
     // A query that is not finite shows in its lse, but for a cap, or a sink with an output of zero.
     const bool may_hide = product == 0.f || forward.options.soft_cap > 0;
     is_nan = !isfinite(lse) || !isfinite(delta) ||
-             (may_hide && !is_query_finite<Element>(forward, band, token));
+             (may_hide && !is_query_finite<Element>(forward, q_block, token));
   }
-  const bool has_large_lse = __syncthreads_or(!is_empty && fabsf(lse) > BandStatistics::kLargeLse);
+  const bool has_large_lse = __syncthreads_or(!is_empty && fabsf(lse) > QBlockStats::kLargeLse);
   const bool has_rows_to_clear =
       problem.confines_nan() && __syncthreads_or(is_live && (is_nan || is_empty));
-  BandStatistics& statistics = problem.scratch.statistics[band.index];
+  QBlockStats& stats = problem.scratch.stats[q_block.index];
   if (quad_lane() == 0) {
     const float shift = has_large_lse ? lse : lse * kLog2OfE;
-    statistics.shifts[statistic_index(row)] = is_empty ? INFINITY
-                                              : is_nan ? BandStatistics::kNanShift
-                                                       : shift;
-    statistics.deltas[statistic_index(row)] = is_empty || is_nan ? 0.f : delta;
+    stats.shifts[stats_index(row)] = is_empty ? INFINITY : is_nan ? QBlockStats::kNanShift : shift;
+    stats.deltas[stats_index(row)] = is_empty || is_nan ? 0.f : delta;
   }
   if (threadIdx.x == 0) {
     const ScoreOptions& options = forward.options;
-    const int head = band.batch * forward.query_heads + band.head;
-    statistics.seed = options.dropout.seeds ? options.dropout.seeds[head] : HeadSeed{};
-    statistics.slope = options.slopes ? options.slopes[head] : 0.f;
-    statistics.has_large_lse = has_large_lse, statistics.has_rows_to_clear = has_rows_to_clear;
+    const int head = q_block.batch * forward.query_heads + q_block.head;
+    stats.seed = options.dropout.seeds ? options.dropout.seeds[head] : HeadSeed{};
+    stats.slope = options.slopes ? options.slopes[head] : 0.f;
+    stats.has_large_lse = has_large_lse, stats.has_rows_to_clear = has_rows_to_clear;
     // On Hopper, clearing takes the first turn.
-    problem.scratch.additions[band.index] = problem.clears_sums && !parameters.is_portable;
-    if (blockIdx.x == 0) *problem.scratch.tiles_taken = 0;
+    problem.scratch.dq_semaphore[q_block.index] = problem.clears_dq_accum && !params.is_portable;
+    if (blockIdx.x == 0) *problem.scratch.tile_counter = 0;
   }
 }
 
 // Short rows take fewer registers, so that more of them load at once.
 template <class Element>
-KernelImage statistics_image_for(DataType out_type, int value_size) {
-  return image_of(out_type == DataType::kFloat32 ? &backward_statistics<Element, float, 4>
-                  : value_size <= 64             ? &backward_statistics<Element, Element, 2>
-                                                 : &backward_statistics<Element, Element, 4>,
-                  kStatisticsThreads);
+KernelImage preprocess_image_for(DataType out_type, int value_size) {
+  return image_of(out_type == DataType::kFloat32 ? &backward_preprocess<Element, float, 4>
+                  : value_size <= 64             ? &backward_preprocess<Element, Element, 2>
+                                                 : &backward_preprocess<Element, Element, 4>,
+                  kPreprocessThreads);
 }
 
 }  // namespace
 
-KernelImage statistics_image(DataType input_type, DataType out_type, int value_size) {
-  return input_type == DataType::kFloat16 ? statistics_image_for<Float16>(out_type, value_size)
-                                          : statistics_image_for<Bfloat16>(out_type, value_size);
+KernelImage preprocess_image(DataType input_type, DataType out_type, int value_size) {
+  return input_type == DataType::kFloat16 ? preprocess_image_for<Float16>(out_type, value_size)
+                                          : preprocess_image_for<Bfloat16>(out_type, value_size);
 }
 
 }  // namespace fmha::prepare

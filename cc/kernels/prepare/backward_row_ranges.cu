@@ -6,7 +6,7 @@ namespace fmha::prepare {
 namespace {
 
 // The grid is [blocks for each batch element, batch elements at a time].
-__global__ void __launch_bounds__(kMostBlockThreads)
+__global__ void __launch_bounds__(kMaxBlockThreads)
     backward_row_ranges(const __grid_constant__ BackwardProblem problem) {
   const ForwardProblem& forward = problem.forward;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
@@ -33,6 +33,6 @@ __global__ void __launch_bounds__(kMostBlockThreads)
 
 }  // namespace
 
-KernelImage row_ranges_image() { return image_of(&backward_row_ranges, kMostBlockThreads); }
+KernelImage row_ranges_image() { return image_of(&backward_row_ranges, kMaxBlockThreads); }
 
 }  // namespace fmha::prepare

@@ -7,9 +7,9 @@
 
 namespace fmha::prepare {
 
-struct PlanParameters {
+struct PlanParams {
   ForwardProblem problem;
-  PlannedSchedule schedule;
+  PlannedTileScheduler scheduler;
 };
 
 // Makes the forward pass's plan, in one block.
@@ -18,53 +18,53 @@ KernelImage plan_image(int sequences);
 // Fills in the `ranges` of a BackwardProblem, which is its parameter.
 KernelImage row_ranges_image();
 
-struct SightParameters {
+struct BlockBoundsParams {
   static constexpr int kWarps = 4;  // Each takes a block of queries.
 
   BackwardProblem problem;
-  int block_queries, tile_keys;
-  Divisor query_blocks;
+  int block_m, block_n;
+  FastDivmod query_blocks;
 
-  SightParameters(const BackwardProblem& problem, int block_queries, int tile_keys)
+  BlockBoundsParams(const BackwardProblem& problem, int block_m, int block_n)
       : problem(problem),
-        block_queries(block_queries),
-        tile_keys(tile_keys),
-        query_blocks(divide_rounding_up(problem.forward.queries, block_queries)) {}
+        block_m(block_m),
+        block_n(block_n),
+        query_blocks(ceil_div(problem.forward.queries, block_m)) {}
 
-  int blocks() const {
-    return divide_rounding_up(problem.forward.batch * query_blocks.value(), kWarps);
-  }
+  int blocks() const { return ceil_div(problem.forward.batch * query_blocks.value(), kWarps); }
 };
 
-// Fills in the `sights` of a BackwardProblem.
-KernelImage block_sights_image();
+// Fills in the `block_bounds` of a BackwardProblem.
+KernelImage block_bounds_image();
 
-struct BandParameters {
-  static constexpr int kGradientThreads = 128;
+struct QBlockParams {
+  static constexpr int kPostprocessThreads = 128;
 
   BackwardProblem problem;
-  Divisor query_heads, head_bands, band_chunks;
-  Divisor row_threads;  // Those that add up the parts of a key and its value.
-  int block_bands, sum_blocks;
+  FastDivmod query_heads, q_blocks_per_head, chunks_per_q_block;
+  FastDivmod row_threads;  // Those that add up the parts of a key and its value.
+  int q_blocks_per_step, dq_blocks;
 
   // Then a thread's sums lie a block's width apart, not four side by side.
   bool is_portable;
 
-  BandParameters(const BackwardProblem& problem, int block_queries, bool is_portable)
+  QBlockParams(const BackwardProblem& problem, int block_m, bool is_portable)
       : problem(problem),
         query_heads(problem.forward.query_heads),
-        head_bands(problem.scratch.head_bands),
-        band_chunks(problem.scratch.band_chunks),
+        q_blocks_per_head(problem.scratch.q_blocks_per_head),
+        chunks_per_q_block(problem.scratch.chunks_per_q_block),
         row_threads((problem.forward.head_size + problem.forward.value_size) / 8),
-        block_bands(block_queries / kChunkSide),
-        sum_blocks(blocks() * band_chunks.value()),
+        q_blocks_per_step(block_m / kChunkSide),
+        dq_blocks(blocks() * chunks_per_q_block.value()),
         is_portable(is_portable) {}
 
-  int blocks() const { return problem.forward.batch * query_heads.value() * head_bands.value(); }
+  int blocks() const {
+    return problem.forward.batch * query_heads.value() * q_blocks_per_head.value();
+  }
 
-  int gradient_blocks() const {
-    if (problem.splits.parts() == 1) return sum_blocks;
-    return sum_blocks + divide_rounding_up(key_rows() * row_threads.value(), kGradientThreads);
+  int postprocess_blocks() const {
+    if (problem.splits.parts() == 1) return dq_blocks;
+    return dq_blocks + ceil_div(key_rows() * row_threads.value(), kPostprocessThreads);
   }
 
   // Only for a pass with parts, which has few.
@@ -74,9 +74,9 @@ struct BandParameters {
 };
 
 // Fills in the statistics, and clears the counts.
-KernelImage statistics_image(DataType input_type, DataType out_type, int value_size);
+KernelImage preprocess_image(DataType input_type, DataType out_type, int value_size);
 
 // Turns the float32 sums and parts into gradients.
-KernelImage gradients_image(DataType input_type);
+KernelImage postprocess_image(DataType input_type);
 
 }  // namespace fmha::prepare

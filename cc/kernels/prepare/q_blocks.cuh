@@ -6,7 +6,7 @@
 
 namespace fmha::prepare {
 
-struct Band {
+struct QBlock {
   int batch, head, first_token;
   int64_t index;
 };
@@ -15,10 +15,10 @@ struct Band {
 FMHA_DEVICE int reversed_block(int blocks) { return blocks - 1 - blockIdx.x; }
 
 // Neighbouring numbers are for neighbouring heads, whose rows lie side by side in memory.
-FMHA_DEVICE Band band_at(const BandParameters& parameters, int number) {
-  const auto [batch_and_band, head] = parameters.query_heads.divide(number);
-  const auto [batch, band] = parameters.head_bands.divide(batch_and_band);
-  return {batch, head, band * kChunkSide, parameters.problem.band_index(batch, head, band)};
+FMHA_DEVICE QBlock q_block_at(const QBlockParams& params, int number) {
+  const auto [batch_and_q_block, head] = params.query_heads.divmod(number);
+  const auto [batch, q_block] = params.q_blocks_per_head.divmod(batch_and_q_block);
+  return {batch, head, q_block * kChunkSide, params.problem.q_block_index(batch, head, q_block)};
 }
 
 }  // namespace fmha::prepare

@@ -17,8 +17,8 @@ class TileRounder {
  public:
   FMHA_DEVICE explicit TileRounder(const QuantizeProblem& problem)
       : problem_(problem), column_(threadIdx.x % kRowLanes * kLaneColumns) {
-    const auto [outer_and_tile, head] = problem.heads.divide(blockIdx.x);
-    const auto [outer, tile] = problem.tiles.divide(outer_and_tile);
+    const auto [outer_and_tile, head] = problem.heads.divmod(blockIdx.x);
+    const auto [outer, tile] = problem.tiles.divmod(outer_and_tile);
     head_ = outer * problem.heads.value() + head;
     first_token_ = tile * QuantizeProblem::kTileTokens + threadIdx.x / kRowLanes;
     first_row_ = (int64_t{outer} * problem.tokens + first_token_) * problem.heads.value() + head;
@@ -123,15 +123,15 @@ class TileRounder {
   }
 
   FMHA_DEVICE float find_scale_of_tile() const {
-    __shared__ uint32_t of_warps[kStepRows * kRowLanes / kWarpThreads];
+    __shared__ uint32_t of_warps[kStepRows * kRowLanes / kWarpSize];
     float own = 0.f;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) own = fmaxf(own, largest_in(step));
     // Positive floats are ordered like their bits.
     uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(own));
-    if (lane_index() == 0) of_warps[threadIdx.x / kWarpThreads] = bits;
+    if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = bits;
     __syncthreads();
-    for (const uint32_t other : of_warps) bits = larger(bits, other);
+    for (const uint32_t other : of_warps) bits = max(bits, other);
     const float scale = scale_for(__uint_as_float(bits));
     if (threadIdx.x == 0) problem_.scales[blockIdx.x] = scale;
     return scale;
@@ -156,7 +156,7 @@ class TileRounder {
 };
 
 template <class Element, int kRowLanes>
-__global__ void __launch_bounds__(kStepRows* kRowLanes, kWarpThreads / kRowLanes)
+__global__ void __launch_bounds__(kStepRows* kRowLanes, kWarpSize / kRowLanes)
     quantize_tiles(const __grid_constant__ QuantizeProblem problem) {
   TileRounder<Element, kRowLanes>(problem).run();
 }

@@ -158,9 +158,9 @@ Execute commit(Statement&) {
 
 Execute wait(Statement& statement) {
   // Bounds the memory of a thread that never waits for its writes.
-  constexpr int kMostUnwrittenGroups = 16;
+  constexpr int kMaxUnwrittenGroups = 16;
   const int running = statement.constant(0);
-  const int unwritten = running + (statement.take("read") ? kMostUnwrittenGroups : 0);
+  const int unwritten = running + (statement.take("read") ? kMaxUnwrittenGroups : 0);
   return [=](Warp& warp, LaneMask lanes) {
     if (warp.yield()) return;
     for_each_lane(lanes, [&](int lane) {

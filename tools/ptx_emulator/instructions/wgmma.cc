@@ -23,7 +23,7 @@ struct ProductForm {
 
 namespace {
 
-constexpr int kRows = 16, kDepth = 16, kMostColumns = 256;
+constexpr int kRows = 16, kDepth = 16, kMaxColumns = 256;
 
 // Vectors run down the rows, so the right operand can be read in either order.
 using Vector = float __attribute__((vector_size(32)));
@@ -135,7 +135,7 @@ template <class Half>
 void multiply(Warp& warp, const Product& product, Column* sums) {
   const ProductForm& form = *product.form;
   Column left[kDepth];
-  float right[kMostColumns * kDepth];
+  float right[kMaxColumns * kDepth];
   read_left<Half>(warp, product, left);
   SharedMatrix(product.right_descriptor, form.right_is_transposed)
       .read<Half>(warp.block(), 0, form.columns, right);
@@ -149,7 +149,7 @@ void multiply(Warp& warp, const Product& product, Column* sums) {
 template <class Byte>
 struct ByteOperands {
   Column left[2][kDepth];
-  float right[2][kMostColumns * kDepth];
+  float right[2][kMaxColumns * kDepth];
 
   ByteOperands(Warp& warp, const Product& product) {
     const ProductForm& form = *product.form;
@@ -245,7 +245,7 @@ void move_sums(Warp& warp, const std::vector<int>& slots, Column* sums) {
 // Consecutive products into the same registers keep their sums in columns.
 template <class Iterator>
 void finish_products(Warp& warp, Iterator entry, Iterator end) {
-  Column sums[kMostColumns];
+  Column sums[kMaxColumns];
   while (entry != end) {
     const std::vector<int>& slots = entry->work.form->sum_slots;
     if (entry->work.keeps_sums) move_sums<Access::kRead>(warp, slots, sums);
@@ -276,7 +276,7 @@ Execute start_product(Statement& statement) {
   form->line = statement.line;
   form->sum_slots = slots_of(statement[0]), form->left_slots = slots_of(left);
   form->columns = 2 * form->sum_slots.size();
-  if (form->columns % 8 != 0 || form->columns > kMostColumns) fail("wrong number of sums");
+  if (form->columns % 8 != 0 || form->columns > kMaxColumns) fail("wrong number of sums");
   const std::initializer_list<std::string_view> inputs = {"f16", "bf16", "e4m3", "s8"};
   form->input = static_cast<ProductForm::Input>(statement.require_one_of(inputs));
   const bool has_bytes = form->input >= ProductForm::kE4m3,

@@ -130,7 +130,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
     } else if (attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor) {
       *value = settings.shared_bytes();
     } else if (attribute == cudaDevAttrMultiProcessorCount) {
-      *value = settings.multiprocessors;
+      *value = settings.num_sms;
     } else {
       fail("unknown device attribute ", attribute);
     }

@@ -22,7 +22,7 @@ CUresult encode_tiled(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t 
       swizzle > CU_TENSOR_MAP_SWIZZLE_128B || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  if (rank < 1 || rank > TensorMap::kMostAxes) return CUDA_ERROR_INVALID_VALUE;
+  if (rank < 1 || rank > TensorMap::kMaxAxes) return CUDA_ERROR_INVALID_VALUE;
 
   TensorMap map{TensorMap::kMark, uint8_t(rank), uint8_t(16 << swizzle), *Type::named(kTypes[type]),
                 reinterpret_cast<uint64_t>(data)};

@@ -11,7 +11,7 @@ template <class Element, int kColumns>
 class BiasFragment {
  public:
   // `rows` are the rows' first entries. `first_column` is a multiple of 8.
-  FMHA_DEVICE void load(const Bias& bias, const int64_t (&rows)[kLaneRows], int first_column) {
+  FMHA_DEVICE void load(const BiasArray& bias, const int64_t (&rows)[kLaneRows], int first_column) {
     if (bias.is_float32) return load_floats(bias, rows, first_column);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
@@ -27,7 +27,7 @@ class BiasFragment {
   }
 
   // scores = scores * factor + bias, with the arguments of `load`. All lanes call this.
-  FMHA_DEVICE void add_to(Fragment<kColumns>& scores, float factor, const Bias& bias,
+  FMHA_DEVICE void add_to(Fragment<kColumns>& scores, float factor, const BiasArray& bias,
                           const int64_t (&rows)[kLaneRows], int first_column) {
     if (bias.is_float32) {
       add_floats(scores, factor, 0);
@@ -50,7 +50,7 @@ class BiasFragment {
   static constexpr int kGroups = kColumns / 32;
 
   // The registers hold only half a block of these.
-  FMHA_DEVICE void load_floats(const Bias& bias, const int64_t (&rows)[kLaneRows],
+  FMHA_DEVICE void load_floats(const BiasArray& bias, const int64_t (&rows)[kLaneRows],
                                int first_column) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {

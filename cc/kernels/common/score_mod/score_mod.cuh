@@ -41,7 +41,7 @@ class ScoreChanges {
       for (int row = 0; row < kLaneRows; ++row) {
         slopes_[row] = options_.slopes[rows.batch_head(row)];
         positions_[row] =
-            rows.facts_of(row).position - rows.tile.first_key - column_of_slot(0, quad_lane());
+            rows.info_of(row).position - rows.tile.first_key - column_of_slot(0, quad_lane());
       }
     }
   }
@@ -107,16 +107,16 @@ class ScoreChanges {
 
 // Only for calls that have dropout.
 template <int kKeys>
-class WeightDropper {
+class ForwardDropout {
  public:
   template <class Tile>
   FMHA_DEVICE void look_up(const LaneRows<Tile>& rows) {
 #pragma unroll
     for (int share = 0; share < Bits::kRowShares; ++share) {
       const int row = Bits::row_of_share(share);
-      const RowFacts& facts = rows.facts_of(row);
+      const RowInfo& info = rows.info_of(row);
       const HeadSeed seed = rows.problem.options.dropout.seeds[rows.batch_head(row)];
-      rows_[share] = {facts.index, seed.in_stream(facts.stream)};
+      rows_[share] = {info.index, seed.in_stream(info.stream)};
     }
   }
 
@@ -129,19 +129,18 @@ class WeightDropper {
   }
 
   template <class Element>
-  FMHA_DEVICE void drop(PackedFragment<Element, kKeys>& weights) const {
-    Bits::of_rows(kept_).clear_others(weights);
+  FMHA_DEVICE void drop(PackedFragment<Element, kKeys>& probs) const {
+    Bits::of_rows(kept_).clear_others(probs);
   }
 
   // All three, for kernels that keep nothing between blocks.
-  template <class Tile, class Weights>
-  static FMHA_DEVICE void drop_if_asked(const LaneRows<Tile>& rows, int first_key,
-                                        Weights& weights) {
+  template <class Tile, class Probs>
+  static FMHA_DEVICE void drop_if_asked(const LaneRows<Tile>& rows, int first_key, Probs& probs) {
     if (!rows.problem.options.has(Scores::kDropout)) return;
-    WeightDropper dropper;
+    ForwardDropout dropper;
     dropper.look_up(rows);
     dropper.draw(rows.problem.options.dropout, first_key);
-    dropper.drop(weights);
+    dropper.drop(probs);
   }
 
  private:

@@ -95,7 +95,7 @@ struct PackedFragment {
 // The same in e4m3. A word holds four slots, which are not neighbours as products take them to be.
 // So within each 16, the other operand must run in the order of the lanes' slots.
 template <int kColumns>
-struct ByteFragment {
+struct Fp8Fragment {
   uint32_t words[kColumns / 8];
 
   FMHA_DEVICE uint32_t& at(int row, int four) { return words[four * 2 + row]; }

@@ -10,11 +10,11 @@
 namespace fmha {
 // 16 rows by 8 columns, 16 deep.
 template <class Element>
-FMHA_DEVICE void multiply_add(float* sums, const uint32_t* left, uint32_t near, uint32_t far) {
+FMHA_DEVICE void mma_m16n8k16(float* acc, const uint32_t* left, uint32_t near, uint32_t far) {
 #define FMHA_MMA(TYPE)                                                       \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(near), "r"(far))
   if constexpr (std::is_same_v<Element, Float16>) {
     FMHA_MMA("f16");
@@ -30,10 +30,10 @@ namespace detail {
 template <class Element, class Right, bool kTransposes>
 FMHA_DEVICE void load_right(uint32_t (&words)[4], uint32_t row) {
   if constexpr (std::is_same_v<Right, Element>) {
-    load_matrices<kTransposes>(words, row);
+    ldmatrix<kTransposes>(words, row);
   } else {
     uint32_t bytes[2];
-    load_matrices<kTransposes>(bytes, row);
+    ldmatrix<kTransposes>(bytes, row);
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       words[index] = kTransposes ? widen_bytes<Element, Right>(bytes[index % 2], index / 2)
@@ -44,44 +44,44 @@ FMHA_DEVICE void load_right(uint32_t (&words)[4], uint32_t row) {
 
 // `left_of` gives a group's four words.
 template <class Element, int kGroups, int kColumns, class LeftOf>
-FMHA_DEVICE void add_16_columns(Fragment<kColumns> (&sums)[kGroups], int column, LeftOf left_of,
+FMHA_DEVICE void add_16_columns(Fragment<kColumns> (&acc)[kGroups], int column, LeftOf left_of,
                                 const uint32_t (&right)[4]) {
 #pragma unroll
   for (int index = 0; index < 2 * kGroups; ++index) {
     const int group = index % kGroups, half = index / kGroups;
-    multiply_add<Element>(sums[group].values + column / 2 + 4 * half, left_of(group),
+    mma_m16n8k16<Element>(acc[group].values + column / 2 + 4 * half, left_of(group),
                           right[2 * half], right[2 * half + 1]);
   }
 }
 
 // Adds the product with 16 rows of `right`, from `depth` on.
 template <class Element, class Right, int kGroups, int kColumns, class LeftOf, class Matrix>
-FMHA_DEVICE void add_step_across(Fragment<kColumns> (&sums)[kGroups], LeftOf left_of,
-                                 LanePlace<Matrix> right, int depth) {
+FMHA_DEVICE void mma_step_mn_major(Fragment<kColumns> (&acc)[kGroups], LeftOf left_of,
+                                   LanePlace<Matrix> right, int depth) {
   constexpr int kPerWord = std::is_same_v<Right, Element> ? 1 : 2;
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
     uint32_t words[4];
     load_right<Element, Right, true>(words, right.plus(depth, column / kPerWord));
-    add_16_columns<Element>(sums, column, left_of, words);
+    add_16_columns<Element>(acc, column, left_of, words);
   }
 }
 
 }  // namespace detail
 
-// Where `add_products_along` reads a left operand: 16 rows from `row`, and each later group 64 on.
+// Where `gemm_k_major` reads a left operand: 16 rows from `row`, and each later group 64 on.
 template <class Matrix>
-FMHA_DEVICE LanePlace<Matrix> left_rows(const Matrix& matrix, int row, int panel = 0) {
-  const uint32_t lane = anew(lane_index());
-  return {matrix, row + lane % 16, panel * kPanelColumns + lane / 16 * 8};
+FMHA_DEVICE LanePlace<Matrix> left_rows(const Matrix& matrix, int row, int atom = 0) {
+  const uint32_t lane = opaque(lane_index());
+  return {matrix, row + lane % 16, atom * SwizzleAtom::kColumns + lane / 16 * 8};
 }
 
 // sums += left * right^T, with the rows of `right` from `first_row` on. For a `Right` of 8 bits,
 // each 16 columns of `left` must have the even ones first.
 template <class Element, class Right, int kDepth, int kGroups, int kColumns, class Left,
           class Matrix>
-FMHA_DEVICE void add_products_along(Fragment<kColumns> (&sums)[kGroups], LanePlace<Left> left,
-                                    const Matrix& right, int first_row = 0) {
+FMHA_DEVICE void gemm_k_major(Fragment<kColumns> (&acc)[kGroups], LanePlace<Left> left,
+                              const Matrix& right, int first_row = 0) {
   constexpr int kPerWord = std::is_same_v<Right, Element> ? 1 : 2;
   const LanePlace place(right, first_row + lane_index() % 8, lane_index() / 8 % (4 / kPerWord) * 8);
 #pragma unroll
@@ -89,8 +89,8 @@ FMHA_DEVICE void add_products_along(Fragment<kColumns> (&sums)[kGroups], LanePla
     uint32_t lefts[kGroups][2][4];
 #pragma unroll
     for (int index = 0; index < 2 * kGroups; ++index) {
-      load_matrices<false>(lefts[index / 2][index % 2],
-                           left.plus(index / 2 * 64, depth + index % 2 * 16));
+      ldmatrix<false>(lefts[index / 2][index % 2],
+                      left.plus(index / 2 * 64, depth + index % 2 * 16));
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += 8) {
@@ -99,7 +99,7 @@ FMHA_DEVICE void add_products_along(Fragment<kColumns> (&sums)[kGroups], LanePla
 #pragma unroll
       for (int index = 0; index < 2 * kGroups; ++index) {
         const int group = index % kGroups, step = index / kGroups;
-        multiply_add<Element>(sums[group].values + column / 2, lefts[group][step], words[2 * step],
+        mma_m16n8k16<Element>(acc[group].values + column / 2, lefts[group][step], words[2 * step],
                               words[2 * step + 1]);
       }
     }
@@ -109,51 +109,51 @@ FMHA_DEVICE void add_products_along(Fragment<kColumns> (&sums)[kGroups], LanePla
 // The same for a 16-bit `right`, 16 deep at a time, which holds half as much of `left` in
 // registers.
 template <class Element, int kDepth, int kGroups, int kColumns, class Left, class Matrix>
-FMHA_DEVICE void add_shallow_products_along(Fragment<kColumns> (&sums)[kGroups],
-                                            LanePlace<Left> left, const Matrix& right) {
-  const uint32_t lane = anew(lane_index());
+FMHA_DEVICE void gemm_k_major_shallow(Fragment<kColumns> (&acc)[kGroups], LanePlace<Left> left,
+                                      const Matrix& right) {
+  const uint32_t lane = opaque(lane_index());
   const LanePlace place(right, lane / 16 * 8 + lane % 8, lane & 8);
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 16) {
     uint32_t lefts[kGroups][4];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      load_matrices<false>(lefts[group], left.plus(group * 64, depth));
+      ldmatrix<false>(lefts[group], left.plus(group * 64, depth));
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       uint32_t words[4];
-      load_matrices<false>(words, place.plus(column, depth));
-      detail::add_16_columns<Element>(sums, column, [&](int group) { return lefts[group]; }, words);
+      ldmatrix<false>(words, place.plus(column, depth));
+      detail::add_16_columns<Element>(acc, column, [&](int group) { return lefts[group]; }, words);
     }
   }
 }
 
 // sums += left * right, with the columns of `right` from `first_column` on, which is a multiple of
 // `kColumns`. A `Right` of 8 bits leaves the sums in need of `restore_columns`. With
-// `kFirstRowsLast`, the order is that of `wgmma::multiply_add`.
+// `kFirstRowsLast`, the order is that of `wgmma::mma_m16n8k16`.
 template <class Right, bool kFirstRowsLast = false, class Element, int kGroups, int kColumns,
           int kDepth, class Matrix>
-FMHA_DEVICE void add_products_across(Fragment<kColumns> (&sums)[kGroups],
-                                     const PackedFragment<Element, kDepth> (&left)[kGroups],
-                                     const Matrix& right, int first_column = 0) {
+FMHA_DEVICE void gemm_mn_major(Fragment<kColumns> (&acc)[kGroups],
+                               const PackedFragment<Element, kDepth> (&left)[kGroups],
+                               const Matrix& right, int first_column = 0) {
   constexpr int kPerWord = std::is_same_v<Right, Element> ? 1 : 2;
   const int own_column = kPerWord == 1 ? lane_index() / 16 * 8 : 0;
   const LanePlace place(right, lane_index() % 16, first_column / kPerWord + own_column);
 #pragma unroll
   for (int step = 0; step < kDepth; step += 16) {
     const int depth = kFirstRowsLast ? kDepth - 16 - step : step;
-    detail::add_step_across<Element, Right>(
-        sums, [&](int group) { return left[group].words + depth / 4; }, place, depth);
+    detail::mma_step_mn_major<Element, Right>(
+        acc, [&](int group) { return left[group].words + depth / 4; }, place, depth);
   }
 }
 
-// sums += left^T * right, with both in shared memory. The rows of `sums` are the columns of `left`
+// sums += left^T * right, with both in shared memory. The rows of `acc` are the columns of `left`
 // from `first_row` on.
 template <class Element, int kGroups, int kColumns, class Left, class Right>
-FMHA_DEVICE void add_transposed_products(Fragment<kColumns> (&sums)[kGroups], const Left& left,
-                                         int first_row, const Right& right, int first_column) {
-  const uint32_t lane = anew(lane_index());
+FMHA_DEVICE void gemm_transposed_a(Fragment<kColumns> (&acc)[kGroups], const Left& left,
+                                   int first_row, const Right& right, int first_column) {
+  const uint32_t lane = opaque(lane_index());
   const LanePlace rows(left, lane / 16 * 8 + lane % 8, first_row + (lane & 8));
   const LanePlace columns(right, lane % 16, first_column + lane / 16 * 8);
 #pragma unroll
@@ -161,27 +161,27 @@ FMHA_DEVICE void add_transposed_products(Fragment<kColumns> (&sums)[kGroups], co
     uint32_t lefts[kGroups][4];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      load_matrices<true>(lefts[group], rows.plus(depth, kWarpRows * group));
+      ldmatrix<true>(lefts[group], rows.plus(depth, kWarpRows * group));
     }
-    detail::add_step_across<Element, Element>(
-        sums, [&](int group) { return lefts[group]; }, columns, depth);
+    detail::mma_step_mn_major<Element, Element>(
+        acc, [&](int group) { return lefts[group]; }, columns, depth);
   }
 }
 
 // Undoes an order in which each 16 columns have the even ones first. All lanes call this.
 template <int kColumns>
-FMHA_DEVICE void restore_columns(Fragment<kColumns>& sums) {
+FMHA_DEVICE void restore_columns(Fragment<kColumns>& acc) {
 #pragma unroll
   for (int index = 0; index < kLaneRows * kColumns / 16; ++index) {
     const int row = index % kLaneRows, first = index / kLaneRows * 4;
-    const float old[] = {sums.at(row, first), sums.at(row, first + 1), sums.at(row, first + 2),
-                         sums.at(row, first + 3)};
+    const float old[] = {acc.at(row, first), acc.at(row, first + 1), acc.at(row, first + 2),
+                         acc.at(row, first + 3)};
 #pragma unroll
     for (int slot = 0; slot < 4; ++slot) {
       const int source = slot / 2 * 2 + quad_lane() / 2;
       const float low = __shfl_sync(kAllLanes, old[slot % 2 * 2], source, 4);
       const float high = __shfl_sync(kAllLanes, old[slot % 2 * 2 + 1], source, 4);
-      sums.at(row, first + slot) = quad_lane() % 2 ? high : low;
+      acc.at(row, first + slot) = quad_lane() % 2 ? high : low;
     }
   }
 }

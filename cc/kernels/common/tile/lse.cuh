@@ -28,7 +28,7 @@ FMHA_DEVICE float& high_part(float& lse) { return lse; }
 FMHA_DEVICE float& high_part(Lse& lse) { return lse.high; }
 
 // Both pass over a NaN in `other`.
-FMHA_DEVICE float larger_lse(float one, float other) { return fmaxf(one, other); }
-FMHA_DEVICE Lse larger_lse(Lse one, Lse other) { return other - one > 0.f ? other : one; }
+FMHA_DEVICE float max_lse(float one, float other) { return fmaxf(one, other); }
+FMHA_DEVICE Lse max_lse(Lse one, Lse other) { return other - one > 0.f ? other : one; }
 
 }  // namespace fmha

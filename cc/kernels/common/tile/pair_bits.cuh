@@ -47,13 +47,13 @@ class PairBits {
     return bits;
   }
 
-  // For the warp's 16 keys as rows. A lane's `shares[band]` has their bits for the column
-  // `64 * band + lane` in its low half, and for the column 32 further on in its high half.
+  // For the warp's 16 keys as rows. A lane's `shares[q_block]` has their bits for the column
+  // `64 * q_block + lane` in its low half, and for the column 32 further on in its high half.
   static FMHA_DEVICE PairBits of_columns(const uint32_t (&shares)[kColumns / 64]) {
     PairBits bits;
 #pragma unroll
-    for (int band = 0; band < kWords / 2; ++band) {
-      const uint32_t own = shares[band];
+    for (int q_block = 0; q_block < kWords / 2; ++q_block) {
+      const uint32_t own = shares[q_block];
       // Bytes 0 and 2 are for row 0 and the two halves, and bytes 1 and 3 for row 1.
       uint32_t by_pair[4];
 #pragma unroll
@@ -66,7 +66,7 @@ class PairBits {
 #pragma unroll
       for (int byte = 0; byte < 4; ++byte) {
         const uint32_t both = 0x40 + 0x11 * byte;
-        bits.words_[byte % 2][2 * band + byte / 2] =
+        bits.words_[byte % 2][2 * q_block + byte / 2] =
             __byte_perm(__byte_perm(by_pair[0], by_pair[1], both),
                         __byte_perm(by_pair[2], by_pair[3], both), 0x5410);
       }

@@ -5,21 +5,21 @@
 #include "kernels/common/tile/fragment.cuh"
 #include "kernels/sm80/backward/config.cuh"
 
-namespace fmha::portable_backward {
+namespace fmha::sm80_backward {
 
 template <class Config>
 class SlopeSums {
  public:
   // These are the sums of the warp's keys. Afterwards, all threads must meet.
-  template <class Pairs>
-  FMHA_DEVICE SlopeSums(SharedMemory<Config>& shared, const Pairs& pairs,
-                        Fragment<kChunkSide>& weights, Fragment<kChunkSide>& gradients)
+  template <class BackwardSoftmax>
+  FMHA_DEVICE SlopeSums(SharedStorage<Config>& shared, const BackwardSoftmax& softmax,
+                        Fragment<kChunkSide>& probs, Fragment<kChunkSide>& dlogits)
       : shared_(shared) {
     float of_slope[kSlots] = {}, of_logits[kSlots] = {}, distances[kSlots] = {};
-    pairs.for_each_distance([&](int row, int slot, float distance) {
-      of_slope[slot] = fmaf(gradients.at(row, slot), -distance, of_slope[slot]);
-      of_logits[slot] += gradients.at(row, slot);
-      distances[slot] = fmaf(weights.at(row, slot), distance, distances[slot]);
+    softmax.for_each_distance([&](int row, int slot, float distance) {
+      of_slope[slot] = fmaf(dlogits.at(row, slot), -distance, of_slope[slot]);
+      of_logits[slot] += dlogits.at(row, slot);
+      distances[slot] = fmaf(probs.at(row, slot), distance, distances[slot]);
     });
     add_up_keys(of_slope), add_up_keys(of_logits), add_up_keys(distances);
     SlopeTerms* const own = of_warp(warp_index()) + 2 * lane_index();
@@ -41,9 +41,9 @@ class SlopeSums {
       }
       SlopeTerms& total = problem.slope_terms[problem.forward.row_index(
           tile.batch, token, tile.first_head + step.head)];
-      add_if(true, &total.of_slope, sum.of_slope);
-      add_if(true, &total.of_logits, sum.of_logits);
-      add_if(true, &total.distance, sum.distance);
+      red_add_if(true, &total.of_slope, sum.of_slope);
+      red_add_if(true, &total.of_logits, sum.of_logits);
+      red_add_if(true, &total.distance, sum.distance);
     }
     __syncwarp();
   }
@@ -68,12 +68,11 @@ class SlopeSums {
 
   // In the warp's own rows of a buffer that only a soft cap has used before.
   FMHA_DEVICE SlopeTerms* of_warp(int warp) const {
-    static_assert(kWarpgroupWarps * kChunkSide * sizeof(SlopeTerms) <=
-                  sizeof(shared_.score_gradients));
-    return reinterpret_cast<SlopeTerms*>(shared_.score_gradients.chunks[0][warp * kWarpRows]);
+    static_assert(kWarpgroupWarps * kChunkSide * sizeof(SlopeTerms) <= sizeof(shared_.ds));
+    return reinterpret_cast<SlopeTerms*>(shared_.ds.chunks[0][warp * kWarpRows]);
   }
 
-  SharedMemory<Config>& shared_;
+  SharedStorage<Config>& shared_;
 };
 
-}  // namespace fmha::portable_backward
+}  // namespace fmha::sm80_backward

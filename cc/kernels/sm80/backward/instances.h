@@ -7,10 +7,10 @@
 #include "core/dispatch/sm80_variants.h"
 #include "kernels/kernel_image.h"
 
-namespace fmha::portable_backward {
+namespace fmha::sm80_backward {
 
 struct Instance {
-  const PortableBackwardVariant* variant;
+  const Sm80BackwardVariant* variant;
   KernelImage image;
 };
 
@@ -21,4 +21,4 @@ inline const std::vector<Instance>& instances(DataType type) {
   return type == DataType::kFloat16 ? float16_instances() : bfloat16_instances();
 }
 
-}  // namespace fmha::portable_backward
+}  // namespace fmha::sm80_backward

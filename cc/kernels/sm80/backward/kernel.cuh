@@ -6,13 +6,13 @@
 
 #include "kernels/sm80/backward/mainloop.cuh"
 
-namespace fmha::portable_backward {
+namespace fmha::sm80_backward {
 
 template <class Config>
-__global__ void __launch_bounds__(kWarpgroupThreads, Config::kResidents)
-    attention_backward(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
+    attention_backward(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  Worker<Config>(parameters, *reinterpret_cast<SharedMemory<Config>*>(shared_bytes)).run();
+  Mainloop<Config>(params, *reinterpret_cast<SharedStorage<Config>*>(shared_bytes)).run();
 }
 
-}  // namespace fmha::portable_backward
+}  // namespace fmha::sm80_backward

@@ -4,12 +4,12 @@
 #include "arch/cp_async.cuh"
 #include "kernels/sm80/backward/config.cuh"
 
-namespace fmha::portable_backward {
+namespace fmha::sm80_backward {
 
 template <class Target>
 FMHA_DEVICE void copy_live_rows(Target& target, RowSource source, int first_row, Range live) {
-  const int own_first = first_row + anew(copied_row(0));
-  start_copying_rows(target, source, [&](int index) {
+  const int own_first = first_row + opaque(copied_row(0));
+  cp_async_rows(target, source, [&](int index) {
     const int row = own_first + index * kRowsCopiedAtOnce;
     return live.contains(row) ? row : -1;
   });
@@ -19,18 +19,18 @@ FMHA_DEVICE StepSources sources_of(const BackwardProblem& problem, const Backwar
   const ForwardProblem& forward = problem.forward;
   const int64_t token = int64_t{tile.batch} * forward.queries;
   const int step = forward.query_steps.token, heads = forward.query_heads;
-  return {RowSource::of(forward.query, 2 * forward.head_size,
-                        token * step + tile.first_head + tile.gap_heads, step),
-          RowSource::of(problem.out_gradient, 2 * forward.value_size,
-                        token * heads + tile.first_head, heads),
-          problem.scratch.statistics + problem.band_index(tile.batch, tile.first_head, 0),
-          tile.visibility.transposed().live_keys()};
+  return {
+      RowSource::of(forward.query, 2 * forward.head_size,
+                    token * step + tile.first_head + tile.gap_heads, step),
+      RowSource::of(problem.dout, 2 * forward.value_size, token * heads + tile.first_head, heads),
+      problem.scratch.stats + problem.q_block_index(tile.batch, tile.first_head, 0),
+      tile.visibility.transposed().live_keys()};
 }
 
 // They belong to the next group of copies.
 template <class Config>
 FMHA_DEVICE void load_keys_and_values(const ForwardProblem& problem, const BackwardTile& tile,
-                                      SharedMemory<Config>& shared) {
+                                      SharedStorage<Config>& shared) {
   const auto load = [&](auto& target, const void* array, const BatchSharing& sharing, int size) {
     const RowSteps steps = problem.key_steps;
     const int64_t token = int64_t{sharing.element_for(tile.batch)} * problem.keys;
@@ -43,4 +43,4 @@ FMHA_DEVICE void load_keys_and_values(const ForwardProblem& problem, const Backw
     load(shared.values, problem.value, problem.value_batch, problem.value_size);
 }
 
-}  // namespace fmha::portable_backward
+}  // namespace fmha::sm80_backward

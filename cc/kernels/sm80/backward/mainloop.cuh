@@ -9,32 +9,31 @@
 #include "kernels/sm80/backward/alibi_gradient.cuh"
 #include "kernels/sm80/backward/pipeline.cuh"
 
-namespace fmha::portable_backward {
+namespace fmha::sm80_backward {
 
 template <class Config>
-class Worker {
+class Mainloop {
  public:
-  FMHA_DEVICE Worker(const Parameters& parameters, SharedMemory<Config>& shared)
-      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
+  FMHA_DEVICE Mainloop(const Params& params, SharedStorage<Config>& shared)
+      : params_(params), problem_(params.problem), shared_(shared) {}
 
   FMHA_DEVICE void run() {
-    for (uint32_t count = 0;; count = shared_.stretches_begun) {
-      Tile& tile = shared_.tiles[Config::kHasStretches ? count % 2 : 0];
-      if constexpr (Config::kHasStretches) {
+    for (uint32_t count = 0;; count = shared_.block_runs_begun) {
+      Tile& tile = shared_.tiles[Config::kHasBlockRuns ? count % 2 : 0];
+      if constexpr (Config::kHasBlockRuns) {
         if (warp_index() == 0)
-          find_next_stretch<kWarpgroupWarps>(problem_, parameters_.schedule, shared_.tiles, count);
+          find_next_block_run<kWarpgroupWarps>(problem_, params_.scheduler, shared_.tiles, count);
       } else if (threadIdx.x == 0) {
-        tile.become(atomicAdd(problem_.scratch.tiles_taken, 1), problem_, parameters_.schedule,
-                    Config::kBlockQueries, Config::kTileKeys);
+        tile.init(atomicAdd(problem_.scratch.tile_counter, 1), problem_, params_.scheduler,
+                  Config::kBlockM, Config::kBlockN);
       }
       if (threadIdx.x == 0 && tile.exists()) shared_.sources = sources_of(problem_, tile);
       __syncthreads();
       if (!tile.exists()) return;
-      if (threadIdx.x == 0) shared_.stretches_begun = count + 1;
+      if (threadIdx.x == 0) shared_.block_runs_begun = count + 1;
       if (tile.starts_its_keys()) {
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip)
-          key_gradient_[strip][0] = {}, value_gradient_[strip][0] = {};
+        for (int strip = 0; strip < kStrips; ++strip) dk_[strip][0] = {}, dv_[strip][0] = {};
       }
       if (!tile.blocks.empty()) run_steps(tile);
       if (tile.ends_its_keys()) store(tile);
@@ -48,97 +47,96 @@ class Worker {
   using Square = Fragment<kChunkSide>;
   using PackedSquare = PackedFragment<Element, kChunkSide>;
   static constexpr int kStrips = Config::kStrips, kStripColumns = Config::kStripColumns;
-  static constexpr int kStripPanels = Config::Strip::kCount, kSumColumns = Config::kSumColumns;
+  static constexpr int kStripAtoms = Config::Strip::kAtoms, kDqColumns = Config::kDqColumns;
 
   // The warp's. It is worked out where it is needed, which spares a register.
-  static FMHA_DEVICE int first_row() { return anew(threadIdx.x) / kWarpThreads * kWarpRows; }
+  static FMHA_DEVICE int first_row() { return opaque(threadIdx.x) / kWarpSize * kWarpRows; }
 
-  // What `Pairs` needs to know.
+  // What `BackwardSoftmax` needs to know.
   struct Step {
-    SharedMemory<Config>& shared;
-    const Stream<Config>& stream;
+    SharedStorage<Config>& shared;
+    const Pipeline<Config>& pipeline;
 
     FMHA_DEVICE int first_key_of_warp() const { return first_row(); }
-    FMHA_DEVICE const BandStatistics* statistics() const { return stream.statistics(); }
-    FMHA_DEVICE void wait_for_score_buffer() const {}
-    FMHA_DEVICE auto& score_buffer() const { return shared.score_gradients; }
+    FMHA_DEVICE const QBlockStats* stats() const { return pipeline.stats(); }
+    FMHA_DEVICE void wait_for_ds_buffer() const {}
+    FMHA_DEVICE auto& ds_buffer() const { return shared.ds; }
   };
 
   FMHA_DEVICE void run_steps(const Tile& tile) {
     if (tile.starts_its_keys()) load_keys_and_values(problem_.forward, tile, shared_);
-    Stream<Config> stream(parameters_, tile, shared_);
+    Pipeline<Config> pipeline(params_, tile, shared_);
     if (tile.starts_its_keys() && problem_.confines_nan()) {
-      wait_for_groups<0>();
+      cp_async_wait<0>();
       __syncthreads();
       saturate_rows<Element>(shared_.keys, first_row());
       if constexpr (Config::kReadsValues) saturate_rows<Element>(shared_.values, first_row());
     }
 #pragma unroll 1
     do {
-      run_step(tile, stream);
-    } while (stream.has_another_step());
+      run_step(tile, pipeline);
+    } while (pipeline.has_another_step());
   }
 
-  FMHA_DEVICE void run_step(const Tile& tile, Stream<Config>& stream) {
-    Step step = {shared_, stream};
+  FMHA_DEVICE void run_step(const Tile& tile, Pipeline<Config>& pipeline) {
+    Step step = {shared_, pipeline};
 
     Square scores[1] = {};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      add_products_along<Element, Element, kStripColumns>(
-          scores, left_rows(shared_.keys, first_row(), strip * kStripPanels), stream.take(strip));
+      gemm_k_major<Element, Element, kStripColumns>(
+          scores, left_rows(shared_.keys, first_row(), strip * kStripAtoms), pipeline.take(strip));
     }
-    if constexpr (!Config::kKeepsValues) __syncwarp();  // Or ptxas reads this early, and spills.
-    const BackwardStep place = stream.step();
-    VisibleKeys<Config::kBands> visible;
-    Pairs<Config, Step> pairs(problem_, step, tile, place, tile.interior.contains(place.block),
-                              visible);
-    pairs.look_up(parameters_.schedule);
-    pairs.change(scores[0]);
-    pairs.weigh(scores[0]);
-    PackedSquare weights;
-    weights.round_from(scores[0]);
-    if constexpr (Config::kKeepsValues) pairs.draw_dropout();
+    if constexpr (!Config::kComputesDv) __syncwarp();  // Or ptxas reads this early, and spills.
+    const BackwardStep place = pipeline.step();
+    VisibleKeys<Config::kQBlocks> visible;
+    BackwardSoftmax<Config, Step> softmax(problem_, step, tile, place,
+                                          tile.interior.contains(place.block), visible);
+    softmax.look_up(params_.scheduler);
+    softmax.change(scores[0]);
+    softmax.compute_probs(scores[0]);
+    PackedSquare probs;
+    probs.round_from(scores[0]);
+    if constexpr (Config::kComputesDv) softmax.draw_dropout();
 
-    Square gradients[1] = {};
+    Square dp[1] = {};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const auto& out_gradient = stream.take(kStrips + strip);
-      if constexpr (Config::kKeepsValues) {
-        PackedSquare kept[] = {weights};  // Anew for each strip, to spare its registers in between.
-        pairs.drop(kept[0]);
-        add_products_across<Element>(value_gradient_[strip], kept, out_gradient);
+      const auto& dout = pipeline.take(kStrips + strip);
+      if constexpr (Config::kComputesDv) {
+        PackedSquare kept[] = {probs};  // Anew for each strip, to spare its registers in between.
+        softmax.drop(kept[0]);
+        gemm_mn_major<Element>(dv_[strip], kept, dout);
       }
       if constexpr (Config::kReadsValues) {
-        add_products_along<Element, Element, kStripColumns>(
-            gradients, left_rows(shared_.values, first_row(), strip * kStripPanels), out_gradient);
+        gemm_k_major<Element, Element, kStripColumns>(
+            dp, left_rows(shared_.values, first_row(), strip * kStripAtoms), dout);
       }
     }
-    if constexpr (!Config::kKeepsValues) pairs.draw_dropout();  // Earlier, it would spill.
-    if constexpr (Config::kKeepsKeys) {
-      pairs.through_softmax(gradients[0], scores[0]);
-      finish_step(tile, stream, gradients[0]);
-    } else if constexpr (Config::kRole == Role::kSlopes) {
-      pairs.back_to_logits(gradients[0], scores[0]);
-      const SlopeSums<Config> sums(shared_, pairs, scores[0], gradients[0]);
-      in_turn(tile, place, [&](int64_t) {
+    if constexpr (!Config::kComputesDv) softmax.draw_dropout();  // Earlier, it would spill.
+    if constexpr (Config::kComputesDk) {
+      softmax.compute_ds(dp[0], scores[0]);
+      finish_step(tile, pipeline, dp[0]);
+    } else if constexpr (Config::kRole == Role::kDslopes) {
+      softmax.compute_dlogits(dp[0], scores[0]);
+      const SlopeSums<Config> sums(shared_, softmax, scores[0], dp[0]);
+      in_ticket_order(tile, place, [&](int64_t) {
         __syncthreads();
         sums.add_to(problem_, tile, place);
       });
     }
   }
 
-  FMHA_DEVICE void finish_step(const Tile& tile, Stream<Config>& stream, const Square& gradients) {
-    PackedSquare by_key[1];
-    by_key[0].round_from(gradients);
-    share(by_key[0]);
-    in_turn(tile, stream.step(), [&](int64_t band) {
+  FMHA_DEVICE void finish_step(const Tile& tile, Pipeline<Config>& pipeline, const Square& dp) {
+    PackedSquare ds[1];
+    ds[0].round_from(dp);
+    share(ds[0]);
+    in_ticket_order(tile, pipeline.step(), [&](int64_t q_block) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        add_products_across<Element>(key_gradient_[strip], by_key,
-                                     stream.take(2 * kStrips + strip));
-        if (const int end = (strip + 1) * kStripColumns; end % (2 * kSumColumns) == 0) {
-          add_query_gradient(band, end - 2 * kSumColumns);
+        gemm_mn_major<Element>(dk_[strip], ds, pipeline.take(2 * kStrips + strip));
+        if (const int end = (strip + 1) * kStripColumns; end % (2 * kDqColumns) == 0) {
+          accumulate_dq(q_block, end - 2 * kDqColumns);
         }
       }
     });
@@ -147,80 +145,77 @@ class Worker {
   // Where sums must repeat, tiles add to a band's one after another. All threads must meet in `add`
   // before the first adds.
   template <class Add>
-  FMHA_DEVICE void in_turn(const Tile& tile, const BackwardStep& place, Add add) {
-    const int64_t band = problem_.band_index(tile.batch, tile.first_head + place.head, place.block);
+  FMHA_DEVICE void in_ticket_order(const Tile& tile, const BackwardStep& place, Add add) {
+    const int64_t q_block =
+        problem_.q_block_index(tile.batch, tile.first_head + place.head, place.block);
     const bool in_order = problem_.forward.reproducible;
-    if (in_order && anew(threadIdx.x) == 0)
-      wait_for_count(problem_.scratch.additions + band, turn_at(tile, place.block));
+    if (in_order && opaque(threadIdx.x) == 0)
+      semaphore_wait(problem_.scratch.dq_semaphore + q_block, ticket_at(tile, place.block));
     __syncwarp();
-    add(band);
+    add(q_block);
     if (in_order) {
       __threadfence();
       __syncthreads();
-      if (anew(threadIdx.x) == 0)
-        write_count(problem_.scratch.additions + band, next_turn_at(tile, place.block));
+      if (opaque(threadIdx.x) == 0)
+        semaphore_store(problem_.scratch.dq_semaphore + q_block, next_ticket_at(tile, place.block));
     }
   }
 
-  FMHA_DEVICE int turn_at(const Tile& tile, int block) const {
-    if constexpr (Config::kHasStretches) {
-      return tile.turn_at(problem_.forward, block);
+  FMHA_DEVICE int ticket_at(const Tile& tile, int block) const {
+    if constexpr (Config::kHasBlockRuns) {
+      return tile.ticket_at(problem_.forward, block);
     } else {
-      return tile.turn_at(block, Config::kBlockQueries, Config::kTileKeys);
+      return tile.ticket_at(block, Config::kBlockM, Config::kBlockN);
     }
   }
 
-  FMHA_DEVICE int next_turn_at(const Tile& tile, int block) const {
-    return 1 + (Config::kHasStretches ? tile.first_key / Config::kTileKeys : turn_at(tile, block));
+  FMHA_DEVICE int next_ticket_at(const Tile& tile, int block) const {
+    return 1 + (Config::kHasBlockRuns ? tile.first_key / Config::kBlockN : ticket_at(tile, block));
   }
 
-  FMHA_DEVICE void share(PackedSquare& gradients) {
-    const uint32_t lane = anew(lane_index()), own_row = first_row() + lane / 4;
+  FMHA_DEVICE void share(PackedSquare& dp) {
+    const uint32_t lane = opaque(lane_index()), own_row = first_row() + lane / 4;
 #pragma unroll
     for (int index = 0; index < kLaneRows * PackedSquare::kPairs; ++index) {
       const int row = index % kLaneRows, pair = index / kLaneRows;
-      uint4& chunk = shared_.score_gradients.chunk_at(own_row + 8 * row, 8 * pair);
-      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = gradients.at(row, pair);
+      uint4& chunk = shared_.ds.chunk_at(own_row + 8 * row, 8 * pair);
+      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = dp.at(row, pair);
     }
   }
 
   // Here the warps are two by two: the squarer a warp's share, the less it reads. Each of its
   // additions covers one cache line.
-  FMHA_DEVICE void add_query_gradient(int64_t band, int first_column) const {
-    const int warp = anew(threadIdx.x) / kWarpThreads;
-    const int first_query = warp % 2 * 2 * kWarpRows,
-              column = first_column + warp / 2 * kSumColumns;
-    if (!any_lane(column < problem_.scratch.band_chunks * kChunkSide)) return;
-    Fragment<kSumColumns> terms[2] = {};
-    add_transposed_products<Element>(terms, shared_.score_gradients, first_query, shared_.keys,
-                                     column);
-    float* const sums = problem_.scratch.chunk(band, 0) + column * kChunkSide +
-                        warp % 2 * 2 * kWarpThreads + lane_index();
+  FMHA_DEVICE void accumulate_dq(int64_t q_block, int first_column) const {
+    const int warp = opaque(threadIdx.x) / kWarpSize;
+    const int first_query = warp % 2 * 2 * kWarpRows, column = first_column + warp / 2 * kDqColumns;
+    if (!any_lane(column < problem_.scratch.chunks_per_q_block * kChunkSide)) return;
+    Fragment<kDqColumns> terms[2] = {};
+    gemm_transposed_a<Element>(terms, shared_.ds, first_query, shared_.keys, column);
+    float* const dq_accum = problem_.scratch.chunk(q_block, 0) + column * kChunkSide +
+                            warp % 2 * 2 * kWarpSize + lane_index();
 #pragma unroll
-    for (int index = 0; index < kSumColumns; ++index) {
-      add_if(true, sums + index / 2 * kWarpgroupThreads + index % 2 * kWarpThreads,
-             terms[index % 2].values[index / 2]);
+    for (int index = 0; index < kDqColumns; ++index) {
+      red_add_if(true, dq_accum + index / 2 * kWarpgroupThreads + index % 2 * kWarpSize,
+                 terms[index % 2].values[index / 2]);
     }
   }
 
   FMHA_DEVICE void store(const Tile& tile) {
-    const KeyGradients<Config> results = {problem_, parameters_.schedule, tile, first_row()};
+    const DkvEpilogue<Config> results = {problem_, params_.scheduler, tile, first_row()};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      if constexpr (Config::kKeepsValues)
-        results.store_values(value_gradient_[strip][0], strip * kStripColumns);
-      if constexpr (Config::kKeepsKeys)
-        results.store_keys(key_gradient_[strip][0], strip * kStripColumns);
+      if constexpr (Config::kComputesDv) results.store_dv(dv_[strip][0], strip * kStripColumns);
+      if constexpr (Config::kComputesDk) results.store_dk(dk_[strip][0], strip * kStripColumns);
     }
     if constexpr (may_have(Scores::kBias, Config::kScores)) {
-      if (tile.bias_turns) count_warp_after_writes(tile.bias_turns);
+      if (tile.dbias_semaphore) semaphore_arrive_warp(tile.dbias_semaphore);
     }
   }
 
-  const Parameters& parameters_;
+  const Params& params_;
   const BackwardProblem& problem_;
-  SharedMemory<Config>& shared_;
-  Fragment<kStripColumns> key_gradient_[kStrips][1] = {}, value_gradient_[kStrips][1] = {};
+  SharedStorage<Config>& shared_;
+  Fragment<kStripColumns> dk_[kStrips][1] = {}, dv_[kStrips][1] = {};
 };
 
-}  // namespace fmha::portable_backward
+}  // namespace fmha::sm80_backward

@@ -3,11 +3,11 @@
 
 #include "core/scheduler/backward_tile_scheduler.h"
 
-namespace fmha::portable_backward {
+namespace fmha::sm80_backward {
 
-struct Parameters {
+struct Params {
   BackwardProblem problem;
-  BackwardSchedule schedule;
+  BackwardTileScheduler scheduler;
 };
 
-}  // namespace fmha::portable_backward
+}  // namespace fmha::sm80_backward

@@ -8,54 +8,54 @@
 #include "kernels/common/tile/fragment.cuh"
 #include "kernels/sm80/forward/params.h"
 
-namespace fmha::portable_forward {
+namespace fmha::sm80_forward {
 
-template <class ElementType, const PortableForwardVariant& kVariant, bool kIsForInference>
+template <class ElementType, const Sm80ForwardVariant& kVariant, bool kIsForInference>
 struct Config {
   using Element = ElementType;
-  using Shape = PortableForwardVariant::Shape;
+  using Shape = Sm80ForwardVariant::Shape;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
-  static constexpr int kSlabs = kVariant.slabs;
-  static constexpr int kSlabRows = kVariant.slab_rows();
-  static constexpr int kBlockKeys = kVariant.block_keys;
+  static constexpr int kWgTiles = kVariant.wg_tiles;
+  static constexpr int kWgTileRows = kVariant.wg_tile_rows();
+  static constexpr int kBlockN = kVariant.block_n;
   static constexpr int kStages = kVariant.stages;
-  static constexpr int kResidents = kVariant.residents;
+  static constexpr int kCtasPerSm = kVariant.ctas_per_sm;
   static constexpr bool kIsWide = kVariant.shape == Shape::kWide;
-  static constexpr bool kIsLatent = kVariant.shape == Shape::kLatent;
+  static constexpr bool kIsMla = kVariant.shape == Shape::kMla;
   static constexpr int kKeyBytes = kVariant.has_8_bit_keys ? 1 : 2;
 
-  // For `Weigher`.
+  // For `ScaledSoftmax`.
   static constexpr Scores kOptions = kVariant.scores;
   static constexpr bool kHasScales = kVariant.has_8_bit_keys, kMayLackRows = true;
-  static constexpr bool kKeepsResiduals = !kIsForInference && !kIsLatent;
-  using Weight = Element;
+  static constexpr bool kKeepsResiduals = !kIsForInference && !kIsMla;
+  using Prob = Element;
 
-  static constexpr bool kHasSharedCells = kKeepsResiduals && kSlabs > 1;
+  static constexpr bool kHasSharedCells = kKeepsResiduals && kWgTiles > 1;
 
-  using Tile = MaskedTile<kSlabs>;
+  using Tile = MaskedForwardTile<kWgTiles>;
   using Stored = std::conditional_t<kVariant.has_8_bit_keys, E4m3, Element>;
-  // `Panels` count in 16 bits.
-  using Queries = Panels<kSlabs * kSlabRows, kHeadSize>;
-  using KeyBlock = Panels<kBlockKeys, kHeadSize * kKeyBytes / 2>;
-  using ValueBlock = Panels<kIsLatent ? 8 : kBlockKeys, kIsLatent ? 8 : kValueSize * kKeyBytes / 2>;
+  // `SmemTile` count in 16 bits.
+  using Queries = SmemTile<kWgTiles * kWgTileRows, kHeadSize>;
+  using KeyBlock = SmemTile<kBlockN, kHeadSize * kKeyBytes / 2>;
+  using ValueBlock = SmemTile<kIsMla ? 8 : kBlockN, kIsMla ? 8 : kValueSize * kKeyBytes / 2>;
 };
 
 template <class Config>
-struct SharedMemory {
+struct SharedStorage {
   typename Config::Queries queries;
   typename Config::KeyBlock keys[Config::kStages];
   typename Config::ValueBlock values[Config::kStages];  // Not used if the values are latent.
 
   // Where warps have the same rows, each puts its share of a block's products here.
-  float4 products[Config::kIsWide ? 1 : Config::kBlockKeys / 8][kWarpThreads];
-  TileRow rows[Config::kSlabs * Config::kSlabRows];
-  StretchFinder<Config::kSlabs, Config::kBlockKeys> stretches;
+  float4 products[Config::kIsWide ? 1 : Config::kBlockN / 8][kWarpSize];
+  TileRow rows[Config::kWgTiles * Config::kWgTileRows];
+  BlockRunFinder<Config::kWgTiles, Config::kBlockN> block_runs;
   RowSource key_source, value_source;
-  ClearedValues<Config::kBlockKeys> cleared_values;
-  float cells[Config::kSlabs][2][Config::kHasSharedCells ? kWarpgroupThreads : 1];
+  ClearedValues<Config::kBlockN> cleared_values;
+  float cells[Config::kWgTiles][2][Config::kHasSharedCells ? kWarpgroupThreads : 1];
   int entry;  // The plan's, for the latest tile.
   bool has_ended;
 };
 
-}  // namespace fmha::portable_forward
+}  // namespace fmha::sm80_forward

@@ -6,10 +6,10 @@
 #include "core/dispatch/sm80_variants.h"
 #include "kernels/kernel_image.h"
 
-namespace fmha::portable_forward {
+namespace fmha::sm80_forward {
 
 struct Instance {
-  const PortableForwardVariant* variant;
+  const Sm80ForwardVariant* variant;
   KernelImage image;
   KernelImage inference_image;  // The same, unless the variant `has_inference_kernel`.
 };
@@ -21,4 +21,4 @@ inline const std::vector<Instance>& instances(DataType type) {
   return type == DataType::kFloat16 ? float16_instances() : bfloat16_instances();
 }
 
-}  // namespace fmha::portable_forward
+}  // namespace fmha::sm80_forward

@@ -4,19 +4,19 @@
 
 #include "kernels/sm80/forward/mainloop.cuh"
 
-namespace fmha::portable_forward {
+namespace fmha::sm80_forward {
 
 template <class Config>
-__global__ void __launch_bounds__(kWarpgroupThreads, Config::kResidents)
-    attention_forward(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
+    attention_forward(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
-  if (Config::kOptions != Scores::kPlain && is_needless(parameters.problem.options.retry)) return;
-  if (const int row = threadIdx.x; row < Config::kSlabs * Config::kSlabRows) {
-    shared.rows[row] = parameters.schedule.row_in_tile(
-        row / Config::kSlabRows, row % Config::kSlabRows, parameters.problem.query_heads);
+  auto& shared = *reinterpret_cast<SharedStorage<Config>*>(shared_bytes);
+  if (Config::kOptions != Scores::kPlain && is_needless(params.problem.options.retry)) return;
+  if (const int row = threadIdx.x; row < Config::kWgTiles * Config::kWgTileRows) {
+    shared.rows[row] = params.scheduler.row_in_tile(
+        row / Config::kWgTileRows, row % Config::kWgTileRows, params.problem.query_heads);
   }
-  Worker<Config>(parameters, shared).run();
+  Mainloop<Config>(params, shared).run();
 }
 
-}  // namespace fmha::portable_forward
+}  // namespace fmha::sm80_forward

@@ -4,7 +4,7 @@
 #include "arch/cp_async.cuh"
 #include "kernels/sm80/forward/config.cuh"
 
-namespace fmha::portable_forward {
+namespace fmha::sm80_forward {
 
 template <class Tile>
 FMHA_DEVICE RowSource query_source(const ForwardProblem& problem, const Tile& tile) {
@@ -41,7 +41,7 @@ FMHA_DEVICE RowSource key_source(const ForwardProblem& problem, const Tile& tile
 // One thread, for a new tile.
 template <class Config>
 FMHA_DEVICE void find_sources(const ForwardProblem& problem, const typename Config::Tile& tile,
-                              SharedMemory<Config>& shared) {
+                              SharedStorage<Config>& shared) {
   shared.key_source = key_source(problem, tile, problem.key, problem.key_batch,
                                  problem.head_size * Config::kKeyBytes);
   shared.value_source = key_source(problem, tile, problem.value, problem.value_batch,
@@ -66,10 +66,10 @@ FMHA_DEVICE void widen_and_sort(DataType type, const uint4* source, uint32_t (&w
 // They belong to the next group of copies.
 template <class Config>
 FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Config::Tile& tile,
-                              SharedMemory<Config>& shared) {
+                              SharedStorage<Config>& shared) {
   const RowSource source = query_source(problem, tile);
   if constexpr (Config::kKeyBytes == 2) {
-    start_copying_rows(shared.queries, source, [&](int index) {
+    cp_async_rows(shared.queries, source, [&](int index) {
       return query_row(problem, tile, shared.rows[copied_row(index)]);
     });
   } else {
@@ -100,22 +100,22 @@ class BlockLoader {
   using Tile = typename Config::Tile;
 
   FMHA_DEVICE BlockLoader(const ForwardProblem& problem, const Tile& tile,
-                          SharedMemory<Config>& shared)
+                          SharedStorage<Config>& shared)
       : problem_(problem), tile_(tile), shared_(shared), block_(tile.blocks.count - 1) {
     look_up_page(block_);
 #pragma unroll
-    for (int item = 0; item < kAhead; ++item) start(!Config::kIsLatent && item % 2 == 1);
+    for (int item = 0; item < kAhead; ++item) start(!Config::kIsMla && item % 2 == 1);
   }
 
   // These wait for all threads, who must be done with the buffer before.
 
   FMHA_DEVICE const auto& keys_of(int block) {
-    wait_and_start(!Config::kIsLatent);
+    wait_and_start(!Config::kIsMla);
     return shared_.keys[stage_of(block)];
   }
 
   FMHA_DEVICE auto& values_of(int block) {
-    if constexpr (Config::kIsLatent) {
+    if constexpr (Config::kIsMla) {
       __syncthreads();
       return shared_.keys[stage_of(block)];
     } else {
@@ -125,20 +125,20 @@ class BlockLoader {
   }
 
  private:
-  static constexpr int kAhead = (Config::kIsLatent ? 1 : 2) * Config::kStages - 1;
-  static constexpr int kOwnRows = Config::kBlockKeys / kRowsCopiedAtOnce;
+  static constexpr int kAhead = (Config::kIsMla ? 1 : 2) * Config::kStages - 1;
+  static constexpr int kOwnRows = Config::kBlockN / kRowsCopiedAtOnce;
 
   static FMHA_DEVICE int stage_of(uint32_t block) { return block % Config::kStages; }
 
   // Eight lanes copy the same rows, so each finds one of them for all.
   FMHA_DEVICE int own_key(int block) const {
-    const uint32_t thread = anew(threadIdx.x);
-    return tile_.blocks.first_key_of(block, Config::kBlockKeys) +
+    const uint32_t thread = opaque(threadIdx.x);
+    return tile_.blocks.first_key_of(block, Config::kBlockN) +
            copied_row(thread % kOwnRows, thread);
   }
 
   FMHA_DEVICE void wait_and_start(bool values) {
-    wait_for_groups<kAhead - 1>();
+    cp_async_wait<kAhead - 1>();
     __syncthreads();
     start(values);
   }
@@ -151,8 +151,8 @@ class BlockLoader {
       look_up_page(block_ - 1);
       copy(shared_.keys[stage_of(block_)], shared_.key_source);
     }
-    end_group_of_copies();
-    if (values || Config::kIsLatent) --block_;
+    cp_async_commit();
+    if (values || Config::kIsMla) --block_;
   }
 
   // A block early, so that no copy waits for the table.
@@ -171,15 +171,15 @@ class BlockLoader {
 
   template <class Block>
   FMHA_DEVICE void copy(Block& target, RowSource source) const {
-    start_copying_rows(target, source,
-                       [&](int index) { return __shfl_sync(kAllLanes, row_, index, kOwnRows); });
+    cp_async_rows(target, source,
+                  [&](int index) { return __shfl_sync(kAllLanes, row_, index, kOwnRows); });
   }
 
   const ForwardProblem& problem_;
   const Tile& tile_;
-  SharedMemory<Config>& shared_;
+  SharedStorage<Config>& shared_;
   int block_;  // The next to load.
   int row_, page_ = 0;
 };
 
-}  // namespace fmha::portable_forward
+}  // namespace fmha::sm80_forward

@@ -7,28 +7,28 @@
 #include "kernels/common/tile/gemm_sm80.cuh"
 #include "kernels/sm80/forward/loads.cuh"
 
-namespace fmha::portable_forward {
+namespace fmha::sm80_forward {
 
 template <class Config>
-class Worker {
+class Mainloop {
  public:
-  FMHA_DEVICE Worker(const Parameters& parameters, SharedMemory<Config>& shared)
-      : problem_(parameters.problem),
-        schedule_(parameters.schedule),
-        tiles_taken_(parameters.tiles_taken),
+  FMHA_DEVICE Mainloop(const Params& params, SharedStorage<Config>& shared)
+      : problem_(params.problem),
+        scheduler_(params.scheduler),
+        tile_counter_(params.tile_counter),
         shared_(shared),
-        tile_(shared.stretches.latest()),
+        tile_(shared.block_runs.latest()),
         warp_(warp_index()) {
     if constexpr (Config::kHasSharedCells) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        weighers_[slab].use_cells({shared.cells[slab][0]}, {shared.cells[slab][1]});
+      for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile)
+        softmaxes_[wg_tile].use_cells({shared.cells[wg_tile][0]}, {shared.cells[wg_tile][1]});
     }
   }
 
   FMHA_DEVICE void run() {
     for (bool is_first = true;; is_first = false) {
-      if (warp_index() == 0) find_stretch(is_first);
+      if (warp_index() == 0) find_block_run(is_first);
       __syncthreads();
       if (shared_.has_ended) return;
       if (kIsPlain || tile_.is_first) start_tile();
@@ -41,66 +41,66 @@ class Worker {
  private:
   using Element = typename Config::Element;
   using Stored = typename Config::Stored;
-  static constexpr int kSlabs = Config::kSlabs, kKeys = Config::kBlockKeys;
+  static constexpr int kWgTiles = Config::kWgTiles, kKeys = Config::kBlockN;
   static constexpr int kShares = Config::kIsWide ? 1 : kWarpgroupWarps;
   static constexpr int kOwnKeys = kKeys / kShares, kOwnColumns = Config::kValueSize / kShares;
   static constexpr bool kIsPlain = Config::kOptions == Scores::kPlain;
-  using Weights = PackedFragment<Element, kKeys>;
-  using OwnWeigher =
-      Weigher<Config, std::conditional_t<Config::kHasSharedCells, SharedFloat, float>>;
-  using Shortcut = typename OwnWeigher::Shortcut;
+  using Probs = PackedFragment<Element, kKeys>;
+  using Softmax =
+      ScaledSoftmax<Config, std::conditional_t<Config::kHasSharedCells, SharedFloat, float>>;
+  using FastPath = typename Softmax::FastPath;
 
   // A whole warp.
-  FMHA_DEVICE void find_stretch(bool is_first) {
-    auto& stretches = shared_.stretches;
+  FMHA_DEVICE void find_block_run(bool is_first) {
+    auto& block_runs = shared_.block_runs;
     if (is_first || any_lane(tile_.is_last)) {
-      const PlanEntry* const entries = schedule_.scratch.entries;
-      const int index = is_first ? blockIdx.x : claim_tile(tiles_taken_);
+      const PlanEntry* const entries = scheduler_.scratch.entries;
+      const int index = is_first ? blockIdx.x : claim_tile(tile_counter_);
       const int entry = find_entry(entries, is_first ? 0 : shared_.entry, index);
-      const bool exists = any_lane(entries[entry].pieces > 0);
+      const bool exists = any_lane(entries[entry].num_splits > 0);
       if (lane_index() == 0) shared_.entry = entry, shared_.has_ended = !exists;
       if (!exists) return;
       if (kIsPlain || !problem_.options.rows) {
-        stretches.take_whole(index, entries[entry], problem_, schedule_);
+        block_runs.take_whole(index, entries[entry], problem_, scheduler_);
       } else {
-        stretches.start(index, entries[entry], problem_, schedule_);
+        block_runs.start(index, entries[entry], problem_, scheduler_);
       }
       if (lane_index() == 0) find_sources(problem_, tile_, shared_);
     } else {
-      stretches.mark_as_begun();
+      block_runs.mark_as_begun();
     }
-    if constexpr (!kIsPlain) stretches.next(problem_, schedule_);
+    if constexpr (!kIsPlain) block_runs.next(problem_, scheduler_);
   }
 
   FMHA_DEVICE int first_row() const { return Config::kIsWide ? warp_ * kWarpRows : 0; }
   FMHA_DEVICE int share() const { return Config::kIsWide ? 0 : warp_; }
 
-  FMHA_DEVICE const TileRow* rows_of(int slab) const {
-    return shared_.rows + slab * Config::kSlabRows + first_row();
+  FMHA_DEVICE const TileRow* rows_of(int wg_tile) const {
+    return shared_.rows + wg_tile * Config::kWgTileRows + first_row();
   }
 
-  FMHA_DEVICE typename OwnWeigher::Place place(int slab, int block) const {
-    return {{problem_, tile_, rows_of(slab)}, block, tile_.interior[slab]};
+  FMHA_DEVICE typename Softmax::Place place(int wg_tile, int block) const {
+    return {{problem_, tile_, rows_of(wg_tile)}, block, tile_.interior[wg_tile]};
   }
 
   FMHA_DEVICE void start_tile() {
     load_queries(problem_, tile_, shared_);
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      out_[slab] = {};
-      weighers_[slab].start_tile(place(slab, 0));
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
+      out_[wg_tile] = {};
+      softmaxes_[wg_tile].start_tile(place(wg_tile, 0));
     }
   }
 
-  FMHA_DEVICE Shortcut find_shortcut() const {
-    Shortcut shortcut = OwnWeigher::shortcut(place(0, 0));
-    shortcut.blocks = shortcut.blocks.within(tile_.interior[kSlabs - 1]);
-    return shortcut;
+  FMHA_DEVICE FastPath find_fast_path() const {
+    FastPath fast_path = Softmax::fast_path(place(0, 0));
+    fast_path.blocks = fast_path.blocks.within(tile_.interior[kWgTiles - 1]);
+    return fast_path;
   }
 
   FMHA_DEVICE void run_blocks() {
     BlockLoader<Config> loader(problem_, tile_, shared_);
-    const Shortcut kept = find_shortcut();
+    const FastPath kept = find_fast_path();
 #pragma unroll 1
     for (int block = tile_.blocks.count - 1; block >= 0; --block) {
       if constexpr (Config::kIsWide) {
@@ -113,87 +113,85 @@ class Worker {
 
   // After a failed attempt the products are made again, so the weights can take their registers.
   // Both branches do that. Each is the form in which ptxas fits its head sizes without a spill.
-  FMHA_DEVICE void run_wide_block(BlockLoader<Config>& loader, const Shortcut& kept, int block) {
-    Weights weights[kSlabs];
+  FMHA_DEVICE void run_wide_block(BlockLoader<Config>& loader, const FastPath& kept, int block) {
+    Probs probs[kWgTiles];
     const auto& keys = loader.keys_of(block);
-    const Shortcut shortcut = kept_or_found(kept);
-    bool may_try = OwnWeigher::may_try(weighers_, shortcut.blocks.contains(block));
+    const FastPath fast_path = kept_or_found(kept);
+    bool may_try = Softmax::may_try(softmaxes_, fast_path.blocks.contains(block));
     if constexpr (Config::kHeadSize == 64) {
-      Fragment<kKeys> products[kSlabs];
-      if (may_try) multiply_keys(products, keys);
-      if (!may_try || !try_quickly(shortcut, block, products, weights)) {
-        multiply_keys(products, keys);
-        weigh(block, products, weights);
+      Fragment<kKeys> products[kWgTiles];
+      if (may_try) compute_qk(products, keys);
+      if (!may_try || !try_fast_path(fast_path, block, products, probs)) {
+        compute_qk(products, keys);
+        online_softmax(block, products, probs);
       }
     } else {
 #pragma unroll 1
       for (;; may_try = false) {
-        Fragment<kKeys> products[kSlabs];
-        multiply_keys(products, keys);
+        Fragment<kKeys> products[kWgTiles];
+        compute_qk(products, keys);
         if (!any_lane(may_try)) {
-          weigh(block, products, weights);
+          online_softmax(block, products, probs);
           break;
         }
-        if (try_quickly(shortcut, block, products, weights)) break;
+        if (try_fast_path(fast_path, block, products, probs)) break;
       }
     }
-    add_values(weights, loader.values_of(block));
+    accumulate_pv(probs, loader.values_of(block));
   }
 
   // Repeating the softmax of so few rows costs less than agreeing on its peaks.
-  FMHA_DEVICE void run_narrow_block(BlockLoader<Config>& loader, const Shortcut& shortcut,
+  FMHA_DEVICE void run_narrow_block(BlockLoader<Config>& loader, const FastPath& fast_path,
                                     int block) {
     Fragment<kOwnKeys> own[1];
-    multiply_keys(own, loader.keys_of(block));
+    compute_qk(own, loader.keys_of(block));
     put(own[0]);
     auto& values = loader.values_of(block);
     Fragment<kKeys> products[] = {take()};
-    Weights weights[1];
-    if (!OwnWeigher::may_try(weighers_, shortcut.blocks.contains(block)) ||
-        !try_quickly(shortcut, block, products, weights)) {
-      weigh(block, products, weights);
+    Probs probs[1];
+    if (!Softmax::may_try(softmaxes_, fast_path.blocks.contains(block)) ||
+        !try_fast_path(fast_path, block, products, probs)) {
+      online_softmax(block, products, probs);
     }
-    add_values(weights, values);
+    accumulate_pv(probs, values);
   }
 
   template <class Block>
-  FMHA_DEVICE void add_values(Weights (&weights)[kSlabs], Block& values) {
+  FMHA_DEVICE void accumulate_pv(Probs (&probs)[kWgTiles], Block& values) {
     if constexpr (!kIsPlain) {
       if (__builtin_expect(problem_.options.retry.is_running, false)) {
-        if (warp_ < kKeys / kWarpThreads)
-          shared_.cleared_values.template clear<Stored>(values, warp_);
+        if (warp_ < kKeys / kWarpSize) shared_.cleared_values.template clear<Stored>(values, warp_);
         __syncthreads();
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab)
-          shared_.cleared_values.spoil(weights[slab], out_[slab]);
+        for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile)
+          shared_.cleared_values.spoil(probs[wg_tile], out_[wg_tile]);
       }
     }
-    add_products_across<Stored, true>(out_, weights, values, share() * kOwnColumns);
+    gemm_mn_major<Stored, true>(out_, probs, values, share() * kOwnColumns);
   }
 
   // The widest output leaves no registers to keep it beside options, or two slabs' residuals.
-  FMHA_DEVICE Shortcut kept_or_found(const Shortcut& kept) const {
+  FMHA_DEVICE FastPath kept_or_found(const FastPath& kept) const {
     constexpr bool kIsTight =
-        kSlabs * kOwnColumns == kMaxHeadSize && (!kIsPlain || Config::kHasSharedCells);
-    return kIsTight ? find_shortcut() : kept;
+        kWgTiles * kOwnColumns == kMaxHeadSize && (!kIsPlain || Config::kHasSharedCells);
+    return kIsTight ? find_fast_path() : kept;
   }
 
-  FMHA_DEVICE void multiply_keys(Fragment<kOwnKeys> (&products)[kSlabs],
-                                 const typename Config::KeyBlock& keys) const {
+  FMHA_DEVICE void compute_qk(Fragment<kOwnKeys> (&products)[kWgTiles],
+                              const typename Config::KeyBlock& keys) const {
 #pragma unroll
-    for (auto& slab : products) slab = {};
+    for (auto& wg_tile : products) wg_tile = {};
     const auto queries = left_rows(shared_.queries, first_row());
-    if constexpr (kSlabs > 1) {
-      return add_shallow_products_along<Element, Config::kHeadSize>(products, queries, keys);
+    if constexpr (kWgTiles > 1) {
+      return gemm_k_major_shallow<Element, Config::kHeadSize>(products, queries, keys);
     }
-    if constexpr (Config::kKeyBytes == 1 && !Config::kIsLatent) {
+    if constexpr (Config::kKeyBytes == 1 && !Config::kIsMla) {
       if (problem_.key_type == DataType::kInt8) {
-        return add_products_along<Element, Int8, Config::kHeadSize>(products, queries, keys,
-                                                                    share() * kOwnKeys);
+        return gemm_k_major<Element, Int8, Config::kHeadSize>(products, queries, keys,
+                                                              share() * kOwnKeys);
       }
     }
-    add_products_along<Element, Stored, Config::kHeadSize>(products, queries, keys,
-                                                           share() * kOwnKeys);
+    gemm_k_major<Element, Stored, Config::kHeadSize>(products, queries, keys, share() * kOwnKeys);
   }
 
   FMHA_DEVICE void put(const Fragment<kOwnKeys>& own) {
@@ -216,39 +214,40 @@ class Worker {
     return all;
   }
 
-  FMHA_DEVICE bool try_quickly(const Shortcut& shortcut, int block,
-                               Fragment<kKeys> (&products)[kSlabs], Weights (&weights)[kSlabs]) {
-    return OwnWeigher::try_quickly(weighers_, shortcut.factor_at(problem_, block), products,
-                                   weights);
+  FMHA_DEVICE bool try_fast_path(const FastPath& fast_path, int block,
+                                 Fragment<kKeys> (&products)[kWgTiles], Probs (&probs)[kWgTiles]) {
+    return Softmax::try_fast_path(softmaxes_, fast_path.factor_at(problem_, block), products,
+                                  probs);
   }
 
-  FMHA_DEVICE void weigh(int block, Fragment<kKeys> (&products)[kSlabs],
-                         Weights (&weights)[kSlabs]) {
+  FMHA_DEVICE void online_softmax(int block, Fragment<kKeys> (&products)[kWgTiles],
+                                  Probs (&probs)[kWgTiles]) {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      weighers_[slab].find_logits(place(slab, block), products[slab]);
-      weighers_[slab].weigh(place(slab, block), products[slab], out_[slab], weights[slab]);
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
+      softmaxes_[wg_tile].find_logits(place(wg_tile, block), products[wg_tile]);
+      softmaxes_[wg_tile].online_softmax(place(wg_tile, block), products[wg_tile], out_[wg_tile],
+                                         probs[wg_tile]);
     }
   }
 
   FMHA_DEVICE void store() {
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if constexpr (Config::kKeyBytes == 1) restore_columns(out_[slab]);
-      store_results<Element, OwnWeigher::kResults, Config::kOptions>(
-          problem_, tile_, rows_of(slab), weighers_[slab].summarize(problem_, tile_), out_[slab],
-          share() * kOwnColumns);
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
+      if constexpr (Config::kKeyBytes == 1) restore_columns(out_[wg_tile]);
+      store_output<Element, Softmax::kOutputKind, Config::kOptions>(
+          problem_, tile_, rows_of(wg_tile), softmaxes_[wg_tile].summarize(problem_, tile_),
+          out_[wg_tile], share() * kOwnColumns);
     }
   }
 
   const ForwardProblem& problem_;
-  const PlannedSchedule& schedule_;
-  int* const& tiles_taken_;
-  SharedMemory<Config>& shared_;
+  const PlannedTileScheduler& scheduler_;
+  int* const& tile_counter_;
+  SharedStorage<Config>& shared_;
   const typename Config::Tile& tile_;
   const int warp_;
-  Fragment<kOwnColumns> out_[kSlabs] = {};
-  OwnWeigher weighers_[kSlabs] = {};
+  Fragment<kOwnColumns> out_[kWgTiles] = {};
+  Softmax softmaxes_[kWgTiles] = {};
 };
 
-}  // namespace fmha::portable_forward
+}  // namespace fmha::sm80_forward

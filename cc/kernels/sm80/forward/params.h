@@ -3,12 +3,12 @@
 
 #include "core/scheduler/split_kv_plan.h"
 
-namespace fmha::portable_forward {
+namespace fmha::sm80_forward {
 
-struct Parameters {
+struct Params {
   ForwardProblem problem;
-  PlannedSchedule schedule;
-  int* tiles_taken;  // After each block's first. It starts at zero.
+  PlannedTileScheduler scheduler;
+  int* tile_counter;  // After each block's first. It starts at zero.
 };
 
-}  // namespace fmha::portable_forward
+}  // namespace fmha::sm80_forward

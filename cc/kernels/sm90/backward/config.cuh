@@ -8,96 +8,99 @@
 
 namespace fmha::sm90_backward {
 
-using Plan = BackwardVariant::Plan;
+using WgSchedule = Sm90BackwardVariant::WgSchedule;
 
-inline constexpr int kConsumers = 2;  // Warpgroups.
-inline constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+inline constexpr int kConsumerWGs = 2;  // Warpgroups.
+inline constexpr int kConsumerWarps = kConsumerWGs * kWarpgroupWarps;
 inline constexpr int kWriters = 2;  // Warps that add to the query gradient, a step each in turn.
 
-template <class ElementType, const BackwardVariant& kVariant>
+template <class ElementType, const Sm90BackwardVariant& kVariant>
 struct Config {
   using Element = ElementType;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
-  static constexpr int kBlockQueries = kVariant.block_queries;
-  static constexpr int kTileKeys = kVariant.tile_keys();
-  static constexpr int kOutStages = kVariant.out_stages;
-  static constexpr int kSumStages = kVariant.sum_stages;
-  static constexpr Plan kPlan = kVariant.plan;
-  static constexpr bool kHasStretches = kVariant.scores != Scores::kPlain;
+  static constexpr int kBlockM = kVariant.block_m;
+  static constexpr int kBlockN = kVariant.block_n();
+  static constexpr int kDoutStages = kVariant.dout_stages;
+  static constexpr int kDqStages = kVariant.dq_stages;
+  static constexpr WgSchedule kWgSchedule = kVariant.wg_schedule;
+  static constexpr bool kHasBlockRuns = kVariant.scores != Scores::kPlain;
   static constexpr Scores kScores = kVariant.scores;
 
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kHasStretches ? 40 : 24;
-  static constexpr int kConsumerRegisters = kHasStretches ? 232 : 240;
+  static constexpr int kThreads = (1 + kConsumerWGs) * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kHasBlockRuns ? 40 : 24;
+  static constexpr int kConsumerRegisters = kHasBlockRuns ? 232 : 240;
 
   using Tile =
-      std::conditional_t<kHasStretches, MaskedBackwardTile<kBlockQueries, kTileKeys>, BackwardTile>;
-  using Keys = Panels<kTileKeys, kHeadSize>;
-  using Values = Panels<kTileKeys, kValueSize>;
-  using QueryBlock = Panels<kBlockQueries, kHeadSize>;
-  using OutBlock = Panels<kBlockQueries, kValueSize>;
-  using ScoreGradients = Panels<kTileKeys, kBlockQueries>;
+      std::conditional_t<kHasBlockRuns, MaskedBackwardTile<kBlockM, kBlockN>, BackwardTile>;
+  using Keys = SmemTile<kBlockN, kHeadSize>;
+  using Values = SmemTile<kBlockN, kValueSize>;
+  using QueryBlock = SmemTile<kBlockM, kHeadSize>;
+  using DoutBlock = SmemTile<kBlockM, kValueSize>;
+  using DsTile = SmemTile<kBlockN, kBlockM>;
 
   // Chunk c of a block's query gradient is its band c % kBands, and its panel c / kBands.
-  static constexpr int kBands = kBlockQueries / kChunkSide;
-  static constexpr int kChunks = kBands * Keys::kCount;
+  static constexpr int kQBlocks = kBlockM / kChunkSide;
+  static constexpr int kChunks = kQBlocks * Keys::kAtoms;
   // The lean plan gives each chunk its own buffer, or its stash would wait for the copy of the
   // chunk staged just before. That leaves room for only one buffer of dS.
-  static constexpr int kScoreStages = kPlan == Plan::kLean ? 1 : 2;
-  static constexpr int kChunkBuffers = kPlan == Plan::kLean ? kChunks : kConsumers;
+  static constexpr int kDsStages = kWgSchedule == WgSchedule::kLean ? 1 : 2;
+  static constexpr int kChunkBuffers = kWgSchedule == WgSchedule::kLean ? kChunks : kConsumerWGs;
   // For the mask and a large lse together, which spares most steps a jump. It takes a register.
   static constexpr bool kHasOneBranch = kScores != Scores::kDropout;
   // The others have no register left for it.
   static constexpr bool kRemembersVisibleKeys =
-      kBands == 1 && (kHasStretches || kPlan == Plan::kStaggered);
-  static_assert(kChunkSide == kPanelColumns && kChunks >= kConsumers && kWriters % kSumStages == 0);
-  static_assert(kPlan != Plan::kLean || !kHasStretches);
+      kQBlocks == 1 && (kHasBlockRuns || kWgSchedule == WgSchedule::kStaggered);
+  static_assert(kChunkSide == SwizzleAtom::kColumns && kChunks >= kConsumerWGs &&
+                kWriters % kDqStages == 0);
+  static_assert(kWgSchedule != WgSchedule::kLean || !kHasBlockRuns);
 
   static FMHA_DEVICE int buffer_of(int chunk) {
-    return kPlan == Plan::kLean ? chunk : chunk % kConsumers;
+    return kWgSchedule == WgSchedule::kLean ? chunk : chunk % kConsumerWGs;
   }
 };
 
 template <class Config>
-struct SharedMemory {
+struct SharedStorage {
   typename Config::Keys keys;
   typename Config::Values values;
   typename Config::QueryBlock queries[2];
-  typename Config::OutBlock out_gradients[Config::kOutStages];
+  typename Config::DoutBlock dout[Config::kDoutStages];
   // They pass through here because the query gradient needs them transposed, and from all keys.
-  typename Config::ScoreGradients score_gradients[Config::kScoreStages];
+  typename Config::DsTile ds[Config::kDsStages];
   // Chunks of the query gradient, as the registers hold them. Chunk c is warpgroup c % 2's.
   // Earlier in a step, stashed weights may wait here.
-  float4 chunks[Config::kSumStages][Config::kChunkBuffers][kChunkElements / 4];
-  BandStatistics statistics[2][Config::kBands];  // They come with the queries.
+  float4 chunks[Config::kDqStages][Config::kChunkBuffers][kChunkElements / 4];
+  QBlockStats stats[2][Config::kQBlocks];  // They come with the queries.
   typename Config::Tile tiles[2];
   // From one role to the other, as the registers hold them.
-  float4 weights[Config::kPlan == Plan::kRoles ? Config::kBlockQueries * Config::kTileKeys / 4 : 1];
+  float4
+      probs[Config::kWgSchedule == WgSchedule::kRoles ? Config::kBlockM * Config::kBlockN / 4 : 1];
 
   Pipeline<2> tile_pipeline, query_pipeline;
-  Pipeline<Config::kScoreStages> score_pipeline;
+  Pipeline<Config::kDsStages> ds_pipeline;
   Pipeline<1> key_pipeline, value_pipeline;
-  Pipeline<Config::kOutStages> out_pipeline;
+  Pipeline<Config::kDoutStages> dout_pipeline;
   Barrier chunk_staged[kWriters][Config::kChunks];
-  Barrier chunk_free[Config::kSumStages][Config::kChunkBuffers];
-  Barrier weights_given, unclean_keys_loaded, unclean_queries_loaded;
+  Barrier chunk_free[Config::kDqStages][Config::kChunkBuffers];
+  Barrier probs_given, unclean_keys_loaded, unclean_queries_loaded;
 
   FMHA_DEVICE void initialize() {
-    constexpr int kRoleWarps = Config::kPlan == Plan::kRoles ? kWarpgroupWarps : kConsumerWarps;
+    constexpr int kRoleWarps =
+        Config::kWgSchedule == WgSchedule::kRoles ? kWarpgroupWarps : kConsumerWarps;
     tile_pipeline.initialize(kConsumerWarps + kWriters + 1);
     query_pipeline.initialize(kConsumerWarps);
-    score_pipeline.initialize(kConsumerWarps, kRoleWarps);
+    ds_pipeline.initialize(kConsumerWarps, kRoleWarps);
     key_pipeline.initialize(kConsumerWarps);
     value_pipeline.initialize(kConsumerWarps);
-    out_pipeline.initialize(kConsumerWarps);
+    dout_pipeline.initialize(kConsumerWarps);
     for (auto& barriers : chunk_staged) {
       for (Barrier& barrier : barriers) barrier.init(kWarpgroupWarps);
     }
     for (auto& barriers : chunk_free) {
       for (Barrier& barrier : barriers) barrier.init(1);
     }
-    weights_given.init(kWarpgroupWarps);
+    probs_given.init(kWarpgroupWarps);
     unclean_keys_loaded.init(1);
     unclean_queries_loaded.init(1);
     cutlass::arch::fence_barrier_init();
@@ -108,17 +111,17 @@ struct SharedMemory {
   // returns.
   template <class Work>
   FMHA_DEVICE void for_each_tile(Work work) {
-    for (Cursor<2> cursor;; cursor.advance()) {
-      tile_pipeline.wait(cursor);
-      const auto& tile = tiles[cursor.stage()];
+    for (PipelineState<2> state;; state.advance()) {
+      tile_pipeline.wait(state);
+      const auto& tile = tiles[state.stage()];
       if (!tile.exists()) return;
-      if constexpr (Config::kHasStretches) {
-        work(tile, Cursor<1>(tile.ordinal));
+      if constexpr (Config::kHasBlockRuns) {
+        work(tile, PipelineState<1>(tile.ordinal));
       } else {
-        work(tile, Cursor<1>(cursor));
+        work(tile, PipelineState<1>(state));
       }
-      cursor.refresh();
-      tile_pipeline.release(cursor);
+      state.refresh();
+      tile_pipeline.release(state);
     }
   }
 };

@@ -11,73 +11,75 @@ namespace fmha::sm90_backward {
 
 // Says whether this tile is the first to write a block's sums, if any may be. It asks only once a
 // chunk is staged, so that those who then wait for it never wait long.
-FMHA_DEVICE bool claims_sums(int* additions, Barrier& staged, uint32_t phase) {
+FMHA_DEVICE bool claims_dq_accum(int* dq_semaphore, Barrier& staged, uint32_t phase) {
   constexpr int kClaimed = -1;
-  if (read_count(additions) != 0) return false;
+  if (semaphore_load(dq_semaphore) != 0) return false;
   staged.wait(phase);
-  return atomicCAS(additions, 0, kClaimed) == 0;
+  return atomicCAS(dq_semaphore, 0, kClaimed) == 0;
 }
 
 template <class Config>
-FMHA_DEVICE int64_t band_of(const BackwardProblem& problem, const BackwardTile& tile,
-                            BackwardStep step) {
-  return problem.band_index(tile.batch, tile.first_head + step.head, step.block * Config::kBands);
+FMHA_DEVICE int64_t q_block_of(const BackwardProblem& problem, const BackwardTile& tile,
+                               BackwardStep step) {
+  return problem.q_block_index(tile.batch, tile.first_head + step.head,
+                               step.block * Config::kQBlocks);
 }
 
 // 0 if the tile overwrites the block's sums. Otherwise, for sums in order, the count to wait for.
 template <class Config>
-FMHA_DEVICE int turn_of(const BackwardProblem& problem, const typename Config::Tile& tile,
-                        BackwardStep step, Barrier& staged, uint32_t phase) {
-  if constexpr (Config::kHasStretches) {
-    if (problem.forward.reproducible) return tile.turn_at(problem.forward, step.block);
-    return !claims_sums(problem.scratch.additions + band_of<Config>(problem, tile, step), staged,
-                        phase);
+FMHA_DEVICE int ticket_of(const BackwardProblem& problem, const typename Config::Tile& tile,
+                          BackwardStep step, Barrier& staged, uint32_t phase) {
+  if constexpr (Config::kHasBlockRuns) {
+    if (problem.forward.reproducible) return tile.ticket_at(problem.forward, step.block);
+    return !claims_dq_accum(problem.scratch.dq_semaphore + q_block_of<Config>(problem, tile, step),
+                            staged, phase);
   } else {
     // Clearing has taken the first turn.
-    return tile.turn_at(step.block, Config::kBlockQueries, Config::kTileKeys) + problem.clears_sums;
+    return tile.ticket_at(step.block, Config::kBlockM, Config::kBlockN) + problem.clears_dq_accum;
   }
 }
 
 // One thread adds a step's chunks to the sums in global memory, when its tile's turn has come.
 template <class Config>
-FMHA_DEVICE void add_step(const BackwardProblem& problem, SharedMemory<Config>& shared,
-                          const typename Config::Tile& tile, BackwardStep step, int writer,
-                          uint32_t phase) {
-  int turn = turn_of<Config>(problem, tile, step, shared.chunk_staged[writer][0], phase);
-  const int64_t band = band_of<Config>(problem, tile, step);
+FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorage<Config>& shared,
+                                    const typename Config::Tile& tile, BackwardStep step,
+                                    int writer, uint32_t phase) {
+  int ticket = ticket_of<Config>(problem, tile, step, shared.chunk_staged[writer][0], phase);
+  const int64_t q_block = q_block_of<Config>(problem, tile, step);
   const bool in_order = problem.forward.reproducible;
-  if (turn > 0) wait_for_copies(problem.scratch.additions + band, in_order ? turn : 1);
-  const int stage = writer % Config::kSumStages;
+  if (ticket > 0)
+    semaphore_wait_for_tma(problem.scratch.dq_semaphore + q_block, in_order ? ticket : 1);
+  const int stage = writer % Config::kDqStages;
 #pragma unroll 1
   for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
     shared.chunk_staged[writer][chunk].wait(phase);
-    if (const int panel = chunk / Config::kBands; panel < problem.scratch.band_chunks) {
-      store_or_add_floats(problem.scratch.chunk(band + chunk % Config::kBands, panel),
-                          shared.chunks[stage][Config::buffer_of(chunk)], turn > 0);
+    if (const int atom = chunk / Config::kQBlocks; atom < problem.scratch.chunks_per_q_block) {
+      store_or_add_floats(problem.scratch.chunk(q_block + chunk % Config::kQBlocks, atom),
+                          shared.chunks[stage][Config::buffer_of(chunk)], ticket > 0);
     }
     shared.chunk_free[stage][Config::buffer_of(chunk)].arrive();
   }
-  if constexpr (Config::kHasStretches) {
-    if (in_order) turn = tile.rank();
+  if constexpr (Config::kHasBlockRuns) {
+    if (in_order) ticket = tile.rank();
   }
-  if (in_order || turn == 0) set_count_after_copies(problem.scratch.additions + band, turn + 1);
+  if (in_order || ticket == 0)
+    semaphore_store_after_tma(problem.scratch.dq_semaphore + q_block, ticket + 1);
 }
 
 // A step's round trips to L2 take longer than its products, so two threads take alternate steps.
 template <class Config>
-FMHA_DEVICE void write_query_gradients(const Parameters& parameters, SharedMemory<Config>& shared,
-                                       int writer) {
-  Cursor<kWriters> cursor;
-  shared.for_each_tile([&](const auto& tile, Cursor<1>) {
+FMHA_DEVICE void accumulate_dq(const Params& params, SharedStorage<Config>& shared, int writer) {
+  PipelineState<kWriters> state;
+  shared.for_each_tile([&](const auto& tile, PipelineState<1>) {
     if (tile.blocks.empty()) return;
     BackwardStep step = tile.first_step();
 #pragma unroll 1
     do {
-      if (cursor.stage() == writer) {
-        add_step(parameters.problem, shared, tile, step, writer, cursor.phase());
+      if (state.stage() == writer) {
+        accumulate_step_dq(params.problem, shared, tile, step, writer, state.phase());
       }
-      cursor.advance();
-    } while (parameters.schedule.advance(step, tile.blocks));
+      state.advance();
+    } while (params.scheduler.advance(step, tile.blocks));
   });
 }
 

@@ -10,7 +10,7 @@
 namespace fmha::sm90_backward {
 
 struct Instance {
-  const BackwardVariant* variant;
+  const Sm90BackwardVariant* variant;
   KernelImage image;
 };
 

@@ -7,11 +7,11 @@
 
 namespace fmha::sm90_backward {
 
-struct Parameters {
-  CUtensorMap query, out_gradient;  // A box is one panel of a block.
-  CUtensorMap key, value;           // A box is one panel of a tile.
+struct Params {
+  CUtensorMap query, dout;  // A box is one panel of a block.
+  CUtensorMap key, value;   // A box is one panel of a tile.
   BackwardProblem problem;
-  BackwardSchedule schedule;
+  BackwardTileScheduler scheduler;
 };
 
 }  // namespace fmha::sm90_backward

@@ -14,105 +14,99 @@ template <class Config>
 class Step {
  public:
   using Element = typename Config::Element;
-  using StepScores = Fragment<Config::kBlockQueries>;
-  using PackedScores = PackedFragment<Element, Config::kBlockQueries>;
+  using StepScores = Fragment<Config::kBlockM>;
+  using PackedScores = PackedFragment<Element, Config::kBlockM>;
   using Chunk = Fragment<kChunkSide>;
 
   // `first_key` is the warpgroup's within the tile, and `warp` counts within the warpgroup.
-  FMHA_DEVICE Step(SharedMemory<Config>& shared, int first_key, int warp)
+  FMHA_DEVICE Step(SharedStorage<Config>& shared, int first_key, int warp)
       : shared_(shared), first_key_(first_key), warp_(warp) {}
 
-  FMHA_DEVICE void advance() { cursor_.advance(); }
+  FMHA_DEVICE void advance() { state_.advance(); }
 
   // Within the tile.
   FMHA_DEVICE int first_key_of_warp() const { return first_key_ + warp_ * kWarpRows; }
 
   // Products. Each starts one batch.
 
-  FMHA_DEVICE void wait_for_queries() { shared_.query_pipeline.wait(cursor_); }
+  FMHA_DEVICE void wait_for_queries() { shared_.query_pipeline.wait(state_); }
 
-  FMHA_DEVICE void issue_scores(StepScores& scores) {
+  FMHA_DEVICE void issue_qk(StepScores& scores) {
     wait_for_queries();
-    wgmma::multiply<Element>(scores.values, wgmma::along_depth(&shared_.keys, 0, 0, first_key_),
-                             wgmma::along_depth(shared_.queries, cursor_.stage()));
+    wgmma::gemm_ss<Element>(scores.values, wgmma::k_major(&shared_.keys, 0, 0, first_key_),
+                            wgmma::k_major(shared_.queries, state_.stage()));
   }
 
-  FMHA_DEVICE void wait_for_out_gradient() { shared_.out_pipeline.wait(out_cursor()); }
+  FMHA_DEVICE void wait_for_dout() { shared_.dout_pipeline.wait(dout_state()); }
 
-  FMHA_DEVICE void issue_weight_gradients(StepScores& gradients) {
-    wait_for_out_gradient();
-    wgmma::multiply<Element>(gradients.values,
-                             wgmma::along_depth(&shared_.values, 0, 0, first_key_),
-                             wgmma::along_depth(shared_.out_gradients, out_cursor().stage()));
+  FMHA_DEVICE void issue_dp(StepScores& gradients) {
+    wait_for_dout();
+    wgmma::gemm_ss<Element>(gradients.values, wgmma::k_major(&shared_.values, 0, 0, first_key_),
+                            wgmma::k_major(shared_.dout, dout_state().stage()));
   }
 
-  FMHA_DEVICE void issue_value_gradient(Fragment<Config::kValueSize>& sums, PackedScores& weights) {
-    wgmma::multiply_add<Element>(sums.values, weights.words,
-                                 wgmma::across_depth(shared_.out_gradients, out_cursor().stage()));
+  FMHA_DEVICE void issue_dv(Fragment<Config::kValueSize>& acc, PackedScores& probs) {
+    wgmma::gemm_rs<Element>(acc.values, probs.words,
+                            wgmma::mn_major(shared_.dout, dout_state().stage()));
   }
 
-  FMHA_DEVICE void issue_key_gradient(Fragment<Config::kHeadSize>& sums, PackedScores& gradients) {
-    wgmma::multiply_add<Element>(sums.values, gradients.words,
-                                 wgmma::across_depth(shared_.queries, cursor_.stage()));
+  FMHA_DEVICE void issue_dk(Fragment<Config::kHeadSize>& acc, PackedScores& gradients) {
+    wgmma::gemm_rs<Element>(acc.values, gradients.words,
+                            wgmma::mn_major(shared_.queries, state_.stage()));
   }
 
-  FMHA_DEVICE void wait_for_score_gradients() {
-    shared_.score_pipeline.wait(ScoreCursor(sum_cursor_));
+  FMHA_DEVICE void wait_for_ds() { shared_.ds_pipeline.wait(DsState(dq_state_)); }
+
+  FMHA_DEVICE void issue_dq(Chunk& acc, int chunk) {
+    const int q_block = chunk % Config::kQBlocks, atom = chunk / Config::kQBlocks;
+    wgmma::gemm_ss<Element>(acc.values,
+                            wgmma::mn_major(shared_.ds, DsState(dq_state_).stage(), q_block),
+                            wgmma::mn_major(&shared_.keys, 0, atom));
   }
 
-  FMHA_DEVICE void issue_query_gradient(Chunk& sums, int chunk) {
-    const int band = chunk % Config::kBands, panel = chunk / Config::kBands;
-    wgmma::multiply<Element>(
-        sums.values,
-        wgmma::across_depth(shared_.score_gradients, ScoreCursor(sum_cursor_).stage(), band),
-        wgmma::across_depth(&shared_.keys, 0, panel));
-  }
-
-  FMHA_DEVICE void release_queries() { shared_.query_pipeline.release(cursor_); }
-  FMHA_DEVICE void release_out_gradient() { shared_.out_pipeline.release(out_cursor()); }
+  FMHA_DEVICE void release_queries() { shared_.query_pipeline.release(state_); }
+  FMHA_DEVICE void release_dout() { shared_.dout_pipeline.release(dout_state()); }
 
   // Once the warpgroup's share of a step's query gradient is staged.
   FMHA_DEVICE void finish_chunks() {
-    shared_.score_pipeline.release(ScoreCursor(sum_cursor_));
-    sum_cursor_.advance();
+    shared_.ds_pipeline.release(DsState(dq_state_));
+    dq_state_.advance();
   }
 
   // Hand-overs through shared memory.
 
-  FMHA_DEVICE const BandStatistics* statistics() const {
-    return shared_.statistics[cursor_.stage()];
-  }
-  FMHA_DEVICE void wait_for_score_buffer() { shared_.score_pipeline.acquire(ScoreCursor(cursor_)); }
-  FMHA_DEVICE auto& score_buffer() { return shared_.score_gradients[ScoreCursor(cursor_).stage()]; }
+  FMHA_DEVICE const QBlockStats* stats() const { return shared_.stats[state_.stage()]; }
+  FMHA_DEVICE void wait_for_ds_buffer() { shared_.ds_pipeline.acquire(DsState(state_)); }
+  FMHA_DEVICE auto& ds_buffer() { return shared_.ds[DsState(state_).stage()]; }
 
   // One buffer is enough: the giver's step cannot end before the taker has used these.
-  FMHA_DEVICE void give_weights(const StepScores& weights) {
-    stash<kWeightQuads>(weights, strided(shared_.weights));
+  FMHA_DEVICE void give_probs(const StepScores& probs) {
+    stash<kProbQuads>(probs, strided(shared_.probs));
     __syncwarp();
-    if (lane_index() == 0) shared_.weights_given.arrive();
+    if (lane_index() == 0) shared_.probs_given.arrive();
   }
 
-  FMHA_DEVICE void take_weights(StepScores& weights) {
-    shared_.weights_given.wait(cursor_.stage());
-    unstash<kWeightQuads>(weights, strided(shared_.weights));
+  FMHA_DEVICE void take_probs(StepScores& probs) {
+    shared_.probs_given.wait(state_.stage());
+    unstash<kProbQuads>(probs, strided(shared_.probs));
   }
 
   // The weights that registers cannot hold, if any, wait where `chunk` will next be staged.
-  FMHA_DEVICE void stash_weights(const StepScores& weights, int chunk) {
+  FMHA_DEVICE void stash_probs(const StepScores& probs, int chunk) {
     if constexpr (kStashedQuads > 0) wait_for_chunk_buffer(chunk);
-    stash<kStashedQuads>(weights, chunk_buffer(chunk));
+    stash<kStashedQuads>(probs, chunk_buffer(chunk));
   }
 
-  FMHA_DEVICE void unstash_weights(StepScores& weights, int chunk) {
-    unstash<kStashedQuads>(weights, chunk_buffer(chunk));
+  FMHA_DEVICE void unstash_probs(StepScores& probs, int chunk) {
+    unstash<kStashedQuads>(probs, chunk_buffer(chunk));
   }
 
-  FMHA_DEVICE void share_score_gradients(PackedScores& gradients) {
-    Barrier& full = shared_.score_pipeline.acquire(ScoreCursor(cursor_));
-    auto& target = score_buffer();
-    const int row = first_key_of_warp() + anew(threadIdx.x) % 16;
+  FMHA_DEVICE void share_ds(PackedScores& gradients) {
+    Barrier& full = shared_.ds_pipeline.acquire(DsState(state_));
+    auto& target = ds_buffer();
+    const int row = first_key_of_warp() + opaque(threadIdx.x) % 16;
 #pragma unroll
-    for (int group = 0; group < Config::kBlockQueries / 16; ++group) {
+    for (int group = 0; group < Config::kBlockM / 16; ++group) {
       const uint32_t* words = gradients.words + 4 * group;
       uint4& chunk = target.chunk_at(row, group * 16 + lane_index() / 16 * 8);
       cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
@@ -121,32 +115,31 @@ class Step {
     publish(full);
   }
 
-  FMHA_DEVICE void stage_query_gradient(Chunk& sums, int chunk) {
+  FMHA_DEVICE void stage_dq(Chunk& acc, int chunk) {
     wait_for_chunk_buffer(chunk);
-    stash<kChunkSide / 8>(sums, chunk_buffer(chunk));
-    publish(shared_.chunk_staged[sum_cursor_.count() % kWriters][chunk]);
+    stash<kChunkSide / 8>(acc, chunk_buffer(chunk));
+    publish(shared_.chunk_staged[dq_state_.count() % kWriters][chunk]);
   }
 
  private:
-  using ScoreCursor = Cursor<Config::kScoreStages>;
+  using DsState = PipelineState<Config::kDsStages>;
 
-  static constexpr int kWeightQuads = Config::kBlockQueries / 8;
+  static constexpr int kProbQuads = Config::kBlockM / 8;
   // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of the
   // general kernels, only that with two bands of queries needs any.
-  static constexpr int kStashedQuads = Config::kPlan == Plan::kLean ? 2
-                                       : Config::kBands > 1         ? 8
-                                                                    : 0;
+  static constexpr int kStashedQuads = Config::kWgSchedule == WgSchedule::kLean ? 2
+                                       : Config::kQBlocks > 1                   ? 8
+                                                                                : 0;
   static_assert(kStashedQuads <= kChunkSide / 8);
 
   FMHA_DEVICE void wait_for_chunk_buffer(int chunk) {
-    const uint32_t count = sum_cursor_.count();
-    uint32_t use = count / Config::kSumStages;
+    const uint32_t count = dq_state_.count();
+    uint32_t use = count / Config::kDqStages;
     if constexpr (Config::kChunkBuffers < Config::kChunks) {
-      const int uses_per_step =
-          divide_rounding_up(Config::kChunks - Config::buffer_of(chunk), kConsumers);
-      use = use * uses_per_step + chunk / kConsumers;
+      const int uses_per_step = ceil_div(Config::kChunks - Config::buffer_of(chunk), kConsumerWGs);
+      use = use * uses_per_step + chunk / kConsumerWGs;
     }
-    shared_.chunk_free[count % Config::kSumStages][Config::buffer_of(chunk)].wait(use % 2 ^ 1);
+    shared_.chunk_free[count % Config::kDqStages][Config::buffer_of(chunk)].wait(use % 2 ^ 1);
   }
 
   FMHA_DEVICE auto strided(float4* buffer) const {
@@ -155,27 +148,26 @@ class Step {
   }
 
   FMHA_DEVICE auto chunk_buffer(int chunk) const {
-    return strided(
-        shared_.chunks[sum_cursor_.count() % Config::kSumStages][Config::buffer_of(chunk)]);
+    return strided(shared_.chunks[dq_state_.count() % Config::kDqStages][Config::buffer_of(chunk)]);
   }
 
-  FMHA_DEVICE auto out_cursor() const { return Cursor<Config::kOutStages>(cursor_); }
+  FMHA_DEVICE auto dout_state() const { return PipelineState<Config::kDoutStages>(state_); }
   FMHA_DEVICE int thread() const {
-    return Config::kHasStretches && Config::kBands == 1 ? anew(threadIdx.x) % kWarpgroupThreads
-                                                        : warp_ * kWarpThreads + lane_index();
+    return Config::kHasBlockRuns && Config::kQBlocks == 1 ? opaque(threadIdx.x) % kWarpgroupThreads
+                                                          : warp_ * kWarpSize + lane_index();
   }
 
   // Tells the tensor cores or TMA that this warp's writes to shared memory are done.
   static FMHA_DEVICE void publish(Barrier& barrier) {
-    fence_for_async_units();
+    fence_proxy_async();
     __syncwarp();
     if (lane_index() == 0) barrier.arrive();
   }
 
-  SharedMemory<Config>& shared_;
+  SharedStorage<Config>& shared_;
   const int first_key_, warp_;
-  Cursor<2> cursor_;
-  Cursor<2> sum_cursor_;  // The step whose query gradient comes next, which may lag.
+  PipelineState<2> state_;
+  PipelineState<2> dq_state_;  // The step whose query gradient comes next, which may lag.
 };
 
 }  // namespace fmha::sm90_backward

@@ -13,27 +13,27 @@
 
 namespace fmha::sm90_forward {
 
-template <class ElementType, const ForwardVariant& kVariant, bool kIsForInference>
+template <class ElementType, const Sm90ForwardVariant& kVariant, bool kIsForInference>
 struct Config {
   using Element = ElementType;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
-  static constexpr int kSlabs = kVariant.slabs;
-  static constexpr int kBlockKeys = kVariant.block_keys;
+  static constexpr int kWgTiles = kVariant.wg_tiles;
+  static constexpr int kBlockN = kVariant.block_n;
   static constexpr int kKeyStages = kVariant.key_stages;
   static constexpr int kQueryStages = kVariant.query_stages;
-  static constexpr bool kWeighsEarly = kVariant.weighs_early;
+  static constexpr bool kEarlySoftmax = kVariant.early_softmax;
   static constexpr bool kIsPlanned = kVariant.is_planned;
-  static constexpr bool kHasStretches = kVariant.scores != Scores::kPlain;
+  static constexpr bool kHasBlockRuns = kVariant.scores != Scores::kPlain;
   static constexpr Scores kScores = kVariant.scores;
-  static constexpr bool kIsLatent = kVariant.is_latent();
+  static constexpr bool kIsMla = kVariant.is_mla();
   static constexpr bool kIs8Bit = is_8_bit(kVariant.product_type);
-  static constexpr bool kKeepsResiduals = !kIsForInference && !kIsLatent && !kIs8Bit;
+  static constexpr bool kKeepsResiduals = !kIsForInference && !kIsMla && !kIs8Bit;
   // Dropout changes the weights before their product, and the products of larger heads hide the
   // lanes' additions. Three slabs with a plan have no register left.
   static constexpr bool kSumsByProduct = kKeepsResiduals && !may_have(Scores::kDropout, kScores) &&
-                                         kHeadSize <= 128 && !(kSlabs == 3 && kIsPlanned);
-  static constexpr bool kMayRetry = !kIsForInference && kHasStretches;
+                                         kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
+  static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
   using Product = std::conditional_t<
       kIs8Bit, std::conditional_t<kVariant.product_type == DataType::kInt8, Int8, E4m3>, Element>;
 
@@ -41,29 +41,30 @@ struct Config {
     return kMayRetry && options.retry.is_running;
   }
 
-  // Copies and `Panels` count in 16 bits.
+  // Copies and `SmemTile` count in 16 bits.
   static FMHA_HOST_DEVICE constexpr int columns_for(int size) { return kIs8Bit ? size / 2 : size; }
 
   // One producer warpgroup, which gives most of its registers to the consumers if there are
   // several. 8-bit kernels have a last one that transposes values.
-  static constexpr int kConsumers = kIsLatent ? 2 : kSlabs;  // A latent slab takes two.
-  static constexpr int kThreads = (1 + kConsumers + kIs8Bit) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kIsLatent ? 56 : kSlabs == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kIs8Bit       ? 216
-                                            : kIsLatent   ? 224
-                                            : kSlabs == 2 ? 232
-                                                          : 160;
+  static constexpr int kConsumerWGs = kIsMla ? 2 : kWgTiles;  // A latent slab takes two.
+  static constexpr int kThreads = (1 + kConsumerWGs + kIs8Bit) * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kIsMla ? 56 : kWgTiles == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kIs8Bit         ? 216
+                                            : kIsMla        ? 224
+                                            : kWgTiles == 2 ? 232
+                                                            : 160;
 
-  using PlainTile = std::conditional_t<kIsPlanned, PlannedTile<kSlabs>, ForwardTile<kSlabs>>;
-  using Tile = std::conditional_t<kHasStretches, MaskedTile<kSlabs>, PlainTile>;
-  using Parameters =
-      sm90_forward::Parameters<std::conditional_t<kIsPlanned, PlannedSchedule, ForwardSchedule>>;
-  using QuerySlab = Panels<kSlabRows, columns_for(kHeadSize)>;
-  using KeyBlock = Panels<kBlockKeys, columns_for(kHeadSize)>;
-  using ValueBlock = Panels<kBlockKeys, columns_for(kValueSize)>;
+  using PlainTile =
+      std::conditional_t<kIsPlanned, PlannedForwardTile<kWgTiles>, ForwardTile<kWgTiles>>;
+  using Tile = std::conditional_t<kHasBlockRuns, MaskedForwardTile<kWgTiles>, PlainTile>;
+  using Params = sm90_forward::Params<
+      std::conditional_t<kIsPlanned, PlannedTileScheduler, DenseTileScheduler>>;
+  using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize)>;
+  using KeyBlock = SmemTile<kBlockN, columns_for(kHeadSize)>;
+  using ValueBlock = SmemTile<kBlockN, columns_for(kValueSize)>;
 
-  static_assert(kSlabs >= 1 && kSlabs <= 3 && (kIsPlanned || !kHasStretches));
-  static_assert(kHeadSize % 16 == 0 && kBlockKeys % 16 == 0);
+  static_assert(kWgTiles >= 1 && kWgTiles <= 3 && (kIsPlanned || !kHasBlockRuns));
+  static_assert(kHeadSize % 16 == 0 && kBlockN % 16 == 0);
 };
 
 // Announces tiles to the other warps, in a ring.
@@ -78,12 +79,12 @@ class TileQueue {
  public:
   using Tile = typename Config::Tile;
   static constexpr int kBarriers = 8;
-  static constexpr int kLeastSlots = Config::kKeyStages + 3 + Config::kIsPlanned;
+  static constexpr int kMinSlots = Config::kKeyStages + 3 + Config::kIsPlanned;
   // A power of two counts more cheaply, but the largest tiles must leave room for `row_summer`.
   static constexpr int kSlots =
-      Config::kHasStretches && Config::kSumsByProduct ? kLeastSlots : kBarriers;
-  static_assert(kLeastSlots <= kSlots && kSlots <= kBarriers);
-  using Position = Cursor<kBarriers>;
+      Config::kHasBlockRuns && Config::kSumsByProduct ? kMinSlots : kBarriers;
+  static_assert(kMinSlots <= kSlots && kSlots <= kBarriers);
+  using Position = PipelineState<kBarriers>;
 
   FMHA_DEVICE void initialize() {
     for (Barrier& barrier : announced_) barrier.init(1);
@@ -113,64 +114,65 @@ class TileQueue {
 
 // What only the 8-bit kernels have.
 template <class Config, bool kExists = Config::kIs8Bit>
-struct ByteMemory {
-  static constexpr bool kHasTotals = Config::kValueSize <= 128;  // Or they are in global memory.
+struct SharedStorage8Bit {
+  static constexpr bool kHasOAccum = Config::kValueSize <= 128;  // Or they are in global memory.
 
-  Panels<Config::kValueSize, Config::kBlockKeys / 2> values[2];  // Transposed.
-  float4 totals[kHasTotals ? Config::kSlabs * kSlabRows * Config::kValueSize / 4 : 1];
+  SmemTile<Config::kValueSize, Config::kBlockN / 2> values[2];  // Transposed.
+  float4 o_accum[kHasOAccum ? Config::kWgTiles * kWgTileRows * Config::kValueSize / 4 : 1];
   Pipeline<2> pipeline;
-  ClearedValues<Config::kBlockKeys> cleared_values[2];
+  ClearedValues<Config::kBlockN> cleared_values[2];
 };
 
 template <class Config>
-struct ByteMemory<Config, false> {};
+struct SharedStorage8Bit<Config, false> {};
 
-template <class Config, bool kIsLatent = Config::kIsLatent>
-struct SharedMemory {
-  typename Config::QuerySlab queries[Config::kSlabs][Config::kQueryStages];
+template <class Config, bool kIsMla = Config::kIsMla>
+struct SharedStorage {
+  typename Config::QueryTile queries[Config::kWgTiles][Config::kQueryStages];
   typename Config::KeyBlock keys[Config::kKeyStages];
   typename Config::ValueBlock values[Config::kKeyStages];
   std::conditional_t<Config::kScores == Scores::kBias,
-                     BiasBuffers<Config::kBlockKeys>[Config::kSlabs * kWarpgroupWarps], char>
+                     BiasBuffers<Config::kBlockN>[Config::kWgTiles * kWarpgroupWarps], char>
       biases;
 
   TileQueue<Config> tiles;
-  TileRow rows[Config::kSlabs][kSlabRows];  // The same for all tiles. Registers are too scarce.
+  TileRow rows[Config::kWgTiles][kWgTileRows];  // The same for all tiles. Registers are too scarce.
   // Each slab has its own pipeline, so that its next queries load under the other slabs' products.
-  Pipeline<Config::kQueryStages> query_pipelines[Config::kSlabs];
+  Pipeline<Config::kQueryStages> query_pipelines[Config::kWgTiles];
   Pipeline<Config::kKeyStages> key_pipeline, value_pipeline;
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;
-  ClearedValues<Config::kBlockKeys> cleared_values[Config::kKeyStages];
-  std::conditional_t<Config::kHasStretches, StretchFinder<Config::kSlabs, Config::kBlockKeys>, char>
-      stretches;
-  ByteMemory<Config> bytes;
+  ClearedValues<Config::kBlockN> cleared_values[Config::kKeyStages];
+  std::conditional_t<Config::kHasBlockRuns, BlockRunFinder<Config::kWgTiles, Config::kBlockN>, char>
+      block_runs;
+  SharedStorage8Bit<Config> bytes;
   std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
       row_summer;
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {
-    const int producers = is_paged ? kWarpThreads : 1;
+    const int producers = is_paged ? kWarpSize : 1;
     tiles.initialize();
     for (auto& pipeline : query_pipelines) pipeline.initialize(kWarpgroupWarps);
-    key_pipeline.initialize(Config::kSlabs * kWarpgroupWarps, producers);
-    value_pipeline.initialize((Config::kIs8Bit ? 1 : Config::kSlabs) * kWarpgroupWarps, producers);
+    key_pipeline.initialize(Config::kWgTiles * kWarpgroupWarps, producers);
+    value_pipeline.initialize((Config::kIs8Bit ? 1 : Config::kWgTiles) * kWarpgroupWarps,
+                              producers);
     if constexpr (Config::kIs8Bit)
-      bytes.pipeline.initialize(Config::kSlabs * kWarpgroupWarps, kWarpgroupWarps);
+      bytes.pipeline.initialize(Config::kWgTiles * kWarpgroupWarps, kWarpgroupWarps);
     unclean_values_loaded.init(1);
     if constexpr (Config::kMayRetry) unchecked_values_loaded.init(producers);
-    next_tile_wanted.init(Config::kHasStretches ? 2 : 1);
+    next_tile_wanted.init(Config::kHasBlockRuns ? 2 : 1);
     cutlass::arch::fence_barrier_init();
   }
 };
 
 template <class Config>
-struct SharedMemory<Config, true> {
-  typename Config::QuerySlab queries[1][1];
+struct SharedStorage<Config, true> {
+  typename Config::QueryTile queries[1][1];
   typename Config::KeyBlock keys[Config::kKeyStages];
-  Handover<typename Config::Element, Config::kBlockKeys> handover;
+  Handover<typename Config::Element, Config::kBlockN> handover;
 
   TileQueue<Config> tiles;
-  TileRow rows[1][kSlabRows];
+  TileRow rows[1][kWgTileRows];
   Pipeline<1> query_pipelines[1];
   Pipeline<Config::kKeyStages> key_pipeline;
   Barrier next_tile_wanted;
@@ -179,7 +181,7 @@ struct SharedMemory<Config, true> {
     handover.initialize();
     tiles.initialize();
     query_pipelines[0].initialize(kWarpgroupWarps);
-    key_pipeline.initialize(Config::kConsumers * kWarpgroupWarps, kWarpThreads);
+    key_pipeline.initialize(Config::kConsumerWGs * kWarpgroupWarps, kWarpSize);
     next_tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
   }

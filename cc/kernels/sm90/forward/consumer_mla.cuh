@@ -13,9 +13,9 @@
 namespace fmha::sm90_forward {
 
 template <class Config>
-class LatentConsumer {
+class ConsumerMla {
  public:
-  FMHA_DEVICE LatentConsumer(const ForwardProblem& problem, SharedMemory<Config>& shared, int warp)
+  FMHA_DEVICE ConsumerMla(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp)
       : problem_(problem),
         shared_(shared),
         half_(warp / kWarpgroupWarps),
@@ -27,95 +27,95 @@ class LatentConsumer {
       const int blocks = __shfl_sync(kAllLanes, tile.blocks.count, 0);
       if (blocks == 0) return;
       const RowSummary summary = half_ == 0 ? lead(tile, blocks) : follow(blocks);
-      store_results<Element, Results::kPlain, Scores::kPlain>(problem_, tile, warp_rows(), summary,
-                                                              out_, half_ * kOwnColumns);
+      store_output<Element, OutputKind::kPlain, Scores::kPlain>(problem_, tile, warp_rows(),
+                                                                summary, out_, half_ * kOwnColumns);
     }
   }
 
  private:
   using Element = typename Config::Element;
   using Tile = typename Config::Tile;
-  static constexpr int kKeys = Config::kBlockKeys, kOwnColumns = Config::kValueSize / 2;
-  using Weights = PackedFragment<Element, kKeys>;
+  static constexpr int kKeys = Config::kBlockN, kOwnColumns = Config::kValueSize / 2;
+  using Probs = PackedFragment<Element, kKeys>;
 
-  struct Weighing : Config {
+  struct SoftmaxConfig : Config {
     static constexpr Scores kOptions = Scores::kPlain;
     static constexpr bool kHasScales = false, kMayLackRows = true;
-    using Weight = Element;
+    using Prob = Element;
   };
 
   FMHA_DEVICE RowSummary lead(const Tile& tile, int blocks) {
-    const auto place = [&](int block) -> typename Weigher<Weighing>::Place {
+    const auto place = [&](int block) -> typename ScaledSoftmax<SoftmaxConfig>::Place {
       return {{problem_, tile, warp_rows()}, block, tile.interior[0]};
     };
-    Weigher<Weighing> weigher[1];
-    weigher[0].start_tile(place(0));
-    const auto shortcut = Weigher<Weighing>::shortcut(place(0));
-    shared_.query_pipelines[0].wait(query_cursor_);
+    ScaledSoftmax<SoftmaxConfig> softmax[1];
+    softmax[0].start_tile(place(0));
+    const auto fast_path = ScaledSoftmax<SoftmaxConfig>::fast_path(place(0));
+    shared_.query_pipelines[0].wait(query_state_);
 #pragma unroll 1
     for (int block = blocks - 1; block >= 0; --block) {
-      Fragment<kKeys> scores[] = {multiply_keys()};
-      if (block == 0) shared_.query_pipelines[0].release(query_cursor_);
+      Fragment<kKeys> scores[] = {compute_qk()};
+      if (block == 0) shared_.query_pipelines[0].release(query_state_);
 
-      Weights weights[1];
-      RowFactors shrink;
-      if (!Weigher<Weighing>::may_try(weigher, shortcut.blocks.contains(block)) ||
-          !Weigher<Weighing>::try_quickly(weigher, shortcut.scale, scores, weights)) {
-        weigher[0].find_logits(place(block), scores[0]);
-        weigher[0].weigh(place(block), scores[0], shrink, weights[0]);
+      Probs probs[1];
+      RowFactors rescale;
+      if (!ScaledSoftmax<SoftmaxConfig>::may_try(softmax, fast_path.blocks.contains(block)) ||
+          !ScaledSoftmax<SoftmaxConfig>::try_fast_path(softmax, fast_path.scale, scores, probs)) {
+        softmax[0].find_logits(place(block), scores[0]);
+        softmax[0].online_softmax(place(block), scores[0], rescale, probs[0]);
       }
-      shared_.handover.send(handover_cursor_, first_row_, shrink.of_row, weights);
-      add_values(weights[0], shrink.of_row, block == blocks - 1);
+      shared_.handover.send(handover_state_, first_row_, rescale.of_row, probs);
+      accumulate_pv(probs[0], rescale.of_row, block == blocks - 1);
     }
-    query_cursor_.advance();
-    const RowSummary summary = weigher[0].summarize(problem_, tile);
+    query_state_.advance();
+    const RowSummary summary = softmax[0].summarize(problem_, tile);
     float factors[kLaneRows];
     spread_rows(summary.inverse_sum, factors);
-    shared_.handover.send(handover_cursor_, first_row_, factors);
+    shared_.handover.send(handover_state_, first_row_, factors);
     return summary;
   }
 
   FMHA_DEVICE RowSummary follow(int blocks) {
 #pragma unroll 1
     for (int block = blocks - 1; block >= 0; --block) {
-      Weights weights;
-      float shrink[kLaneRows];
-      shared_.handover.receive(handover_cursor_, first_row_, shrink, &weights);
-      shared_.key_pipeline.wait(key_cursor_);
-      add_values(weights, shrink, block == blocks - 1);
+      Probs probs;
+      float rescale[kLaneRows];
+      shared_.handover.receive(handover_state_, first_row_, rescale, &probs);
+      shared_.key_pipeline.wait(key_state_);
+      accumulate_pv(probs, rescale, block == blocks - 1);
     }
     float factors[kLaneRows];
-    shared_.handover.receive(handover_cursor_, first_row_, factors);
+    shared_.handover.receive(handover_state_, first_row_, factors);
     return {of_kept_row(factors)};  // Only the first half writes `lse`.
   }
 
-  FMHA_DEVICE Fragment<kKeys> multiply_keys() {
+  FMHA_DEVICE Fragment<kKeys> compute_qk() {
     Fragment<kKeys> scores;
-    shared_.key_pipeline.wait(key_cursor_);
-    wgmma::multiply<Element>(scores.values, wgmma::along_depth(shared_.queries[0], 0),
-                             wgmma::along_depth(shared_.keys, key_cursor_.stage()));
+    shared_.key_pipeline.wait(key_state_);
+    wgmma::gemm_ss<Element>(scores.values, wgmma::k_major(shared_.queries[0], 0),
+                            wgmma::k_major(shared_.keys, key_state_.stage()));
     wgmma::wait<0>(scores.values);
     return scores;
   }
 
   // This hands the block back. A tile's first overwrites the output.
-  FMHA_DEVICE void add_values(Weights& weights, const float (&shrink)[kLaneRows], bool is_first) {
-    if (any_lane(shrink[0] != 1.f || shrink[1] != 1.f)) out_.scale_rows(shrink);
-    const auto values =
-        wgmma::across_depth(shared_.keys, key_cursor_.stage(), half_ * kOwnColumns / kPanelColumns);
-    wgmma::multiply_add<Element>(out_.values, weights.words, values, !is_first);
-    wgmma::wait<0>(out_.values, weights.words);
-    shared_.key_pipeline.release(key_cursor_);
-    key_cursor_.advance();
+  FMHA_DEVICE void accumulate_pv(Probs& probs, const float (&rescale)[kLaneRows], bool is_first) {
+    if (any_lane(rescale[0] != 1.f || rescale[1] != 1.f)) out_.scale_rows(rescale);
+    const auto values = wgmma::mn_major(shared_.keys, key_state_.stage(),
+                                        half_ * kOwnColumns / SwizzleAtom::kColumns);
+    wgmma::gemm_rs<Element>(out_.values, probs.words, values, !is_first);
+    wgmma::wait<0>(out_.values, probs.words);
+    shared_.key_pipeline.release(key_state_);
+    key_state_.advance();
   }
 
   FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[0] + first_row_; }
 
   const ForwardProblem& problem_;
-  SharedMemory<Config>& shared_;
+  SharedStorage<Config>& shared_;
   const int half_, first_row_;
-  Cursor<1> query_cursor_, handover_cursor_;
-  Cursor<Config::kKeyStages> key_cursor_;
+  PipelineState<1> query_state_, handover_state_;
+  PipelineState<Config::kKeyStages> key_state_;
   Fragment<kOwnColumns> out_;
 };
 

@@ -10,7 +10,7 @@
 namespace fmha::sm90_forward {
 
 struct Instance {
-  const ForwardVariant* variant;
+  const Sm90ForwardVariant* variant;
   KernelImage image;
   KernelImage inference_image;  // The same, unless the variant `has_inference_kernel`.
 };

@@ -13,30 +13,31 @@ namespace fmha::sm90_forward {
 
 template <class Config>
 using ConsumerFor =
-    std::conditional_t<Config::kIsLatent, LatentConsumer<Config>,
-                       std::conditional_t<Config::kIs8Bit, ByteConsumer<Config>, Consumer<Config>>>;
+    std::conditional_t<Config::kIsMla, ConsumerMla<Config>,
+                       std::conditional_t<Config::kIs8Bit, Consumer8Bit<Config>, Consumer<Config>>>;
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
-    attention_forward(const __grid_constant__ typename Config::Parameters parameters) {
+    attention_forward(const __grid_constant__ typename Config::Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedMemory<Config>*>(shared_bytes);
+  auto& shared = *reinterpret_cast<SharedStorage<Config>*>(shared_bytes);
 
-  if (Config::kMayRetry && is_needless(parameters.problem.options.retry)) return;
+  if (Config::kMayRetry && is_needless(params.problem.options.retry)) return;
   const int warp = warp_index();
-  const bool is_paged = Config::kIsPlanned && parameters.problem.is_paged();
+  const bool is_paged = Config::kIsPlanned && params.problem.is_paged();
   if (warp == 0 && cute::elect_one_sync()) shared.initialize(is_paged);
   if (warp == 1 && cute::elect_one_sync()) {
-    prefetch_tensor_map(parameters.query);
-    if (!is_paged || parameters.problem.pages.box_rows > 1) {
-      prefetch_tensor_map(parameters.key);
-      if (!Config::kIsLatent) prefetch_tensor_map(parameters.value);
+    prefetch_tensor_map(params.query);
+    if (!is_paged || params.problem.pages.box_rows > 1) {
+      prefetch_tensor_map(params.key);
+      if (!Config::kIsMla) prefetch_tensor_map(params.value);
     }
   }
-  if (const int row = threadIdx.x - kWarpgroupThreads; is_below(row, Config::kSlabs * kSlabRows)) {
-    const int slab = row / kSlabRows, row_in_slab = row % kSlabRows;
-    shared.rows[slab][row_in_slab] =
-        parameters.schedule.row_in_tile(slab, row_in_slab, parameters.problem.query_heads);
+  if (const int row = threadIdx.x - kWarpgroupThreads;
+      is_below(row, Config::kWgTiles * kWgTileRows)) {
+    const int wg_tile = row / kWgTileRows, row_in_wg_tile = row % kWgTileRows;
+    shared.rows[wg_tile][row_in_wg_tile] =
+        params.scheduler.row_in_tile(wg_tile, row_in_wg_tile, params.problem.query_heads);
   }
   if constexpr (Config::kSumsByProduct) {
     if (warp == kWarpgroupWarps) shared.row_summer.fill();
@@ -44,18 +45,18 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   start_after_first_warp<Config::kThreads>(warp);
 
   if (warp < kWarpgroupWarps) {
-    if constexpr (Config::kConsumers > 1)
+    if constexpr (Config::kConsumerWGs > 1)
       cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    produce(parameters, shared, warp);
-  } else if (Config::kIs8Bit && warp >= (1 + Config::kConsumers) * kWarpgroupWarps) {
+    produce(params, shared, warp);
+  } else if (Config::kIs8Bit && warp >= (1 + Config::kConsumerWGs) * kWarpgroupWarps) {
     if constexpr (Config::kIs8Bit) {
       cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-      transpose_values(parameters.problem.options, shared, warp % kWarpgroupWarps);
+      transpose_values(params.problem.options, shared, warp % kWarpgroupWarps);
     }
   } else {
-    if constexpr (Config::kConsumers > 1)
+    if constexpr (Config::kConsumerWGs > 1)
       cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    ConsumerFor<Config>(parameters.problem, shared, warp - kWarpgroupWarps).run();
+    ConsumerFor<Config>(params.problem, shared, warp - kWarpgroupWarps).run();
   }
 }
 

@@ -12,51 +12,50 @@ FMHA_DEVICE BoxOrigin queries_at(const ForwardProblem& problem, TilePlace place,
 }
 
 template <class Config>
-FMHA_DEVICE void load_slabs(const typename Config::Parameters& parameters,
-                            SharedMemory<Config>& shared, BoxOrigin first,
-                            Cursor<Config::kQueryStages> cursor) {
-  const int slab_tokens = parameters.schedule.slab_tokens;
-  const int rows = slab_tokens * parameters.schedule.pack_heads.value();
-  const auto origin_of = [&](int slab) {
-    return BoxOrigin{first.batch, first.token + slab * slab_tokens, first.head};
+FMHA_DEVICE void load_q_tiles(const typename Config::Params& params, SharedStorage<Config>& shared,
+                              BoxOrigin first, PipelineState<Config::kQueryStages> state) {
+  const int wg_tile_tokens = params.scheduler.wg_tile_tokens;
+  const int rows = wg_tile_tokens * params.scheduler.pack_heads.value();
+  const auto origin_of = [&](int wg_tile) {
+    return BoxOrigin{first.batch, first.token + wg_tile * wg_tile_tokens, first.head};
   };
   if constexpr (Config::kQueryStages == 1) {
     // The only buffer comes free just before it is needed again: too late to go to memory.
-    if (cursor.count() > 0) {
-      for (int slab = 0; slab < Config::kSlabs; ++slab) {
-        prefetch_panels<typename Config::QuerySlab>(parameters.query, origin_of(slab));
+    if (state.count() > 0) {
+      for (int wg_tile = 0; wg_tile < Config::kWgTiles; ++wg_tile) {
+        tma_prefetch_tile<typename Config::QueryTile>(params.query, origin_of(wg_tile));
       }
     }
   }
 #pragma unroll 1
-  for (int slab = 0; slab < Config::kSlabs; ++slab) {
-    load_panels(shared.queries[slab][cursor.stage()], rows, parameters.query, origin_of(slab),
-                CacheHint::EVICT_FIRST, shared.query_pipelines[slab].acquire(cursor));
+  for (int wg_tile = 0; wg_tile < Config::kWgTiles; ++wg_tile) {
+    tma_load_tile(shared.queries[wg_tile][state.stage()], rows, params.query, origin_of(wg_tile),
+                  CacheHint::EVICT_FIRST, shared.query_pipelines[wg_tile].acquire(state));
   }
 }
 
 template <class Config>
-FMHA_DEVICE void load_queries(const typename Config::Parameters& parameters,
-                              SharedMemory<Config>& shared) {
-  Cursor<Config::kQueryStages> cursor;
+FMHA_DEVICE void load_queries(const typename Config::Params& params,
+                              SharedStorage<Config>& shared) {
+  PipelineState<Config::kQueryStages> state;
   typename TileQueue<Config>::Position position;
   if constexpr (!Config::kIsPlanned) {
     // After the first announcement, they would queue behind all stages of keys and values.
-    const TilePlace place = parameters.schedule.place_of(blockIdx.x);
-    load_slabs(parameters, shared, queries_at(parameters.problem, place, 0), cursor);
-    cursor.advance();
+    const TilePlace place = params.scheduler.place_of(blockIdx.x);
+    load_q_tiles(params, shared, queries_at(params.problem, place, 0), state);
+    state.advance();
     position.advance();
   }
   for (;; position.advance()) {
     const auto& tile = shared.tiles.wait_for(position);
     if (!tile.exists()) return;
     const bool is_first = tile.starts_its_rows();
-    const BoxOrigin origin = queries_at(parameters.problem, tile.place, tile.first_query);
+    const BoxOrigin origin = queries_at(params.problem, tile.place, tile.first_query);
     // No one waits for this thread during later stretches, so the ring could otherwise lap it.
-    if constexpr (Config::kHasStretches) shared.next_tile_wanted.arrive();
+    if constexpr (Config::kHasBlockRuns) shared.next_tile_wanted.arrive();
     if (!is_first) continue;
-    load_slabs(parameters, shared, origin, cursor);
-    cursor.advance();
+    load_q_tiles(params, shared, origin, state);
+    state.advance();
   }
 }
 

@@ -12,114 +12,113 @@
 namespace fmha::sm90_forward {
 
 template <class Config>
-class Stream {
+class Mainloop {
  public:
   using Element = typename Config::Element;
   using Tile = typename Config::Tile;
 
-  FMHA_DEVICE Stream(const ForwardProblem& problem, SharedMemory<Config>& shared, int warp)
+  FMHA_DEVICE Mainloop(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp)
       : problem_(problem),
         shared_(shared),
-        slab_(warp / kWarpgroupWarps),
+        wg_tile_(warp / kWarpgroupWarps),
         first_row_(warp % kWarpgroupWarps * kWarpRows),
-        turns_(slab_) {}
+        ping_pong_(wg_tile_) {}
 
   template <class Consumer>
   FMHA_DEVICE void run(Consumer& consumer) {
     // Without a plan, the grid is never larger than the number of tiles.
     if (!wait_for_tile() && Config::kIsPlanned) return;
-    consumer.begin_stream();
+    consumer.start_first_tile();
     while (true) {
       consumer.run_other_blocks();
       const Tile& finished = *tile_;
-      if (!wait_for_tile()) return consumer.end_stream(finished);
-      if (Config::kHasStretches && !any_lane(tile_->starts_its_rows())) {
+      if (!wait_for_tile()) return consumer.finish_last_tile(finished);
+      if (Config::kHasBlockRuns && !any_lane(tile_->starts_its_rows())) {
         ++block_;
         continue;
       }
-      query_cursor_.advance();
-      consumer.follow(finished);
+      query_state_.advance();
+      consumer.switch_tile(finished);
     }
   }
 
   // Where it stands.
 
   FMHA_DEVICE const Tile& tile() const { return *tile_; }
-  FMHA_DEVICE int slab() const { return slab_; }
+  FMHA_DEVICE int wg_tile() const { return wg_tile_; }
   FMHA_DEVICE int first_row() const { return first_row_; }
-  FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[slab_] + first_row_; }
+  FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[wg_tile_] + first_row_; }
   // The one whose scores were issued last. It counts down to 0.
   FMHA_DEVICE int block() const { return block_; }
   FMHA_DEVICE void advance() { --block_; }
-  FMHA_DEVICE bool is_interior() const { return tile_->interior[slab_].contains(block_); }
+  FMHA_DEVICE bool is_interior() const { return tile_->interior[wg_tile_].contains(block_); }
 
   // Products.
 
-  FMHA_DEVICE void wait_for_queries() { shared_.query_pipelines[slab_].wait(query_cursor_); }
-  FMHA_DEVICE auto& queries() { return shared_.queries[slab_][query_cursor_.stage()]; }
-  FMHA_DEVICE void take_turn() const { turns_.take(); }
-  FMHA_DEVICE void pass_turn() const { turns_.pass(); }
+  FMHA_DEVICE void wait_for_queries() { shared_.query_pipelines[wg_tile_].wait(query_state_); }
+  FMHA_DEVICE auto& queries() { return shared_.queries[wg_tile_][query_state_.stage()]; }
+  FMHA_DEVICE void ping_pong_sync() const { ping_pong_.sync(); }
+  FMHA_DEVICE void ping_pong_arrive() const { ping_pong_.arrive(); }
 
   // This takes a turn.
   template <class Scores>
-  FMHA_DEVICE void issue_scores(Scores& scores) {
-    shared_.key_pipeline.wait(key_cursor_);
-    take_turn();
-    int query_buffer = slab_ * Config::kQueryStages + query_cursor_.stage();
+  FMHA_DEVICE void issue_qk(Scores& scores) {
+    shared_.key_pipeline.wait(key_state_);
+    ping_pong_sync();
+    int query_buffer = wg_tile_ * Config::kQueryStages + query_state_.stage();
     if constexpr (Config::kHeadSize > 128 && (Config::kIsPlanned || Config::kKeepsResiduals))
-      query_buffer = anew(query_buffer);
-    wgmma::multiply<typename Config::Product>(
-        scores.values, wgmma::along_depth(shared_.queries[0], query_buffer),
-        wgmma::along_depth(shared_.keys, key_cursor_.stage()));
+      query_buffer = opaque(query_buffer);
+    wgmma::gemm_ss<typename Config::Product>(scores.values,
+                                             wgmma::k_major(shared_.queries[0], query_buffer),
+                                             wgmma::k_major(shared_.keys, key_state_.stage()));
   }
 
   template <int kRunning, class Scores>
-  FMHA_DEVICE void wait_for_scores(Scores& scores) {
+  FMHA_DEVICE void wait_qk(Scores& scores) {
     wgmma::wait<kRunning>(scores.values);
-    shared_.key_pipeline.release(key_cursor_);
-    key_cursor_.advance();
+    shared_.key_pipeline.release(key_state_);
+    key_state_.advance();
     if (block_ == 0 && tile_->ends_its_rows()) {
-      shared_.query_pipelines[slab_].release(query_cursor_);
+      shared_.query_pipelines[wg_tile_].release(query_state_);
     }
   }
 
-  template <class Weights>
-  FMHA_DEVICE void issue_values(Fragment<Config::kValueSize>& out, Weights& weights,
-                                bool keep_out) {
+  template <class Probs>
+  FMHA_DEVICE void issue_pv(Fragment<Config::kValueSize>& out, Probs& probs, bool keep_out) {
     if constexpr (Config::kIs8Bit) {
-      const auto values = wgmma::along_depth(shared_.bytes.values, value_cursor_.stage());
-      value_pipeline().wait(value_cursor_);
-      wgmma::multiply_add<E4m3>(out.values, weights.words, values, keep_out);
+      const auto values = wgmma::k_major(shared_.bytes.values, value_state_.stage());
+      value_pipeline().wait(value_state_);
+      wgmma::gemm_rs<E4m3>(out.values, probs.words, values, keep_out);
     } else {
-      const auto values = wgmma::across_depth(shared_.values, value_cursor_.stage());
-      value_pipeline().wait(value_cursor_);
+      const auto values = wgmma::mn_major(shared_.values, value_state_.stage());
+      value_pipeline().wait(value_state_);
       if constexpr (Config::kSumsByProduct) {
-        wgmma::multiply_add<Element>(out.values, weights.words, values, keep_out,
-                                     wgmma::row_sums_into(weight_sums_.values, shared_.row_summer));
+        wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out,
+                                wgmma::row_sums_into(prob_sums_.values, shared_.row_summer));
       } else {
-        wgmma::multiply_add<Element>(out.values, weights.words, values, keep_out);
+        wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out);
       }
     }
   }
 
-  template <class Weights>
-  FMHA_DEVICE void finish_values(Fragment<Config::kValueSize>& out, Weights& weights) {
-    wgmma::wait<0>(out.values, weights.words);
-    if constexpr (Config::kSumsByProduct) wgmma::pin(weight_sums_.values);
+  template <class Probs>
+  FMHA_DEVICE void wait_pv(Fragment<Config::kValueSize>& out, Probs& probs) {
+    wgmma::wait<0>(out.values, probs.words);
+    if constexpr (Config::kSumsByProduct) wgmma::fence_operands(prob_sums_.values);
     if constexpr (Config::kMayRetry) {
       if (__builtin_expect(Config::is_retry(problem_.options), false)) {
-        cleared_values()[value_cursor_.stage()].spoil(weights, out);
+        cleared_values()[value_state_.stage()].spoil(probs, out);
         __syncwarp();
       }
     }
-    value_pipeline().release(value_cursor_);
-    value_cursor_.advance();
+    value_pipeline().release(value_state_);
+    value_state_.advance();
   }
 
   // The kept row's over a pair of lanes, in the block whose values were finished last.
-  FMHA_DEVICE float weight_sum() {
-    return pair_sum({weight_sums_.at(0, 0) + weight_sums_.at(0, 1),
-                     weight_sums_.at(1, 0) + weight_sums_.at(1, 1)});
+  FMHA_DEVICE float prob_sum() {
+    return pair_sum(
+        {prob_sums_.at(0, 0) + prob_sums_.at(0, 1), prob_sums_.at(1, 0) + prob_sums_.at(1, 1)});
   }
 
  private:
@@ -147,17 +146,17 @@ class Stream {
   }
 
   const ForwardProblem& problem_;
-  SharedMemory<Config>& shared_;
-  const int slab_, first_row_;
-  const Turns<Config::kSlabs> turns_;
+  SharedStorage<Config>& shared_;
+  const int wg_tile_, first_row_;
+  const PingPong<Config::kWgTiles> ping_pong_;
 
   typename TileQueue<Config>::Position tile_position_;
-  Cursor<Config::kQueryStages> query_cursor_;
-  Cursor<Config::kKeyStages> key_cursor_;
-  Cursor<Config::kIs8Bit ? 2 : Config::kKeyStages> value_cursor_;
+  PipelineState<Config::kQueryStages> query_state_;
+  PipelineState<Config::kKeyStages> key_state_;
+  PipelineState<Config::kIs8Bit ? 2 : Config::kKeyStages> value_state_;
   const Tile* tile_;
   int block_;
-  Fragment<8> weight_sums_;  // With `Config::kSumsByProduct`.
+  Fragment<8> prob_sums_;  // With `Config::kSumsByProduct`.
 };
 
 }  // namespace fmha::sm90_forward

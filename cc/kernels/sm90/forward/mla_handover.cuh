@@ -13,51 +13,51 @@ namespace fmha::sm90_forward {
 template <class Element, int kKeys>
 class Handover {
  public:
-  using Weights = PackedFragment<Element, kKeys>;
+  using Probs = PackedFragment<Element, kKeys>;
 
   FMHA_DEVICE void initialize() { pipeline_.initialize(kWarpgroupWarps, kWarpgroupWarps); }
 
-  FMHA_DEVICE void send(Cursor<1>& cursor, int first_row, const float (&factors)[kLaneRows],
-                        const Weights* weights = nullptr) {
-    Barrier& full = pipeline_.acquire(cursor);
+  FMHA_DEVICE void send(PipelineState<1>& state, int first_row, const float (&factors)[kLaneRows],
+                        const Probs* probs = nullptr) {
+    Barrier& full = pipeline_.acquire(state);
 #pragma unroll
-    for (int chunk = 0; weights && chunk < kChunks; ++chunk) {
-      const uint32_t* const words = weights->words + 4 * chunk;
-      weights_[chunk][threadIdx.x % kWarpgroupThreads] = {words[0], words[1], words[2], words[3]};
+    for (int chunk = 0; probs && chunk < kChunks; ++chunk) {
+      const uint32_t* const words = probs->words + 4 * chunk;
+      probs_[chunk][threadIdx.x % kWarpgroupThreads] = {words[0], words[1], words[2], words[3]};
     }
     if (quad_lane() == 0) factors_of(first_row) = {factors[0], factors[1]};
     __syncwarp();
     if (lane_index() == 0) full.arrive();
     __syncwarp();
-    cursor.advance();
+    state.advance();
   }
 
-  FMHA_DEVICE void receive(Cursor<1>& cursor, int first_row, float (&factors)[kLaneRows],
-                           Weights* weights = nullptr) {
-    pipeline_.wait(cursor);
+  FMHA_DEVICE void receive(PipelineState<1>& state, int first_row, float (&factors)[kLaneRows],
+                           Probs* probs = nullptr) {
+    pipeline_.wait(state);
 #pragma unroll
-    for (int chunk = 0; weights && chunk < kChunks; ++chunk) {
-      const uint4 four = weights_[chunk][threadIdx.x % kWarpgroupThreads];
-      uint32_t* const words = weights->words + 4 * chunk;
+    for (int chunk = 0; probs && chunk < kChunks; ++chunk) {
+      const uint4 four = probs_[chunk][threadIdx.x % kWarpgroupThreads];
+      uint32_t* const words = probs->words + 4 * chunk;
       words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
     const float2 both = factors_of(first_row);
     factors[0] = both.x, factors[1] = both.y;
     __syncwarp();
-    pipeline_.release(cursor);
+    pipeline_.release(state);
     __syncwarp();
-    cursor.advance();
+    state.advance();
   }
 
  private:
-  static constexpr int kChunks = sizeof(Weights) / sizeof(uint4);
+  static constexpr int kChunks = sizeof(Probs) / sizeof(uint4);
 
   FMHA_DEVICE float2& factors_of(int first_row) {
     return factors_[first_row / kLaneRows + row_in_warp(0)];
   }
 
-  uint4 weights_[kChunks][kWarpgroupThreads];
-  float2 factors_[kSlabRows / kLaneRows];
+  uint4 probs_[kChunks][kWarpgroupThreads];
+  float2 factors_[kWgTileRows / kLaneRows];
   Pipeline<1> pipeline_;
 };
 

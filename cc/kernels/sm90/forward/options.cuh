@@ -13,10 +13,10 @@ template <class Config>
 class BlockOptions {
  public:
   using Rows = LaneRows<typename Config::Tile>;
-  static constexpr int kKeys = Config::kBlockKeys;
+  static constexpr int kKeys = Config::kBlockN;
   static constexpr Scores kScores = Config::kScores;
 
-  FMHA_DEVICE BlockOptions(const ScoreOptions& options, SharedMemory<Config>& shared, int warp)
+  FMHA_DEVICE BlockOptions(const ScoreOptions& options, SharedStorage<Config>& shared, int warp)
       : options_(options), changes_(options, bias_source(shared, warp)) {}
 
   // This needs no scores, so it runs under their product. `scale` is positive.
@@ -44,10 +44,10 @@ class BlockOptions {
     return changes_.sloped_exponents(scores, first_key);
   }
 
-  template <class Weights>
-  FMHA_DEVICE void drop(const Rows& rows, int first_key, Weights& weights) const {
-    if constexpr (kScores == Scores::kDropout) dropper_.drop(weights);
-    if constexpr (kIsGeneral) dropper_.drop_if_asked(rows, first_key, weights);
+  template <class Probs>
+  FMHA_DEVICE void drop(const Rows& rows, int first_key, Probs& probs) const {
+    if constexpr (kScores == Scores::kDropout) dropper_.drop(probs);
+    if constexpr (kIsGeneral) dropper_.drop_if_asked(rows, first_key, probs);
   }
 
  private:
@@ -56,7 +56,7 @@ class BlockOptions {
   using BiasSource = std::conditional_t<kScores == Scores::kBias, StagedBias<Element, kKeys>,
                                         BiasFragment<Element, kKeys>>;
 
-  static FMHA_DEVICE BiasSource bias_source(SharedMemory<Config>& shared, int warp) {
+  static FMHA_DEVICE BiasSource bias_source(SharedStorage<Config>& shared, int warp) {
     if constexpr (kScores == Scores::kBias) {
       return BiasSource(shared.biases[warp]);
     } else {
@@ -66,7 +66,7 @@ class BlockOptions {
 
   const ScoreOptions& options_;
   ScoreChanges<kKeys, kScores, BiasSource> changes_;
-  WeightDropper<kKeys> dropper_;
+  ForwardDropout<kKeys> dropper_;
 };
 
 }  // namespace fmha::sm90_forward

@@ -28,7 +28,7 @@ class PageLoader {
   // With each block's index, `before` is called ahead of its lookups, `acquire` gives the barrier
   // for its loads, and `after` follows them.
   template <int kStages, class Before, class Acquire, class After>
-  FMHA_DEVICE void run(Block (&buffers)[kStages], Cursor<kStages>& cursor, Before before,
+  FMHA_DEVICE void run(Block (&buffers)[kStages], PipelineState<kStages>& state, Before before,
                        Acquire acquire, After after) {
     const bool has_boxes = pages_.box_rows > 1;
     int block = __shfl_sync(kAllLanes, tile_.blocks.count - 1, 0);
@@ -37,9 +37,9 @@ class PageLoader {
     look_up(first_key);
     bool saw_bad_page = false;
 #pragma unroll 1
-    for (; block >= 0; after(), --block, first_key -= Block::kRows, cursor.advance()) {
+    for (; block >= 0; after(), --block, first_key -= Block::kRows, state.advance()) {
       before(block);
-      Block& target = buffers[cursor.stage()];
+      Block& target = buffers[state.stage()];
       const Range live = tile_.live_keys.from(first_key);
       if (has_boxes && !any_lane(live.begin > 0 || live.end < Block::kRows)) {
         const BoxOrigin origin = own_box(first_key);
@@ -70,14 +70,14 @@ class PageLoader {
 
  private:
   // Then registers are too few for the pages of two blocks.
-  static constexpr bool kIsNarrow = Block::kCount == 1;
-  static constexpr int kLaneKeys = Block::kRows / kWarpThreads;
-  static_assert(Block::kRows % kWarpThreads == 0 && Block::kRows % Pages::kLargestBox == 0);
+  static constexpr bool kIsNarrow = Block::kAtoms == 1;
+  static constexpr int kLaneKeys = Block::kRows / kWarpSize;
+  static_assert(Block::kRows % kWarpSize == 0 && Block::kRows % Pages::kMaxBoxRows == 0);
 
   FMHA_DEVICE int box_row() const { return lane_index() * pages_.box_rows; }
 
   FMHA_DEVICE void look_up_boxes(int first_key) {
-    page_[0] = pages_.page_of(tile_.sequence, first_key + smaller(box_row(), Block::kRows - 1),
+    page_[0] = pages_.page_of(tile_.sequence, first_key + min(box_row(), Block::kRows - 1),
                               tile_.live_keys);
   }
 
@@ -95,7 +95,7 @@ class PageLoader {
 
   FMHA_DEVICE void load_boxes(Block& target, BoxOrigin origin, Barrier& full) const {
     const auto hint = tile_.reads_alone ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-    full.arrive_and_expect_tx(sizeof(Block) / kWarpThreads);
+    full.arrive_and_expect_tx(sizeof(Block) / kWarpSize);
     __syncwarp();
     if (box_row() < Block::kRows) load_box(target, box_row(), pool_.map, origin, hint, full);
     __syncwarp();

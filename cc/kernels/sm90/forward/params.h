@@ -7,13 +7,13 @@
 
 namespace fmha::sm90_forward {
 
-template <class Schedule>
-struct Parameters {
+template <class Scheduler>
+struct Params {
   CUtensorMap query;       // A box is one panel of a slab.
   CUtensorMap key, value;  // A box is one panel of a block, or of part of a page.
   ForwardProblem problem;
-  Schedule schedule;
-  int* tiles_taken;  // After each block's first. It starts at zero, or is null if there are none.
+  Scheduler scheduler;
+  int* tile_counter;  // After each block's first. It starts at zero, or is null if there are none.
 };
 
 }  // namespace fmha::sm90_forward

@@ -13,39 +13,38 @@ namespace fmha::sm90_forward {
 
 // A whole warp.
 template <class Config>
-FMHA_DEVICE void load_planned_keys(const typename Config::Parameters& parameters,
-                                   SharedMemory<Config>& shared) {
-  const ForwardProblem& problem = parameters.problem;
-  constexpr int kBlocksLeft = Config::kHasStretches ? 5 : 1;  // A table takes long to survey.
-  Cursor<Config::kKeyStages> cursor;
+FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
+                                   SharedStorage<Config>& shared) {
+  const ForwardProblem& problem = params.problem;
+  constexpr int kBlocksLeft = Config::kHasBlockRuns ? 5 : 1;  // A table takes long to survey.
+  PipelineState<Config::kKeyStages> state;
 
   for (typename TileQueue<Config>::Position position;; position.advance()) {
     const auto& tile = shared.tiles.wait_for(position);
     if (!any_lane(tile.exists())) return wait_for_gathers();
     const auto ask_in_time = [&](int block) {
-      if (block == smaller(tile.blocks.count - 1, kBlocksLeft) && lane_index() == 0) {
+      if (block == min(tile.blocks.count - 1, kBlocksLeft) && lane_index() == 0) {
         shared.next_tile_wanted.arrive();
       }
       __syncwarp();
     };
     const int batch = problem.key_batch.element_for(tile.place.batch);
     if (problem.is_paged()) {
-      const Pool pool = {problem.key, parameters.key, batch,
-                         Config::columns_for(problem.head_size)};
+      const Pool pool = {problem.key, params.key, batch, Config::columns_for(problem.head_size)};
       PageLoader<typename Config::KeyBlock, typename Config::Tile, true>(problem.pages, pool, tile)
           .run(
-              shared.keys, cursor, ask_in_time,
-              [&](int) -> Barrier& { return shared.key_pipeline.acquire(cursor); }, [] {});
+              shared.keys, state, ask_in_time,
+              [&](int) -> Barrier& { return shared.key_pipeline.acquire(state); }, [] {});
       continue;
     }
 #pragma unroll 1
-    for (int block = tile.blocks.count - 1; block >= 0; --block, cursor.advance()) {
+    for (int block = tile.blocks.count - 1; block >= 0; --block, state.advance()) {
       ask_in_time(block);
-      const int key = tile.first_key + tile.blocks.first_key_of(block, Config::kBlockKeys);
-      Barrier& full = shared.key_pipeline.acquire(cursor);
+      const int key = tile.first_key + tile.blocks.first_key_of(block, Config::kBlockN);
+      Barrier& full = shared.key_pipeline.acquire(state);
       if (cute::elect_one_sync()) {
-        load_panels(shared.keys[cursor.stage()], Config::kBlockKeys, parameters.key,
-                    {batch, key, tile.place.key_head}, CacheHint::EVICT_NORMAL, full);
+        tma_load_tile(shared.keys[state.stage()], Config::kBlockN, params.key,
+                      {batch, key, tile.place.key_head}, CacheHint::EVICT_NORMAL, full);
       }
       __syncwarp();
     }
@@ -55,10 +54,9 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Parameters& parameters
 // A whole warp. Unlike dead keys, whose scores the mask overwrites, dead values need cleaning. So
 // do those of the next sequence.
 template <class Config>
-FMHA_DEVICE void load_values(const typename Config::Parameters& parameters,
-                             SharedMemory<Config>& shared) {
-  const ForwardProblem& problem = parameters.problem;
-  Cursor<Config::kKeyStages> cursor;
+FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorage<Config>& shared) {
+  const ForwardProblem& problem = params.problem;
+  PipelineState<Config::kKeyStages> state;
   LiveRowLoader loader(shared.unclean_values_loaded);
   ValueBuffers<Config> buffers(problem, shared);
 
@@ -68,14 +66,14 @@ FMHA_DEVICE void load_values(const typename Config::Parameters& parameters,
     const int batch = problem.value_batch.element_for(tile.place.batch);
     if constexpr (Config::kIsPlanned) {
       if (problem.is_paged()) {
-        const Pool pool = {problem.value, parameters.value, batch,
+        const Pool pool = {problem.value, params.value, batch,
                            Config::columns_for(problem.value_size)};
         PageLoader<typename Config::ValueBlock, typename Config::Tile, false>(problem.pages, pool,
                                                                               tile)
             .run(
-                shared.values, cursor, [](int) {},
-                [&](int block) -> Barrier& { return buffers.acquire(cursor, tile, block); },
-                [&] { buffers.pass_on(cursor); });
+                shared.values, state, [](int) {},
+                [&](int block) -> Barrier& { return buffers.acquire(state, tile, block); },
+                [&] { buffers.pass_on(state); });
         continue;
       }
     }
@@ -83,35 +81,35 @@ FMHA_DEVICE void load_values(const typename Config::Parameters& parameters,
     const int head = tile.place.key_head;
     // Plain blocks start at a live key.
     Range live = {0, tile.first_key + tile.visibility.live_keys().end};
-    if constexpr (Config::kHasStretches) live = tile.live_keys.from(-tile.first_key);
+    if constexpr (Config::kHasBlockRuns) live = tile.live_keys.from(-tile.first_key);
 #pragma unroll 1
-    for (int block = blocks.count - 1; block >= 0; --block, cursor.advance()) {
-      const int first_key = blocks.first_key_of(block, Config::kBlockKeys);
-      loader.load(shared.values[cursor.stage()], parameters.value, {batch, first_key, head}, live,
-                  problem.keys, buffers.acquire(cursor, tile, block));
-      buffers.pass_on(cursor);
+    for (int block = blocks.count - 1; block >= 0; --block, state.advance()) {
+      const int first_key = blocks.first_key_of(block, Config::kBlockN);
+      loader.load(shared.values[state.stage()], params.value, {batch, first_key, head}, live,
+                  problem.keys, buffers.acquire(state, tile, block));
+      buffers.pass_on(state);
     }
   }
   if constexpr (Config::kIsPlanned) wait_for_gathers();
 }
 
 template <class Config>
-FMHA_DEVICE void produce(const typename Config::Parameters& parameters,
-                         SharedMemory<Config>& shared, int warp) {
+FMHA_DEVICE void produce(const typename Config::Params& params, SharedStorage<Config>& shared,
+                         int warp) {
   if (warp == 0) {
     if constexpr (Config::kIsPlanned) {
-      load_planned_keys(parameters, shared);
+      load_planned_keys(params, shared);
     } else if (cute::elect_one_sync()) {
-      schedule_and_load_keys(parameters, shared);
+      schedule_and_load_keys(params, shared);
     }
   } else if (warp == 1) {
-    if constexpr (!Config::kIsLatent) load_values(parameters, shared);
+    if constexpr (!Config::kIsMla) load_values(params, shared);
   } else if (warp == 2) {
-    if (cute::elect_one_sync()) load_queries(parameters, shared);
-  } else if constexpr (Config::kHasStretches) {
-    follow_plan_in_stretches(parameters, shared);
+    if (cute::elect_one_sync()) load_queries(params, shared);
+  } else if constexpr (Config::kHasBlockRuns) {
+    follow_plan_in_block_runs(params, shared);
   } else if constexpr (Config::kIsPlanned) {
-    follow_plan(parameters, shared);
+    follow_plan(params, shared);
   }
 }
 

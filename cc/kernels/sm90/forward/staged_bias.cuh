@@ -10,7 +10,7 @@
 namespace fmha::sm90_forward {
 
 template <int kKeys>
-using BiasBuffers = Panels<kWarpRows, kKeys>[2];
+using BiasBuffers = SmemTile<kWarpRows, kKeys>[2];
 
 // It stands in for a `BiasFragment`. All lanes call all of it.
 template <class Element, int kKeys>
@@ -19,23 +19,23 @@ class StagedBias {
   FMHA_DEVICE explicit StagedBias(BiasBuffers<kKeys>& buffers) : buffers_(buffers) {}
 
   // Blocks go from the last to the first. `has_next` says that the one before this follows.
-  FMHA_DEVICE void load(const Bias& bias, const int64_t (&rows)[kLaneRows], int first_key,
+  FMHA_DEVICE void load(const BiasArray& bias, const int64_t (&rows)[kLaneRows], int first_key,
                         bool has_next) {
-    if (!is_on_its_way_) start(bias, rows, first_key), end_group_of_copies();
+    if (!is_on_its_way_) start(bias, rows, first_key), cp_async_commit();
     if (has_next) start(bias, rows, first_key - kKeys);
-    end_group_of_copies();
+    cp_async_commit();
     is_on_its_way_ = has_next;
   }
 
-  FMHA_DEVICE void add_to(Fragment<kKeys>& scores, float factor, const Bias&,
+  FMHA_DEVICE void add_to(Fragment<kKeys>& scores, float factor, const BiasArray&,
                           const int64_t (&)[kLaneRows], int first_key) {
-    wait_for_groups<1>();
+    cp_async_wait<1>();
     __syncwarp();
     const LanePlace place(buffer_of(first_key), lane_index() % 16, lane_index() / 16 * 8);
 #pragma unroll
     for (int column = 0; column < kKeys; column += 16) {
       uint32_t words[4];
-      load_matrices<false>(words, place.plus(0, column));
+      ldmatrix<false>(words, place.plus(0, column));
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
         float& score = scores.values[column / 2 + index];
@@ -48,17 +48,18 @@ class StagedBias {
  private:
   FMHA_DEVICE auto& buffer_of(uint32_t first_key) const { return buffers_[first_key / kKeys % 2]; }
 
-  FMHA_DEVICE void start(const Bias& bias, const int64_t (&rows)[kLaneRows], int first_key) const {
+  FMHA_DEVICE void start(const BiasArray& bias, const int64_t (&rows)[kLaneRows],
+                         int first_key) const {
     // Odd rows start with the other half of a panel, or two rows would share their banks.
-    const int own_chunk = anew(threadIdx.x) % 8;
+    const int own_chunk = opaque(threadIdx.x) % 8;
 #pragma unroll
     for (int group = 0; group < kKeys / 32; ++group) {
       const int chunk = own_chunk ^ 4 * group;
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         const auto* first = static_cast<const Element*>(bias.values) + rows[row];
-        start_copy(&buffer_of(first_key).chunk_at(row_in_warp(row), chunk * Bias::kChunkColumns),
-                   reinterpret_cast<const uint4*>(first) + bias.chunk_at(first_key, chunk), true);
+        cp_async(&buffer_of(first_key).chunk_at(row_in_warp(row), chunk * BiasArray::kChunkColumns),
+                 reinterpret_cast<const uint4*>(first) + bias.chunk_at(first_key, chunk), true);
       }
     }
   }

@@ -13,27 +13,27 @@ namespace fmha::sm90_forward {
 
 // One thread.
 template <class Config>
-FMHA_DEVICE void schedule_and_load_keys(const typename Config::Parameters& parameters,
-                                        SharedMemory<Config>& shared) {
+FMHA_DEVICE void schedule_and_load_keys(const typename Config::Params& params,
+                                        SharedStorage<Config>& shared) {
   using Tile = typename Config::Tile;
-  const ForwardProblem& problem = parameters.problem;
+  const ForwardProblem& problem = params.problem;
   typename TileQueue<Config>::Position position;
-  Cursor<Config::kKeyStages> cursor;
+  PipelineState<Config::kKeyStages> state;
 
-  for (uint32_t index = blockIdx.x; index < parameters.schedule.order.tile_count();
+  for (uint32_t index = blockIdx.x; index < params.scheduler.order.tile_count();
        position.advance()) {
-    const Tile tile = Tile::at(index, problem, parameters.schedule, Config::kBlockKeys);
+    const Tile tile = Tile::at(index, problem, params.scheduler, Config::kBlockN);
     shared.tiles.announce(position, [&](Tile& slot) { slot = tile; });
     const int batch = problem.key_batch.element_for(tile.place.batch);
 #pragma unroll 1
-    for (int block = tile.blocks.count - 1; block >= 0; --block, cursor.advance()) {
+    for (int block = tile.blocks.count - 1; block >= 0; --block, state.advance()) {
       if (block == 0) {  // Here the atomic's latency passes during the wait for a free buffer.
-        index = gridDim.x + (parameters.tiles_taken ? atomicAdd(parameters.tiles_taken, 1) : 0);
+        index = gridDim.x + (params.tile_counter ? atomicAdd(params.tile_counter, 1) : 0);
       }
-      const int first_key = tile.blocks.first_key_of(block, Config::kBlockKeys);
-      load_panels(shared.keys[cursor.stage()], Config::kBlockKeys, parameters.key,
-                  {batch, first_key, tile.place.key_head}, CacheHint::EVICT_NORMAL,
-                  shared.key_pipeline.acquire(cursor));
+      const int first_key = tile.blocks.first_key_of(block, Config::kBlockN);
+      tma_load_tile(shared.keys[state.stage()], Config::kBlockN, params.key,
+                    {batch, first_key, tile.place.key_head}, CacheHint::EVICT_NORMAL,
+                    shared.key_pipeline.acquire(state));
     }
   }
   shared.tiles.announce(position, [](Tile& slot) { slot = {}; });
@@ -41,49 +41,47 @@ FMHA_DEVICE void schedule_and_load_keys(const typename Config::Parameters& param
 
 // A whole warp.
 template <class Config>
-FMHA_DEVICE void follow_plan(const typename Config::Parameters& parameters,
-                             SharedMemory<Config>& shared) {
-  const PlanEntry* const entries = parameters.schedule.scratch.entries;
+FMHA_DEVICE void follow_plan(const typename Config::Params& params, SharedStorage<Config>& shared) {
+  const PlanEntry* const entries = params.scheduler.scratch.entries;
   int index = blockIdx.x, entry = 0;
 
   for (typename TileQueue<Config>::Position position;; position.advance()) {
     entry = find_entry(entries, entry, index);
-    const bool exists = any_lane(entries[entry].pieces > 0);
+    const bool exists = any_lane(entries[entry].num_splits > 0);
     if (lane_index() == 0) {
       shared.tiles.announce(position, [&](typename Config::Tile& slot) {
         slot.blocks = {};
         if (exists) {
-          slot.become(index, entries[entry], parameters.problem, parameters.schedule,
-                      Config::kBlockKeys);
+          slot.init(index, entries[entry], params.problem, params.scheduler, Config::kBlockN);
         }
       });
     }
     if (!exists) return;
     __syncwarp();
     shared.next_tile_wanted.wait(position.count() % 2);
-    index = claim_tile(parameters.tiles_taken);
+    index = claim_tile(params.tile_counter);
   }
 }
 
 // A whole warp. A tile's next stretch is ready before it is asked for.
 template <class Config>
-FMHA_DEVICE void follow_plan_in_stretches(const typename Config::Parameters& parameters,
-                                          SharedMemory<Config>& shared) {
+FMHA_DEVICE void follow_plan_in_block_runs(const typename Config::Params& params,
+                                           SharedStorage<Config>& shared) {
   using Tile = typename Config::Tile;
-  const PlanEntry* const entries = parameters.schedule.scratch.entries;
+  const PlanEntry* const entries = params.scheduler.scratch.entries;
   typename TileQueue<Config>::Position position;
 
-  for (int index = blockIdx.x, entry = 0;; index = claim_tile(parameters.tiles_taken)) {
+  for (int index = blockIdx.x, entry = 0;; index = claim_tile(params.tile_counter)) {
     entry = find_entry(entries, entry, index);
-    if (!any_lane(entries[entry].pieces > 0)) break;
-    shared.stretches.start(index, entries[entry], parameters.problem, parameters.schedule);
+    if (!any_lane(entries[entry].num_splits > 0)) break;
+    shared.block_runs.start(index, entries[entry], params.problem, params.scheduler);
     const auto wait_until_wanted = [&] { shared.next_tile_wanted.wait(position.count() % 2 ^ 1); };
     for (bool is_last = false; !is_last; position.advance()) {
-      const Tile& stretch = shared.stretches.next(parameters.problem, parameters.schedule);
-      is_last = any_lane(stretch.is_last);
+      const Tile& block_run = shared.block_runs.next(params.problem, params.scheduler);
+      is_last = any_lane(block_run.is_last);
       wait_until_wanted();
-      shared.tiles.announce_copy(position, stretch);
-      shared.stretches.mark_as_begun();
+      shared.tiles.announce_copy(position, block_run);
+      shared.block_runs.mark_as_begun();
     }
     wait_until_wanted();
   }

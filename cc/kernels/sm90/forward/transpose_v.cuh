@@ -1,5 +1,5 @@
 // Transposes blocks of e4m3 values, with a whole warpgroup: 8-bit products take operands only along
-// their depth. It also puts the keys in the order that a `ByteFragment` needs.
+// their depth. It also puts the keys in the order that a `Fp8Fragment` needs.
 #pragma once
 
 #include "arch/ldmatrix.cuh"
@@ -23,38 +23,38 @@ FMHA_DEVICE void transpose_block(const Source& source, Target& target, int warp)
     uint32_t words[kAtOnce][4];
 #pragma unroll
     for (int each = 0; each < kAtOnce; ++each)
-      load_matrices<true>(words[each], from.plus(32 * each, column / 2));
+      ldmatrix<true>(words[each], from.plus(32 * each, column / 2));
 #pragma unroll
     for (int each = 0; each < kAtOnce; ++each) {
       const uint32_t (&own)[4] = words[each];
-      store_matrices(to.plus(column, 16 * each),
-                     {__byte_perm(own[0], own[1], first), __byte_perm(own[0], own[1], second),
-                      __byte_perm(own[2], own[3], first), __byte_perm(own[2], own[3], second)});
+      stmatrix(to.plus(column, 16 * each),
+               {__byte_perm(own[0], own[1], first), __byte_perm(own[0], own[1], second),
+                __byte_perm(own[2], own[3], first), __byte_perm(own[2], own[3], second)});
     }
   }
 }
 
 template <class Config>
-FMHA_DEVICE void transpose_values(const ScoreOptions& options, SharedMemory<Config>& shared,
+FMHA_DEVICE void transpose_values(const ScoreOptions& options, SharedStorage<Config>& shared,
                                   int warp) {
-  Cursor<Config::kKeyStages> cursor;
-  Cursor<2> target_cursor;
+  PipelineState<Config::kKeyStages> state;
+  PipelineState<2> target_state;
   for (typename TileQueue<Config>::Position position;; position.advance()) {
     const int blocks = __shfl_sync(kAllLanes, shared.tiles.wait_for(position).blocks.count, 0);
     if (blocks == 0) return;
 #pragma unroll 1
-    for (int block = 0; block < blocks; ++block, cursor.advance(), target_cursor.advance()) {
-      Barrier& full = shared.bytes.pipeline.acquire(target_cursor);
-      shared.value_pipeline.wait(cursor);
+    for (int block = 0; block < blocks; ++block, state.advance(), target_state.advance()) {
+      Barrier& full = shared.bytes.pipeline.acquire(target_state);
+      shared.value_pipeline.wait(state);
       __syncwarp();
-      transpose_block(shared.values[cursor.stage()], shared.bytes.values[target_cursor.stage()],
+      transpose_block(shared.values[state.stage()], shared.bytes.values[target_state.stage()],
                       warp);
       if (Config::is_retry(options) && warp == 0 && lane_index() == 0) {
-        shared.bytes.cleared_values[target_cursor.stage()] = shared.cleared_values[cursor.stage()];
+        shared.bytes.cleared_values[target_state.stage()] = shared.cleared_values[state.stage()];
       }
-      fence_for_async_units();
+      fence_proxy_async();
       __syncwarp();
-      shared.value_pipeline.release(cursor);
+      shared.value_pipeline.release(state);
       if (lane_index() == 0) full.arrive();
     }
   }

@@ -10,9 +10,9 @@ namespace fmha::sm90_forward {
 template <class Config>
 class ValueBuffers {
  public:
-  using Position = Cursor<Config::kKeyStages>;
+  using Position = PipelineState<Config::kKeyStages>;
 
-  FMHA_DEVICE ValueBuffers(const ForwardProblem& problem, SharedMemory<Config>& shared)
+  FMHA_DEVICE ValueBuffers(const ForwardProblem& problem, SharedStorage<Config>& shared)
       : problem_(problem), shared_(shared) {}
 
   // Returns the barrier for the loads.
@@ -34,10 +34,10 @@ class ValueBuffers {
     __syncwarp();
     auto& cleared = shared_.cleared_values[at.stage()];
 #pragma unroll 1
-    for (int word = 0; word < Config::kBlockKeys / kWarpThreads; ++word) {
+    for (int word = 0; word < Config::kBlockN / kWarpSize; ++word) {
       cleared.template clear<Stored>(shared_.values[at.stage()], word);
     }
-    fence_for_async_units();
+    fence_proxy_async();
     Barrier& full = shared_.value_pipeline.acquire(at);
     __syncwarp();
     if (problem_.is_paged() || lane_index() == 0) full.arrive();
@@ -50,8 +50,8 @@ class ValueBuffers {
   FMHA_DEVICE bool is_retry() const { return Config::is_retry(problem_.options); }
 
   const ForwardProblem& problem_;
-  SharedMemory<Config>& shared_;
-  Cursor<1> held_;
+  SharedStorage<Config>& shared_;
+  PipelineState<1> held_;
   bool is_held_ = false;
 };
 

@@ -11,15 +11,16 @@ namespace fmha {
 // new one. A tile that nothing sees has one stretch, without blocks. `kWarps` each count a bias's
 // turn.
 template <int kWarps, class Tile>
-FMHA_DEVICE void find_next_stretch(const BackwardProblem& problem, const BackwardSchedule& schedule,
-                                   Tile (&slots)[2], uint32_t count) {
+FMHA_DEVICE void find_next_block_run(const BackwardProblem& problem,
+                                     const BackwardTileScheduler& scheduler, Tile (&slots)[2],
+                                     uint32_t count) {
   Tile& tile = slots[count % 2];
   const Tile& before = slots[count % 2 ^ 1];
-  const auto cover_of = [&](int block) {
-    return tile.cover(problem.forward, block, tile.first_key);
+  const auto kind_of = [&](int block) {
+    return tile.block_kind(problem.forward, block, tile.first_key);
   };
   const auto keep_visible = [&](Range blocks) {
-    const Range left = up_to_last_visible(blocks, WarpSearch(), cover_of);
+    const Range left = up_to_last_visible(blocks, WarpSearch(), kind_of);
     __syncwarp();
     if (lane_index() == 0) tile.left = left, tile.is_last = left.empty();
     __syncwarp();
@@ -29,21 +30,22 @@ FMHA_DEVICE void find_next_stretch(const BackwardProblem& problem, const Backwar
   if (is_first) {
     if (lane_index() == 0) {
       tile.ordinal = count == 0 ? 0 : before.ordinal + 1;
-      tile.become(atomicAdd(problem.scratch.tiles_taken, 1), problem, schedule);
+      tile.init(atomicAdd(problem.scratch.tile_counter, 1), problem, scheduler);
     }
     __syncwarp();
     if (!any_lane(tile.exists())) return;
-    while (any_lane(tile.bias_turns && read_count(tile.bias_turns) < tile.bias_turn * kWarps)) {
+    while (any_lane(tile.dbias_semaphore &&
+                    semaphore_load(tile.dbias_semaphore) < tile.dbias_ticket * kWarps)) {
     }
     keep_visible(tile.left);
   } else {
     copy_with_warp(tile, before);
   }
-  const Stretch stretch = last_stretch(tile.left, WarpSearch(), cover_of);
+  const BlockRun block_run = last_block_run(tile.left, WarpSearch(), kind_of);
   if (lane_index() == 0) {
-    tile.is_first = is_first, tile.blocks = stretch.blocks, tile.interior = stretch.interior;
+    tile.is_first = is_first, tile.blocks = block_run.blocks, tile.interior = block_run.interior;
   }
-  keep_visible({tile.left.begin, stretch.blocks.begin});
+  keep_visible({tile.left.begin, block_run.blocks.begin});
 }
 
 }  // namespace fmha

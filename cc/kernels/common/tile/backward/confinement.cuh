@@ -1,6 +1,6 @@
 // Keeps NaN from the gradients of rows and keys that a mask parts from it. Their weights are zero,
 // but zero times NaN is NaN. So no operand of a product may hold one, and a row that has met one
-// spreads it through its weights instead: `BandStatistics::kNanShift`.
+// spreads it through its weights instead: `QBlockStats::kNanShift`.
 #pragma once
 
 #include "arch/smem_tile.cuh"
@@ -16,11 +16,10 @@ FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
   constexpr bool kIsHalf = std::is_same_v<Element, Float16>;
   // One instruction a pair: in bfloat16, the sum of squares overflows long before that limit.
   uint32_t sums[4] = {};
-  const uint4* const own = &matrix.chunks[0][first_row][0] + anew(threadIdx.x) % kWarpThreads;
+  const uint4* const own = &matrix.chunks[0][first_row][0] + opaque(threadIdx.x) % kWarpSize;
 #pragma unroll
-  for (int index = 0; index < Matrix::kCount * 4; ++index) {
-    const uint4 chunk =
-        own[index / 4 * Matrix::kRows * Matrix::kRowChunks + index % 4 * kWarpThreads];
+  for (int index = 0; index < Matrix::kAtoms * 4; ++index) {
+    const uint4 chunk = own[index / 4 * Matrix::kRows * Matrix::kRowChunks + index % 4 * kWarpSize];
     const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
@@ -46,11 +45,11 @@ FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
 
 // A whole warp, for a block of queries or of the output's gradient, and its bands' statistics.
 template <class Block>
-FMHA_DEVICE void clear_marked_rows(Block& block, const BandStatistics* bands) {
+FMHA_DEVICE void clear_marked_rows(Block& block, const QBlockStats* q_blocks) {
 #pragma unroll 1
-  for (int row = lane_index(); row < Block::kRows; row += kWarpThreads) {
-    const float shift = bands[row / kChunkSide].shifts[statistic_index(row % kChunkSide)];
-    if (!BandStatistics::must_clear(shift)) continue;
+  for (int row = lane_index(); row < Block::kRows; row += kWarpSize) {
+    const float shift = q_blocks[row / kChunkSide].shifts[stats_index(row % kChunkSide)];
+    if (!QBlockStats::must_clear(shift)) continue;
 #pragma unroll 1
     for (int column = 0; column < Block::kColumns; column += 8) block.chunk_at(row, column) = {};
   }

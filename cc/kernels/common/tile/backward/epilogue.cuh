@@ -7,40 +7,40 @@
 namespace fmha {
 
 template <class Config>
-struct KeyGradients {
+struct DkvEpilogue {
   const BackwardProblem& problem;
-  const BackwardSchedule& schedule;
+  const BackwardTileScheduler& scheduler;
   const BackwardTile& tile;
   int first_key;  // The warp's, within the tile.
 
   template <int kColumns>
-  FMHA_DEVICE void store_keys(Fragment<kColumns>& sums, int first_column = 0) const {
-    store(sums, schedule.results.keys, problem.forward.head_size, first_column, tile.scale);
+  FMHA_DEVICE void store_dk(Fragment<kColumns>& acc, int first_column = 0) const {
+    store(acc, scheduler.results.keys, problem.forward.head_size, first_column, tile.scale);
   }
 
   template <int kColumns>
-  FMHA_DEVICE void store_values(Fragment<kColumns>& sums, int first_column = 0) const {
+  FMHA_DEVICE void store_dv(Fragment<kColumns>& acc, int first_column = 0) const {
     store(
-        sums, schedule.results.values, problem.forward.value_size, first_column,
+        acc, scheduler.results.values, problem.forward.value_size, first_column,
         may_have(Scores::kDropout, Config::kScores) ? problem.forward.options.dropout.factor : 1.f);
   }
 
   template <int kColumns>
-  FMHA_DEVICE void store(Fragment<kColumns>& sums, void* array, int size, int first_column,
+  FMHA_DEVICE void store(Fragment<kColumns>& acc, void* array, int size, int first_column,
                          float factor) const {
     const int keys = problem.forward.keys;
     const Range live = tile.visibility.live_keys().from(tile.first_key);
     const auto key_of = [&](int row) { return first_key + row_in_warp(row); };
-    sums.scale_rows({factor, factor});
+    acc.scale_rows({factor, factor});
     // Dead keys get exact zeros even beside NaN in live queries.
-    sums.clear_rows({!live.contains(key_of(0)), !live.contains(key_of(1))});
+    acc.clear_rows({!live.contains(key_of(0)), !live.contains(key_of(1))});
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const int key = tile.first_key + key_of(row);
-      const int64_t index = (int64_t{tile.batch} * keys + key) * schedule.batch_columns.value();
-      store_row<typename Config::Element>(schedule.results.type, array,
+      const int64_t index = (int64_t{tile.batch} * keys + key) * scheduler.batch_columns.value();
+      store_row<typename Config::Element>(scheduler.results.type, array,
                                           (index + tile.column) * size + first_column,
-                                          key < keys ? size - first_column : 0, sums, row);
+                                          key < keys ? size - first_column : 0, acc, row);
     }
   }
 };

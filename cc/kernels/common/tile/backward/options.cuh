@@ -13,20 +13,20 @@ namespace fmha {
 
 // What may last from one head's step to the next's: with a table, the `shares` of
 // `PairBits::of_columns`, and without one, a bit for each of the lane's slots.
-template <int kBands>
+template <int kQBlocks>
 struct VisibleKeys {
-  uint32_t shares[kBands];
+  uint32_t shares[kQBlocks];
 };
 
 template <class Config, class Step>
 class StepOptions {
  public:
   using Tile = typename Config::Tile;
-  using StepScores = Fragment<Config::kBlockQueries>;
-  using PackedScores = PackedFragment<typename Config::Element, Config::kBlockQueries>;
+  using StepScores = Fragment<Config::kBlockM>;
+  using PackedScores = PackedFragment<typename Config::Element, Config::kBlockM>;
 
   FMHA_DEVICE StepOptions(const BackwardProblem& problem, Step& step, const Tile& tile,
-                          BackwardStep place, VisibleKeys<Config::kBands>& visible)
+                          BackwardStep place, VisibleKeys<Config::kQBlocks>& visible)
       : problem_(problem),
         options_(problem.forward.options),
         step_(step),
@@ -38,20 +38,19 @@ class StepOptions {
 
   // Masks.
 
-  FMHA_DEVICE void find_visible(const BackwardSchedule& schedule) {
+  FMHA_DEVICE void find_visible(const BackwardTileScheduler& scheduler) {
     const bool differs_by_head = options_.mask.words && options_.mask.word_shape.group_heads > 1;
-    const bool is_same_block = place_.head > 0 && !schedule.head_by_head;
+    const bool is_same_block = place_.head > 0 && !scheduler.head_by_head;
     if (Config::kRemembersVisibleKeys && is_same_block && !differs_by_head) return;
 #pragma unroll
-    for (int band = 0; band < Config::kBands; ++band) {
-      const int low = own_token(2 * band), high = own_token(2 * band + 1);
+    for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
+      const int low = own_token(2 * q_block), high = own_token(2 * q_block + 1);
       // Without branches between them, the loads wait for memory together.
       uint32_t bits = keys_in_range(low) | keys_in_range(high) << 16;
-      if (any_lane(options_.mask.words ||
-                   facts_of(low).is_scattered | facts_of(high).is_scattered)) {
+      if (any_lane(options_.mask.words || info_of(low).is_scattered | info_of(high).is_scattered)) {
         bits = without_hidden(bits & 0xffff, low) | without_hidden(bits >> 16, high) << 16;
       }
-      visible_.shares[band] = bits;
+      visible_.shares[q_block] = bits;
     }
     __syncwarp();
   }
@@ -66,13 +65,14 @@ class StepOptions {
   FMHA_DEVICE float dropout_factor() const { return options_.dropout.factor; }
 
   FMHA_DEVICE void draw_dropout() {
-    uint32_t shares[Config::kBands];
+    uint32_t shares[Config::kQBlocks];
 #pragma unroll
-    for (int band = 0; band < Config::kBands; ++band) shares[band] = kept_keys(band);
+    for (int q_block = 0; q_block < Config::kQBlocks; ++q_block)
+      shares[q_block] = kept_keys(q_block);
     kept_ = Bits::of_columns(shares);
   }
 
-  FMHA_DEVICE void drop(PackedScores& weights) const { kept_.clear_others(weights); }
+  FMHA_DEVICE void drop(PackedScores& probs) const { kept_.clear_others(probs); }
   FMHA_DEVICE void drop(StepScores& gradients) const { kept_.fill_others(gradients, 0.f); }
 
   // Soft cap, bias and ALiBi.
@@ -89,7 +89,7 @@ class StepOptions {
       factor = 1.f;
     }
     if (!has(Scores::kSlopes)) return;
-    const float slope = step_.statistics()->slope;
+    const float slope = step_.stats()->slope;
     for_each_distance([&](int row, int slot, float distance) {
       scores.at(row, slot) = fmaf(-slope, distance, scores.at(row, slot) * factor);
     });
@@ -101,7 +101,7 @@ class StepOptions {
 
   // Adds the logits' gradient to the bias's, and takes it through the cap.
   FMHA_DEVICE void through_changes(StepScores& gradients) {
-    if (has(Scores::kBias) && problem_.bias_gradient.values) add_bias_gradient(gradients);
+    if (has(Scores::kBias) && problem_.dbias.values) add_dbias(gradients);
     if (has(Scores::kSoftCap)) through_cap(gradients);
   }
 
@@ -110,7 +110,7 @@ class StepOptions {
     const float keys[kLaneRows] = {float(row_in_warp(0)), float(row_in_warp(1))};
 #pragma unroll
     for (int half = 0; half < kQueries / 32; ++half) {
-      const float own = facts_of(own_token(half)).position - first_key();
+      const float own = info_of(own_token(half)).position - first_key();
 #pragma unroll
       for (int slot = 0; slot < 8; ++slot) {
         const float position = __shfl_sync(kAllLanes, own, column_of_slot(slot, quad_lane()));
@@ -123,28 +123,28 @@ class StepOptions {
   }
 
  private:
-  static constexpr int kQueries = Config::kBlockQueries;
+  static constexpr int kQueries = Config::kBlockM;
   using Bits = PairBits<kQueries>;
   static_assert(Dropout::kGroupKeys == kWarpRows);
 
   FMHA_DEVICE bool has(Scores option) const { return options_.has(option, Config::kScores); }
   FMHA_DEVICE int first_token() const { return place_.block * kQueries; }
   FMHA_DEVICE int own_token(int half) const {
-    return first_token() + 32 * half + anew(lane_index());
+    return first_token() + 32 * half + opaque(lane_index());
   }
   FMHA_DEVICE int first_key() const { return tile_.first_key + step_.first_key_of_warp(); }
   FMHA_DEVICE int head_in_group() const { return tile_.first_in_group + place_.head; }
 
   // A row that does not exist borrows another's.
-  FMHA_DEVICE const RowFacts& facts_of(int token) const {
-    return tile_.rows[smaller(token, problem_.forward.queries - 1)];
+  FMHA_DEVICE const RowInfo& info_of(int token) const {
+    return tile_.rows[min(token, problem_.forward.queries - 1)];
   }
 
   FMHA_DEVICE uint32_t keys_in_range(int token) const {
-    const RowFacts& facts = facts_of(token);
+    const RowInfo& info = info_of(token);
     const int first = first_key();
-    const uint32_t bits = range_bits(facts.keys[kOwnKeys].from(first)) |
-                          range_bits(facts.keys[kGlobalKeys].from(first));
+    const uint32_t bits = range_bits(info.keys[kOwnKeys].from(first)) |
+                          range_bits(info.keys[kGlobalKeys].from(first));
     return bits & range_bits(tile_.live_keys.from(first)) &
            (tile_.visibility.is_live(token) ? 0xffff : 0);
   }
@@ -152,17 +152,18 @@ class StepOptions {
   FMHA_DEVICE uint32_t without_hidden(uint32_t bits, int token) const {
     const uint32_t* words = options_.mask.words + tile_.first_word +
                             options_.mask.word_shape.row_offset(head_in_group(), token);
-    return options_.without_hidden(bits, first_key(), facts_of(token), tile_.key_segments, words);
+    return options_.without_hidden(bits, first_key(), info_of(token), tile_.key_segments, words);
   }
 
-  FMHA_DEVICE uint32_t kept_keys(int band) const {
-    const HeadSeed seed = step_.statistics()->seed;
+  FMHA_DEVICE uint32_t kept_keys(int q_block) const {
+    const HeadSeed seed = step_.stats()->seed;
     if (problem_.forward.is_dense()) {  // Then there is no need to wait for the table.
       const uint32_t group = static_cast<uint32_t>(first_key()) / Dropout::kGroupKeys;
-      return options_.dropout.kept({group, {own_token(2 * band), seed}},
-                                   {group, {own_token(2 * band + 1), seed}});
+      return options_.dropout.kept({group, {own_token(2 * q_block), seed}},
+                                   {group, {own_token(2 * q_block + 1), seed}});
     }
-    const RowFacts &low = facts_of(own_token(2 * band)), &high = facts_of(own_token(2 * band + 1));
+    const RowInfo &low = info_of(own_token(2 * q_block)),
+                  &high = info_of(own_token(2 * q_block + 1));
     const int low_key = first_key() - low.first_key, high_key = first_key() - high.first_key;
     // Keys count from their sequence's first, so the warp's lie in two groups.
     uint32_t first = 0, second = 0;
@@ -184,8 +185,8 @@ class StepOptions {
 
   // The warp's own rows of the buffer that its score gradients will go to.
   FMHA_DEVICE uint4& spare_memory(int group) const {
-    auto& panel = step_.score_buffer().chunks[group / 4];
-    return panel[step_.first_key_of_warp() + group % 4 * 4 + lane_index() / 8][lane_index() % 8];
+    auto& atom = step_.ds_buffer().chunks[group / 4];
+    return atom[step_.first_key_of_warp() + group % 4 * 4 + lane_index() / 8][lane_index() % 8];
   }
 
   // The cap's derivative in 16 bits: four of exponent and twelve of significand. float16's ten
@@ -209,7 +210,7 @@ class StepOptions {
   // No registers are left for the derivatives, which wait in shared memory.
   FMHA_DEVICE void cap(StepScores& scores) {
     const float inner = __fdividef(tile_.scale, options_.soft_cap);
-    step_.wait_for_score_buffer();
+    step_.wait_for_ds_buffer();
 #pragma unroll
     for (int group = 0; group < kQueries / 16; ++group) {
       uint32_t words[4];
@@ -237,18 +238,18 @@ class StepOptions {
   }
 
   // One lane makes all of a tile's additions to a sum, so they come in a fixed order.
-  FMHA_DEVICE void add_bias_gradient(StepScores& gradients) const {
-    const PairShape& shape = problem_.bias_gradient.shape;
+  FMHA_DEVICE void add_dbias(StepScores& gradients) const {
+    const PairShape& shape = problem_.dbias.shape;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const int key = first_key() + row_in_warp(row);
-      float* const sums = problem_.bias_gradient.values + tile_.first_bias_gradient +
-                          shape.row_offset(head_in_group(), key);
+      float* const sums =
+          problem_.dbias.values + tile_.first_dbias + shape.row_offset(head_in_group(), key);
       if (shape.columns == 1) {
         float sum = 0.f;
 #pragma unroll
         for (int slot = 0; slot < StepScores::kSlots; ++slot) sum += gradients.at(row, slot);
-        add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum));
+        red_add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum));
         continue;
       }
       if (key < shape.rows) {
@@ -256,7 +257,7 @@ class StepOptions {
 #pragma unroll
         for (int slot = 0; slot < StepScores::kSlots; slot += 4) {
           if (4 * slot >= shape.columns - first_token()) break;
-          add_four(first + 4 * slot, {gradients.at(row, slot), gradients.at(row, slot + 1),
+          red_add4(first + 4 * slot, {gradients.at(row, slot), gradients.at(row, slot + 1),
                                       gradients.at(row, slot + 2), gradients.at(row, slot + 3)});
         }
       }
@@ -269,7 +270,7 @@ class StepOptions {
   Step& step_;
   const Tile& tile_;
   const BackwardStep place_;
-  VisibleKeys<Config::kBands>& visible_;
+  VisibleKeys<Config::kQBlocks>& visible_;
   Bits kept_ = {};
   BiasFragment<typename Config::Element, kQueries> bias_;
 };

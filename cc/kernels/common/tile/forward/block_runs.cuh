@@ -9,16 +9,16 @@
 
 namespace fmha {
 
-template <int kSlabs, int kBlockKeys>
-class StretchFinder {
+template <int kWgTiles, int kBlockN>
+class BlockRunFinder {
  public:
-  using Tile = MaskedTile<kSlabs>;
+  using Tile = MaskedForwardTile<kWgTiles>;
 
   // Takes up a tile. It has at least one stretch, which may be a single hidden block.
   FMHA_DEVICE void start(int index, const PlanEntry& entry, const ForwardProblem& problem,
-                         const PlannedSchedule& schedule) {
+                         const PlannedTileScheduler& scheduler) {
     if (lane_index() == 0) {
-      piece_ = tile_.take_place(index, entry, problem, schedule);
+      split_ = tile_.locate(index, entry, problem, scheduler);
       const ScoreOptions& options = problem.options;
       tile_.rows = options.rows + int64_t{tile_.place.batch} * problem.queries + tile_.first_query;
       tile_.is_first = true;
@@ -28,37 +28,39 @@ class StretchFinder {
       tile_.first_bias = options.bias.shape.first_of(key_head);
       cells_ = options.mask.cells + options.mask.cell_shape.first_of(key_head);
       if (!options.has_row_masks) {
-        tile_.part = kOwnKeys, tile_.is_last = true;
-        tile_.take_keys(piece_, key_alignment(problem), schedule, kBlockKeys);
+        tile_.interval = kOwnKeys, tile_.is_last = true;
+        tile_.take_keys(split_, key_alignment(problem), scheduler, kBlockN);
       }
     }
     __syncwarp();
     if (!problem.options.has_row_masks) return;
-    const int parts = glance_at_rows(schedule);
+    const int intervals = glance_at_rows(scheduler);
 #pragma unroll 1
-    for (int part = 0; part < parts; ++part) survey(part, problem, schedule);
+    for (int interval = 0; interval < intervals; ++interval) survey(interval, problem, scheduler);
   }
 
   // Gives the tile's next stretch. `is_last` says whether to ask again.
-  FMHA_DEVICE const Tile& next(const ForwardProblem& problem, const PlannedSchedule& schedule) {
+  FMHA_DEVICE const Tile& next(const ForwardProblem& problem,
+                               const PlannedTileScheduler& scheduler) {
     if (!problem.options.has_row_masks) return tile_;
-    const int part =
-        parts_[kOwnKeys].left.empty() && !parts_[kGlobalKeys].left.empty() ? kGlobalKeys : kOwnKeys;
-    Survey& survey = parts_[part];
-    Stretch stretch = {survey.left, survey.left};
+    const int interval = intervals_[kOwnKeys].left.empty() && !intervals_[kGlobalKeys].left.empty()
+                             ? kGlobalKeys
+                             : kOwnKeys;
+    Survey& survey = intervals_[interval];
+    BlockRun block_run = {survey.left, survey.left};
     Range left = {};
     if (problem.options.mask.words && !survey.left.empty()) {
-      const auto cover_of = mask_cover(survey, problem, schedule);
-      stretch = last_stretch(survey.left, WarpSearch(), cover_of);
+      const auto kind_of = mask_block_kind(survey, problem, scheduler);
+      block_run = last_block_run(survey.left, WarpSearch(), kind_of);
       // A cell spans sequences, so a neighbour could decide how a block is rounded.
-      if (problem.reproducible && !problem.is_dense()) stretch.interior = {};
-      left = up_to_last_visible({0, stretch.blocks.begin}, WarpSearch(), cover_of);
+      if (problem.reproducible && !problem.is_dense()) block_run.interior = {};
+      left = up_to_last_visible({0, block_run.blocks.begin}, WarpSearch(), kind_of);
     }
     __syncwarp();
     if (lane_index() == 0) {
       survey.left = left;
-      tile_.is_last = parts_[kOwnKeys].left.empty() && parts_[kGlobalKeys].left.empty();
-      describe(stretch, part);
+      tile_.is_last = intervals_[kOwnKeys].left.empty() && intervals_[kGlobalKeys].left.empty();
+      describe(block_run, interval);
     }
     __syncwarp();
     return tile_;
@@ -66,9 +68,9 @@ class StretchFinder {
 
   // Without a table of rows, a tile is its only stretch.
   FMHA_DEVICE void take_whole(int index, const PlanEntry& entry, const ForwardProblem& problem,
-                              const PlannedSchedule& schedule) {
+                              const PlannedTileScheduler& scheduler) {
     if (lane_index() == 0) {
-      tile_.become(index, entry, problem, schedule, kBlockKeys);
+      tile_.init(index, entry, problem, scheduler, kBlockN);
       tile_.is_first = tile_.is_last = true;
     }
   }
@@ -86,60 +88,62 @@ class StretchFinder {
     Range live_keys;
     int first_key;  // Of block 0.
     Range left;     // The blocks that no stretch has taken yet.
-    Sight sights[kSlabs];
+    KeyBounds key_bounds[kWgTiles];
   };
 
   // Returns how many parts are worth a survey, which takes longer than a short tile does.
-  FMHA_DEVICE int glance_at_rows(const PlannedSchedule& schedule) {
-    const Range tokens = tile_.live_tokens(0, schedule.tile_tokens);
+  FMHA_DEVICE int glance_at_rows(const PlannedTileScheduler& scheduler) {
+    const Range tokens = tile_.live_tokens(0, scheduler.tile_tokens);
     bool is_scattered = false, has_global_keys = false;
 #pragma unroll 1
-    for (int token = tokens.begin + lane_index(); token < tokens.end; token += kWarpThreads) {
+    for (int token = tokens.begin + lane_index(); token < tokens.end; token += kWarpSize) {
       is_scattered |= tile_.rows[token].is_scattered != 0;
       has_global_keys |= !tile_.rows[token].keys[kGlobalKeys].empty();
     }
     is_scattered = any_lane(is_scattered);
-    if (lane_index() == 0) tile_.needs_bits |= is_scattered, parts_[kGlobalKeys].left = {};
-    return any_lane(has_global_keys) ? kPartCount : kGlobalKeys;
+    if (lane_index() == 0) tile_.needs_bits |= is_scattered, intervals_[kGlobalKeys].left = {};
+    return any_lane(has_global_keys) ? kIntervalCount : kGlobalKeys;
   }
 
-  FMHA_DEVICE auto mask_cover(const Survey& survey, const ForwardProblem& problem,
-                              const PlannedSchedule& schedule) const {
+  FMHA_DEVICE auto mask_block_kind(const Survey& survey, const ForwardProblem& problem,
+                                   const PlannedTileScheduler& scheduler) const {
     return [&](int block) {
-      const Range tokens = tile_.live_tokens(0, schedule.tile_tokens);
-      const int first = tile_.first_key + survey.first_key + block * kBlockKeys -
+      const Range tokens = tile_.live_tokens(0, scheduler.tile_tokens);
+      const int first = tile_.first_key + survey.first_key + block * kBlockN -
                         tile_.rows[tokens.begin].mask_origin;
-      return problem.options.mask.cover(cells_, tokens.from(-tile_.first_query),
-                                        {first, first + kBlockKeys});
+      return problem.options.mask.block_kind(cells_, tokens.from(-tile_.first_query),
+                                             {first, first + kBlockN});
     };
   }
 
-  FMHA_DEVICE void survey(int part, const ForwardProblem& problem,
-                          const PlannedSchedule& schedule) {
-    Survey& survey = parts_[part];
+  FMHA_DEVICE void survey(int interval, const ForwardProblem& problem,
+                          const PlannedTileScheduler& scheduler) {
+    Survey& survey = intervals_[interval];
     const Range bounds = tile_.visibility.live_keys();
-    Sight whole;
+    KeyBounds whole;
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const Range tokens = tile_.live_tokens(slab * schedule.slab_tokens, schedule.slab_tokens);
-      const Sight sight = sight_of(tile_.rows, tokens, part, bounds.from(-tile_.first_key));
-      whole.add(sight.any, false);
-      if (lane_index() == 0) survey.sights[slab] = sight;
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
+      const Range tokens =
+          tile_.live_tokens(wg_tile * scheduler.wg_tile_tokens, scheduler.wg_tile_tokens);
+      const KeyBounds key_bounds =
+          key_bounds_of(tile_.rows, tokens, interval, bounds.from(-tile_.first_key));
+      whole.add(key_bounds.any, false);
+      if (lane_index() == 0) survey.key_bounds[wg_tile] = key_bounds;
     }
     if (lane_index() == 0) {
       Range keys = whole.any.from(tile_.first_key);
       // Keys between the two parts may be dead.
-      survey.live_keys = {keys.begin, part == kGlobalKeys ? keys.end : bounds.end};
+      survey.live_keys = {keys.begin, interval == kGlobalKeys ? keys.end : bounds.end};
       keys.begin &= -key_alignment(problem);
       const KeyBlocks blocks =
-          KeyBlocks::covering(keys, kBlockKeys).piece(piece_, tile_.pieces, kBlockKeys);
+          KeyBlocks::covering(keys, kBlockN).split(split_, tile_.num_splits, kBlockN);
       survey.first_key = blocks.first_key;
       survey.left = {0, whole.any.empty() ? 0 : blocks.count};
     }
     __syncwarp();
     if (problem.options.mask.words) {
-      const Range left =
-          up_to_last_visible(survey.left, WarpSearch(), mask_cover(survey, problem, schedule));
+      const Range left = up_to_last_visible(survey.left, WarpSearch(),
+                                            mask_block_kind(survey, problem, scheduler));
       __syncwarp();
       if (lane_index() == 0) survey.left = left;
       __syncwarp();
@@ -147,29 +151,29 @@ class StretchFinder {
   }
 
   // One thread.
-  FMHA_DEVICE void describe(const Stretch& stretch, int part) {
-    const Survey& survey = parts_[part];
-    const bool is_empty = stretch.blocks.empty();
-    const KeyBlocks blocks = {is_empty ? 0 : survey.first_key + stretch.blocks.begin * kBlockKeys,
-                              is_empty ? 1 : stretch.blocks.end - stretch.blocks.begin};
-    tile_.part = part;
+  FMHA_DEVICE void describe(const BlockRun& block_run, int interval) {
+    const Survey& survey = intervals_[interval];
+    const bool is_empty = block_run.blocks.empty();
+    const KeyBlocks blocks = {is_empty ? 0 : survey.first_key + block_run.blocks.begin * kBlockN,
+                              is_empty ? 1 : block_run.blocks.end - block_run.blocks.begin};
+    tile_.interval = interval;
     tile_.blocks = blocks;
     tile_.live_keys = is_empty ? Range{} : survey.live_keys;
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const Sight& sight = survey.sights[slab];
-      const Range all = sight.all.from(tile_.first_key).within(tile_.live_keys);
-      tile_.interior[slab] =
-          blocks.inside(all, kBlockKeys).within(stretch.interior.from(stretch.blocks.begin));
-      tile_.last_block_keys[slab] =
-          sight.any.end - tile_.first_key - blocks.first_key_of(blocks.count - 1, kBlockKeys);
+    for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
+      const KeyBounds& key_bounds = survey.key_bounds[wg_tile];
+      const Range all = key_bounds.all.from(tile_.first_key).within(tile_.live_keys);
+      tile_.interior[wg_tile] =
+          blocks.inside(all, kBlockN).within(block_run.interior.from(block_run.blocks.begin));
+      tile_.last_block_keys[wg_tile] =
+          key_bounds.any.end - tile_.first_key - blocks.first_key_of(blocks.count - 1, kBlockN);
     }
   }
 
   Tile tile_;
-  Survey parts_[kPartCount];
+  Survey intervals_[kIntervalCount];
   const uint8_t* cells_;
-  int piece_;
+  int split_;
 };
 
 }  // namespace fmha

@@ -35,7 +35,7 @@ FMHA_DEVICE void store_lse(const Destination& destination, OutputRow row, Lse ls
 // Writes sums * factor in 16 bits, and its remainder. All lanes call this.
 template <class Element, int kColumns>
 FMHA_DEVICE void store_high_and_low(Element* high, Bfloat16* low, int columns,
-                                    Fragment<kColumns>& sums, int row, float factor,
+                                    Fragment<kColumns>& acc, int row, float factor,
                                     const OutputRemainder& remainder) {
 #pragma unroll
   for (int group = 0; group < kColumns / 32; ++group) {
@@ -44,8 +44,8 @@ FMHA_DEVICE void store_high_and_low(Element* high, Bfloat16* low, int columns,
     uint32_t highs[4], lows[4];
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
-      const float even = sums.at(row, group * 8 + word * 2),
-                  odd = sums.at(row, group * 8 + word * 2 + 1);
+      const float even = acc.at(row, group * 8 + word * 2),
+                  odd = acc.at(row, group * 8 + word * 2 + 1);
       highs[word] = pack<Element>(even * factor, odd * factor);
       lows[word] = pack<Bfloat16>(remainder.of(even, unpack<Element>(highs[word], false)),
                                   remainder.of(odd, unpack<Element>(highs[word], true)));
@@ -56,26 +56,26 @@ FMHA_DEVICE void store_high_and_low(Element* high, Bfloat16* low, int columns,
 }
 
 // What a kernel's results may be, beyond float32 and its own 16-bit type.
-enum class Results {
+enum class OutputKind {
   kPlain,
   kBytes,      // e4m3, from kernels for 8-bit keys.
   kResiduals,  // From kernels that can keep the sums of rounded weights.
 };
 
 // `out` has the columns from `first_column` on. `kScores` says which options the kernel takes.
-template <class Element, Results kResults, Scores kScores, class Tile, int kColumns>
-FMHA_DEVICE void store_results(const ForwardProblem& problem, const Tile& tile,
-                               const TileRow* warp_rows, RowSummary summary,
-                               Fragment<kColumns>& out, int first_column = 0) {
+template <class Element, OutputKind kOutputKind, Scores kScores, class Tile, int kColumns>
+FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
+                              const TileRow* warp_rows, RowSummary summary, Fragment<kColumns>& out,
+                              int first_column = 0) {
   if constexpr (may_have(Scores::kBias, kScores)) restore_nan(problem.options.retry, summary);
   const auto head = [&] {
-    return tile.batch_head(problem, warp_rows[anew(row_in_warp(kept_row()))]);
+    return tile.batch_head(problem, warp_rows[opaque(row_in_warp(kept_row()))]);
   };
   if (const float* sinks = tile.sinks(problem); __builtin_expect(sinks != nullptr, false))
     summary.add_sink(sinks[head()]);
   const Destination destination = tile.destination(problem);
   const DataType type = destination.type;
-  const bool writes_bytes = kResults == Results::kBytes && type == DataType::kE4m3;
+  const bool writes_bytes = kOutputKind == OutputKind::kBytes && type == DataType::kE4m3;
   if (writes_bytes && problem.out_scales)
     summary.inverse_sum = __fdividef(summary.inverse_sum, problem.out_scales[head()]);
   float factors[kLaneRows];
@@ -88,7 +88,7 @@ FMHA_DEVICE void store_results(const ForwardProblem& problem, const Tile& tile,
                             tile.output_row(problem, warp_rows[row_in_warp(1)])};
   if (quad_lane() + first_column < kLaneRows) {
     store_lse(destination, kept_row() ? rows[1] : rows[0], summary.lse,
-              kResults == Results::kResiduals || Tile::kMayBeSplit);
+              kOutputKind == OutputKind::kResiduals || Tile::kMayBeSplit);
   }
   // `store` gets the index of a row's first element to write, and how many.
   const auto store_each = [&](auto store) {
@@ -104,7 +104,7 @@ FMHA_DEVICE void store_results(const ForwardProblem& problem, const Tile& tile,
       store_row(static_cast<decltype(output)*>(destination.out) + first, columns, out, row);
     });
   };
-  const bool is_precise = kResults == Results::kResiduals && problem.sums_rounded_weights;
+  const bool is_precise = kOutputKind == OutputKind::kResiduals && problem.sums_rounded_probs;
   if (writes_bytes) {
     store_as(uint8_t{});
   } else if (__builtin_expect(type == DataType::kFloat32, false)) {

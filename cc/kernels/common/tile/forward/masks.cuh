@@ -38,7 +38,7 @@ FMHA_DEVICE void mask_by_table(const LaneRows<Tile>& rows, const RowKeys& keys, 
     const auto shares = PairBits<kColumns>::make_row_shares([&](int row, int word) {
       const int key = first_key + 32 * word;
       return options.without_hidden(
-          range_bits(keys_from(row, key)), tile.first_key + key, rows.facts_of(row),
+          range_bits(keys_from(row, key)), tile.first_key + key, rows.info_of(row),
           options.key_segments + int64_t{tile.place.batch} * rows.problem.keys,
           options.mask.words + tile.first_word + rows.offset_in(options.mask.word_shape, row));
     });

@@ -8,17 +8,17 @@ namespace fmha {
 
 // A whole warp. Tiles are claimed in order, so the search goes on from the last one's entry.
 FMHA_DEVICE int find_entry(const PlanEntry* entries, int first, int tile) {
-  static_assert(PlanEntry::kEndMarks >= kWarpThreads);
-  for (;; first += kWarpThreads) {
+  static_assert(PlanEntry::kEndMarks >= kWarpSize);
+  for (;; first += kWarpSize) {
     const uint32_t later = __ballot_sync(kAllLanes, entries[first + lane_index()].end_tile > tile);
     if (later) return first + __ffs(later) - 1;
   }
 }
 
 // A whole warp.
-FMHA_DEVICE int claim_tile(int* tiles_taken) {
+FMHA_DEVICE int claim_tile(int* tile_counter) {
   int index = 0;
-  if (lane_index() == 0) index = gridDim.x + atomicAdd(tiles_taken, 1);
+  if (lane_index() == 0) index = gridDim.x + atomicAdd(tile_counter, 1);
   return __shfl_sync(kAllLanes, index, 0);
 }
 

@@ -45,12 +45,12 @@ FMHA_DEVICE void restore_nan(const Retry& retry, RowSummary& summary) {
 template <int kKeys>
 class ClearedValues {
  public:
-  static constexpr int kWords = kKeys / kWarpThreads;
+  static constexpr int kWords = kKeys / kWarpSize;
 
   // A whole warp, for the 32 keys of one word. `Stored` is the values' type.
   template <class Stored, class Block>
   FMHA_DEVICE void clear(Block& values, int word) {
-    const int key = word * kWarpThreads + lane_index();
+    const int key = word * kWarpSize + lane_index();
     uint32_t found = 0;
 #pragma unroll 1
     for (int column = 0; column < Block::kColumns; column += 8) {
@@ -71,16 +71,16 @@ class ClearedValues {
   }
 
   // Makes NaN of the rows that gave any of these keys weight. All lanes call this.
-  template <class Weights, int kColumns>
-  FMHA_DEVICE void spoil(Weights& weights, Fragment<kColumns>& out) const {
+  template <class Probs, int kColumns>
+  FMHA_DEVICE void spoil(Probs& probs, Fragment<kColumns>& out) const {
     uint32_t seen[kLaneRows] = {};
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
       // One word at a time: the caller has few registers to spare.
       const uint32_t bits = *const_cast<const volatile uint32_t*>(words_ + word)
-                            << (6 - 2 * (anew(threadIdx.x) % 4));
-      add_weights(
-          weights, word, [&](int pair) { return signs_as_halves(bits << 1, bits, pair); }, seen);
+                            << (6 - 2 * (opaque(threadIdx.x) % 4));
+      add_probs(
+          probs, word, [&](int pair) { return signs_as_halves(bits << 1, bits, pair); }, seen);
       asm volatile("" : "+r"(seen[0]), "+r"(seen[1]));
     }
     out.scale_rows({quad_sum(seen[0] ? NAN : 0.25f), quad_sum(seen[1] ? NAN : 0.25f)});
@@ -90,22 +90,22 @@ class ClearedValues {
   // `halves_of(pair)` is all ones in the halves whose keys were cleared, for a lane's four pairs
   // among the word's keys.
   template <class Element, class Halves>
-  static FMHA_DEVICE void add_weights(PackedFragment<Element, kKeys>& weights, int word,
-                                      Halves halves_of, uint32_t (&seen)[kLaneRows]) {
+  static FMHA_DEVICE void add_probs(PackedFragment<Element, kKeys>& probs, int word,
+                                    Halves halves_of, uint32_t (&seen)[kLaneRows]) {
 #pragma unroll
     for (int index = 0; index < 4 * kLaneRows; ++index) {
-      seen[index % 2] |= weights.at(index % 2, 4 * word + index / 2) & halves_of(index / 2);
+      seen[index % 2] |= probs.at(index % 2, 4 * word + index / 2) & halves_of(index / 2);
     }
   }
 
   template <class Halves>
-  static FMHA_DEVICE void add_weights(ByteFragment<kKeys>& weights, int word, Halves halves_of,
-                                      uint32_t (&seen)[kLaneRows]) {
+  static FMHA_DEVICE void add_probs(Fp8Fragment<kKeys>& probs, int word, Halves halves_of,
+                                    uint32_t (&seen)[kLaneRows]) {
 #pragma unroll
     for (int index = 0; index < 2 * kLaneRows; ++index) {
       const uint32_t bytes =
           __byte_perm(halves_of(index / 2 * 2), halves_of(index / 2 * 2 + 1), 0x6420);
-      seen[index % 2] |= weights.at(index % 2, 2 * word + index / 2) & bytes;
+      seen[index % 2] |= probs.at(index % 2, 2 * word + index / 2) & bytes;
     }
   }
 

@@ -16,7 +16,7 @@ struct LaneRows {
   FMHA_DEVICE int token_of(int row) const { return tile.place.first_token + at(row).token; }
   FMHA_DEVICE int batch_head(int row) const { return tile.batch_head(problem, at(row)); }
   FMHA_DEVICE bool is_live(int row) const { return tile.visibility.is_live(token_of(row)); }
-  FMHA_DEVICE const RowFacts& facts_of(int row) const { return tile.facts_of(token_of(row)); }
+  FMHA_DEVICE const RowInfo& info_of(int row) const { return tile.info_of(token_of(row)); }
 
   // From the key head's first entry.
   FMHA_DEVICE int64_t offset_in(const PairShape& shape, int row) const {

@@ -22,13 +22,13 @@ struct RowFactors {
 
 // `Config::kOptions` says how much the kernel takes. With `kMasked` that includes a soft cap.
 template <class Config, class Cell = float>
-class Weigher {
+class ScaledSoftmax {
  public:
   using Tile = typename Config::Tile;
-  static constexpr int kKeys = Config::kBlockKeys;
-  static constexpr Results kResults = Config::kHasScales        ? Results::kBytes
-                                      : Config::kKeepsResiduals ? Results::kResiduals
-                                                                : Results::kPlain;
+  static constexpr int kKeys = Config::kBlockN;
+  static constexpr OutputKind kOutputKind = Config::kHasScales        ? OutputKind::kBytes
+                                            : Config::kKeepsResiduals ? OutputKind::kResiduals
+                                                                      : OutputKind::kPlain;
 
   // One block of a warp's 16 rows.
   struct Place : LaneRows<Tile> {
@@ -44,7 +44,7 @@ class Weigher {
   };
 
   // Which of a stretch's blocks may be weighed against the old peaks, and with what factors.
-  struct Shortcut {
+  struct FastPath {
     Range blocks;
     float scale;      // The tile's. With `Config::kHasScales` it is among the rows' factors.
     int first_key;    // Within the batch element.
@@ -58,17 +58,19 @@ class Weigher {
     }
   };
 
-  FMHA_DEVICE void use_cells(Cell peak, Cell rounded_sum) { softmax_.use_cells(peak, rounded_sum); }
+  FMHA_DEVICE void use_cells(Cell kept_max, Cell rounded_sum) {
+    softmax_.use_cells(kept_max, rounded_sum);
+  }
 
   FMHA_DEVICE void start_tile(const Place& at) {
     // Each is the form in which ptxas fits those kernels without a spill.
-    constexpr bool kReadsOne = Softmax::kGain > 0 && kResults != Results::kResiduals;
+    constexpr bool kReadsOne = Softmax::kGain > 0 && kOutputKind != OutputKind::kResiduals;
     softmax_.reset(kReadsOne ? at.is_live(kept_row()) : kept_row() ? at.is_live(1) : at.is_live(0));
     softmax_.clear();
     if constexpr (Config::kHasScales) read_scales(at);
   }
 
-  static FMHA_DEVICE Shortcut shortcut(const Place& at) {
+  static FMHA_DEVICE FastPath fast_path(const Place& at) {
     const ForwardProblem& problem = at.problem;
     const Tile& tile = at.tile;
     bool is_open = Config::kOptions == Scores::kPlain || !problem.options.has_changes();
@@ -88,38 +90,38 @@ class Weigher {
 
   // Whether a block that the shortcut has, if `is_open`, is worth an attempt.
   template <int kCount>
-  static FMHA_DEVICE bool may_try(const Weigher (&weighers)[kCount], bool is_open) {
+  static FMHA_DEVICE bool may_try(const ScaledSoftmax (&softmaxes)[kCount], bool is_open) {
     bool fails = !is_open;
 #pragma unroll
-    for (const Weigher& weigher : weighers) fails |= weigher.softmax_.lacks_a_peak();
+    for (const ScaledSoftmax& softmax : softmaxes) fails |= softmax.softmax_.lacks_row_max();
     return !any_lane(fails);
   }
 
   // Weighs a block of the shortcut against the old peaks, with its `factor`. If that fails, only
-  // `weights` has changed, and the block needs the two steps below.
-  template <class Weights>
-  FMHA_DEVICE bool try_quickly(float factor, Fragment<kKeys>& products, Weights& weights) {
-    const auto result = attempt(factor, products, weights);
+  // `probs` has changed, and the block needs the two steps below.
+  template <class Probs>
+  FMHA_DEVICE bool try_fast_path(float factor, Fragment<kKeys>& products, Probs& probs) {
+    const auto result = attempt(factor, products, probs);
     if (__builtin_expect(any_lane(result.fails), false)) return false;
     softmax_.accept(result);
     return true;
   }
 
   // The same for a few weighers, all or none.
-  template <int kCount, class Weights>
-  static FMHA_DEVICE bool try_quickly(Weigher (&weighers)[kCount], float factor,
-                                      Fragment<kKeys> (&products)[kCount],
-                                      Weights (&weights)[kCount]) {
+  template <int kCount, class Probs>
+  static FMHA_DEVICE bool try_fast_path(ScaledSoftmax (&softmaxes)[kCount], float factor,
+                                        Fragment<kKeys> (&products)[kCount],
+                                        Probs (&probs)[kCount]) {
     typename Softmax::Attempt attempts[kCount];
     bool fails = false;
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      attempts[index] = weighers[index].attempt(factor, products[index], weights[index]);
+      attempts[index] = softmaxes[index].attempt(factor, products[index], probs[index]);
       fails |= attempts[index].fails;
     }
     if (any_lane(fails)) return false;
 #pragma unroll
-    for (int index = 0; index < kCount; ++index) weighers[index].softmax_.accept(attempts[index]);
+    for (int index = 0; index < kCount; ++index) softmaxes[index].softmax_.accept(attempts[index]);
     return true;
   }
 
@@ -139,8 +141,8 @@ class Weigher {
     }
     if constexpr (Config::kOptions == Scores::kGeneral) {
       if (options.has_score_changes()) {
-        using Bias = BiasFragment<typename Config::Element, kKeys>;
-        ScoreChanges<kKeys, Scores::kGeneral, Bias> changes(options);
+        using BiasArray = BiasFragment<typename Config::Element, kKeys>;
+        ScoreChanges<kKeys, Scores::kGeneral, BiasArray> changes(options);
         changes.look_up(at, scale);
         changes.load_bias(at.first_key());
         changes.apply(scores, at.first_key(), options.retry.is_running);
@@ -152,22 +154,23 @@ class Weigher {
   }
 
   // Logits become weights, and `out` is rescaled to match.
-  template <class Sums, class Weights>
-  FMHA_DEVICE void weigh(const Place& at, Fragment<kKeys>& scores, Sums& out, Weights& weights) {
+  template <class Sums, class Probs>
+  FMHA_DEVICE void online_softmax(const Place& at, Fragment<kKeys>& scores, Sums& out,
+                                  Probs& probs) {
     softmax_.set_scale(softmax_scale(at.problem, at.tile));  // So that it holds no register.
     if constexpr (Config::kHasScales) {
-      RowFactors shrink;
-      softmax_.update(scores, shrink);
-      if (at.problem.value_scales.has_blocks()) apply_value_scales(at, scores, shrink);
-      weights.round_from(scores);
-      out.scale_rows(shrink.of_row);
+      RowFactors rescale;
+      softmax_.update(scores, rescale);
+      if (at.problem.value_scales.has_blocks()) apply_value_scales(at, scores, rescale);
+      probs.round_from(scores);
+      out.scale_rows(rescale.of_row);
     } else {
       softmax_.update(scores, out);
-      weights.round_from(scores);
-      softmax_.add_rounded(weights);
+      probs.round_from(scores);
+      softmax_.add_rounded(probs);
     }
     if constexpr (Config::kOptions == Scores::kGeneral) {
-      WeightDropper<kKeys>::drop_if_asked(at, at.first_key(), weights);
+      ForwardDropout<kKeys>::drop_if_asked(at, at.first_key(), probs);
     }
   }
 
@@ -181,16 +184,16 @@ class Weigher {
 
  private:
   static constexpr RoundedSums kRoundedSums =
-      kResults == Results::kResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
-  using Softmax = OnlineSoftmax<typename Config::Weight, true, kRoundedSums, Cell>;
+      kOutputKind == OutputKind::kResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
+  using Softmax = OnlineSoftmax<typename Config::Prob, true, kRoundedSums, Cell>;
 
   // One for each of a block's keys, spread over the lanes. Those of dead keys are zero.
   class KeyScales {
    public:
     FMHA_DEVICE KeyScales(const Place& at, const BlockScales& scales) {
 #pragma unroll
-      for (int index = 0; index < kKeys / kWarpThreads; ++index) {
-        const int key = at.first_key() + index * kWarpThreads + lane_index();
+      for (int index = 0; index < kKeys / kWarpSize; ++index) {
+        const int key = at.first_key() + index * kWarpSize + lane_index();
         own_[index] = at.tile.live_keys.contains(key) ? at.scale_of(scales, key) : 0.f;
       }
       __syncwarp();
@@ -199,7 +202,7 @@ class Weigher {
     // `change` gives a score from the old one and its key's scale.
     template <class Change>
     FMHA_DEVICE void apply(Fragment<kKeys>& scores, Change change) const {
-      const int own_lane = anew(quad_lane());
+      const int own_lane = opaque(quad_lane());
 #pragma unroll
       for (int slot = 0; slot < Fragment<kKeys>::kSlots; ++slot) {
         const float scale =
@@ -211,16 +214,16 @@ class Weigher {
     }
 
    private:
-    float own_[kKeys / kWarpThreads];
+    float own_[kKeys / kWarpSize];
   };
 
-  template <class Weights>
-  FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& products, Weights& weights) const {
+  template <class Probs>
+  FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& products, Probs& probs) const {
     const auto exponent = [&](int row, int slot, float shift) {
       const float to_exponent = (Config::kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
       return fmaf(products.at(row, slot), to_exponent, -shift);
     };
-    return softmax_.attempt(exponent, weights);
+    return softmax_.attempt(exponent, probs);
   }
 
   static FMHA_DEVICE float softmax_scale(const ForwardProblem& problem, const Tile& tile) {
@@ -254,11 +257,11 @@ class Weigher {
   }
 
   // Weights take on their values' scales, in units that keep each row's largest so far in range.
-  FMHA_DEVICE void apply_value_scales(const Place& at, Fragment<kKeys>& weights,
-                                      RowFactors& shrink) {
-    constexpr float kLeastUnit = 1e-30f;  // Never zero, which would stand for an empty row.
-    KeyScales(at, at.problem.value_scales).apply(weights, [](float weight, float scale) {
-      return weight == 0.f ? 0.f : weight * scale;
+  FMHA_DEVICE void apply_value_scales(const Place& at, Fragment<kKeys>& probs,
+                                      RowFactors& rescale) {
+    constexpr float kMinUnit = 1e-30f;  // Never zero, which would stand for an empty row.
+    KeyScales(at, at.problem.value_scales).apply(probs, [](float prob, float scale) {
+      return prob == 0.f ? 0.f : prob * scale;
     });
     float inverses[kLaneRows];
 #pragma unroll
@@ -266,14 +269,14 @@ class Weigher {
       float largest = 0.f;
 #pragma unroll
       for (int slot = 0; slot < Fragment<kKeys>::kSlots; ++slot)
-        largest = fmaxf(largest, fabsf(weights.at(row, slot)));
-      const float old_unit = units_.of_row[row] * shrink.of_row[row];
+        largest = fmaxf(largest, fabsf(probs.at(row, slot)));
+      const float old_unit = units_.of_row[row] * rescale.of_row[row];
       units_.of_row[row] =
-          fmaxf(fmaxf(old_unit, kLeastUnit), quad_maximum(largest) * (1.f / (1 << Softmax::kGain)));
+          fmaxf(fmaxf(old_unit, kMinUnit), quad_max(largest) * (1.f / (1 << Softmax::kGain)));
       inverses[row] = __fdividef(1.f, units_.of_row[row]);
-      shrink.of_row[row] = old_unit * inverses[row];
+      rescale.of_row[row] = old_unit * inverses[row];
     }
-    weights.scale_rows(inverses);
+    probs.scale_rows(inverses);
   }
 
   Softmax softmax_;
