@@ -43,11 +43,15 @@ if(CMAKE_CUDA_COMPILER)
   # The launches, which the tests link too.
   add_library(
     runtime STATIC
-    cc/runtime/backward.cc
+    cc/runtime/backward_steps.cc
     cc/runtime/device.cc
-    cc/runtime/forward.cc
     cc/runtime/merge.cc
     cc/runtime/quantize.cc
+    cc/runtime/registry.cc
+    cc/runtime/sm80_backward.cc
+    cc/runtime/sm80_forward.cc
+    cc/runtime/sm90_backward.cc
+    cc/runtime/sm90_forward.cc
     cc/runtime/tensor_map.cc)
   target_include_directories(runtime SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(runtime PUBLIC kernels)

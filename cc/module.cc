@@ -20,8 +20,7 @@ NB_MODULE(_kernels, module) {
     return capsules;
   });
   module.def("kernel_names", [] {
-    fmha::KernelNames names = fmha::forward_kernel_names();
-    names.merge(fmha::backward_kernel_names());
+    fmha::KernelNames names = fmha::attention_kernel_names();
     names["merge"] = std::vector<std::string>{"float16", "bfloat16", "float32"};
     names["quantize"] = std::vector<std::string>{"float16", "bfloat16"};
     return names;

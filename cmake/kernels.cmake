@@ -3,7 +3,7 @@
 # Sets `result` to the names in a table that JAX_FMHA_VARIANTS selects.
 function(read_variants result table)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
-  file(STRINGS ${table} names REGEX "^FMHA_[A-Z]+_VARIANT")
+  file(STRINGS ${table} names REGEX "^FMHA_VARIANT")
   list(TRANSFORM names REPLACE "^[A-Z_]+\\(([a-z0-9_]+),.*" "\\1")
   if(JAX_FMHA_VARIANTS)
     list(FILTER names INCLUDE REGEX "^(${JAX_FMHA_VARIANTS})$")

@@ -1,11 +1,13 @@
 // The element types of operands.
 #pragma once
 
+#include "core/portability.h"
+
 namespace fmha {
 
 enum class DataType { kFloat16, kBfloat16, kFloat32, kE4m3, kInt8 };
 
-constexpr bool is_8_bit(DataType type) {
+FMHA_HOST_DEVICE constexpr bool is_8_bit(DataType type) {
   return type == DataType::kE4m3 || type == DataType::kInt8;
 }
 

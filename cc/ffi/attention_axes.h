@@ -9,7 +9,7 @@ namespace fmha {
 // The bits of the attribute `optional_operands`, in the order in which the operands come. A handler
 // ignores attributes that it does not know, but refuses such bits, so whatever changes results has
 // one.
-enum Optional {
+enum class Optional {
   kQueryLengths,
   kKeyLengths,
   kFirstQueryPositions,
@@ -32,11 +32,11 @@ enum Optional {
   kOutLow,
   // No operand. The first offset counts, and a page outside the pool makes NaN of its sequence.
   kStrictMetadata,
-  kOptionalCount
+  kCount
 };
 
 inline bool has(Call& call, Optional operand) {
-  return (call.attribute<uint32_t>("optional_operands") >> operand & 1) != 0;
+  return (call.attribute<uint32_t>("optional_operands") >> int(operand) & 1) != 0;
 }
 
 // The axes of an attention call. XLA partitions the `split` ones, which come first in every shape

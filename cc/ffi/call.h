@@ -54,6 +54,12 @@ class Call {
     return value.has_value() ? *value : T{};
   }
 
+  // For an attribute that saved programs may lack. `absent` is what the target meant without it.
+  template <class T>
+  T attribute_or(std::string_view name, T absent) {
+    return attributes_.contains(name) ? attribute<T>(name) : absent;
+  }
+
   template <class... Parts>
   void require(bool condition, const Parts&... complaint) {
     if (!condition && status_.ok()) status_ = invalid_argument(complaint...);

@@ -1,4 +1,4 @@
-// Turns custom calls into checked problems. docs/architecture.md gives each target's operands.
+// Turns custom calls into checked problems. docs/internals/ffi.md gives each target's operands.
 #pragma once
 
 #include "core/problem/backward_problem.h"

@@ -1,6 +1,6 @@
-#include "core/scheduler/split_kv_plan.h"
 #include "ffi/attention_axes.h"
 #include "ffi/decode.h"
+#include "ffi/scratch.h"
 
 namespace fmha {
 namespace {
@@ -37,12 +37,12 @@ void decode_state(Call& call, const Axes& axes, const Buffer& out, const Buffer&
 // `next` gives a result of the forward pass, or an operand of the backward pass.
 void decode_low_parts(Call& call, const Axes& axes, Buffer (Call::*next)(std::string_view),
                       ForwardProblem* problem) {
-  if (has(call, kLseLow)) {
+  if (has(call, Optional::kLseLow)) {
     const Buffer low = (call.*next)("lse_low");
     call.require_layout(low, ffi::F32, axes.of_rows());
     problem->lse_low = static_cast<float*>(low.data);
   }
-  if (has(call, kOutLow)) {
+  if (has(call, Optional::kOutLow)) {
     const Buffer low = (call.*next)("out_low");
     call.require(
         bytes_of(problem->out_type) == 2 && !is_8_bit(problem->key_type) && !problem->is_paged(),
@@ -63,8 +63,8 @@ void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
   call.require(parts * element_count(axes.split) * axes.group_heads <= kMaxSplitKvRows,
                "parts is too large");
   const auto words_for = [&](int64_t count) {
-    return PlanScratch::size(axes.shared * problem->sequences.value(), count, axes.group_heads,
-                             problem->value_size);
+    return scratch::forward_words(axes.shared * problem->sequences.value(), count, axes.group_heads,
+                                  problem->value_size);
   };
   const Buffer scratch = call.next_result("scratch");
   const int64_t words = call.require_scratch(scratch, ffi::S32, axes.split, words_for(0));
@@ -98,9 +98,9 @@ void decode_dkv_partials(Call& call, const Axes& axes, BackwardProblem* problem)
   const int64_t rows = int64_t{forward.batch} * forward.key_heads * forward.keys;
   call.require(rows <= kMaxDkvPartialRows, "parts must be 1 with so many keys");
   const Buffer parts = call.next_result("dkv_partials");
-  const int64_t row_words = forward.head_size + forward.value_size;
   call.require_scratch(parts, ffi::F32, axes.split,
-                       axes.shared * forward.keys * problem->max_partials * row_words);
+                       scratch::dkv_partials_words(axes.shared, forward.keys, problem->max_partials,
+                                                   forward.head_size, forward.value_size));
   if (!call.ok()) return;
   float* const keys = static_cast<float*>(parts.data);
   problem->dkv_partials = {DataType::kFloat32, keys,
@@ -126,10 +126,10 @@ Status decode(Call& call, ForwardProblem* problem) {
   if (call.attribute<bool>("has_totals")) {
     const Buffer o_accum = call.next_result("o_accum");
     const int64_t words =
-        call.require_scratch(o_accum, ffi::F32, axes.split, ForwardProblem::kOAccumWords);
+        call.require_scratch(o_accum, ffi::F32, axes.split, scratch::kOAccumSlotWords);
     problem->o_accum = static_cast<float*>(o_accum.data);
     problem->o_accum_slots =
-        min<int64_t>(element_count(axes.split) * words / ForwardProblem::kOAccumWords, INT_MAX);
+        min<int64_t>(element_count(axes.split) * words / scratch::kOAccumSlotWords, INT_MAX);
   }
   return call.finish();
 }
@@ -158,17 +158,19 @@ Status decode(Call& call, BackwardProblem* problem) {
 
   const Buffer scratch = call.next_result("scratch");
   problem->scratch = BackwardScratch::of(forward, scratch.data);
-  const int64_t q_blocks = axes.shared * axes.group_heads * problem->scratch.q_blocks_per_head;
-  call.require_scratch(scratch, ffi::F32, axes.split, q_blocks * problem->scratch.q_block_words());
+  call.require_scratch(
+      scratch, ffi::F32, axes.split,
+      scratch::dq_accum_words(axes.shared, axes.queries, axes.group_heads, forward.head_size));
   if (forward.options.rows) {
     const Buffer block_bounds = call.next_result("block_bounds");
-    call.require_scratch(block_bounds, ffi::S32, axes.split,
-                         axes.shared * BlockBounds::size(forward));
+    call.require_scratch(
+        block_bounds, ffi::S32, axes.split,
+        scratch::block_bounds_words(axes.shared, axes.queries, forward.keys, axes.group_heads));
     problem->block_bounds = BlockBounds::of(forward, block_bounds.data);
   } else if (!forward.is_dense()) {
     const Buffer ranges = call.next_result("row_ranges");
     call.require_scratch(ranges, ffi::S32, axes.split,
-                         axes.shared * (1 + axes.queries + forward.keys) * 2);
+                         scratch::row_ranges_words(axes.shared, axes.queries, forward.keys));
     problem->ranges = RowRanges::of(forward, ranges.data);
   }
   decode_dkv_partials(call, axes, problem);

@@ -19,16 +19,17 @@ void decode_options(Call& call, const Axes& axes, ForwardProblem* problem) {
 
   problem->reproducible = call.attribute<bool>("reproducible");
 
-  call.require(call.attribute<uint32_t>("optional_operands") >> kOptionalCount == 0,
+  call.require(call.attribute<uint32_t>("optional_operands") >> int(Optional::kCount) == 0,
                "the call has options from a newer jax_fmha");
   problem->query_lengths =
-      decode_per_element(call, axes, "query_lengths", kQueryLengths, problem->queries);
-  problem->key_lengths = decode_per_element(call, axes, "key_lengths", kKeyLengths, problem->keys);
+      decode_per_element(call, axes, "query_lengths", Optional::kQueryLengths, problem->queries);
+  problem->key_lengths =
+      decode_per_element(call, axes, "key_lengths", Optional::kKeyLengths, problem->keys);
   problem->first_query_positions =
-      decode_per_element(call, axes, "first_query_position", kFirstQueryPositions,
+      decode_per_element(call, axes, "first_query_position", Optional::kFirstQueryPositions,
                          call.attribute<int32_t>("first_query_position"));
   problem->scales =
-      decode_per_element(call, axes, "scale", kScales, call.attribute<float>("scale"));
+      decode_per_element(call, axes, "scale", Optional::kScales, call.attribute<float>("scale"));
 }
 
 // `pool` is a pool's pages and their size.
@@ -49,7 +50,7 @@ void decode_pages(Call& call, const Axes& axes, const Shape& pool, ForwardProble
   const bool heads_first = call.attribute<bool>("pages_have_heads_first");
   problem->keys = width * size;
   pages.table_width = width, pages.count = count, pages.size = FastDivmod(size);
-  pages.spoils_bad_sequences = has(call, kStrictMetadata);
+  pages.spoils_bad_sequences = has(call, Optional::kStrictMetadata);
   pages.box_rows = Pages::box_rows_for(size);
   pages.page_rows = size * problem->key_heads;
   pages.slot_rows = heads_first ? 1 : problem->key_heads;
@@ -58,9 +59,10 @@ void decode_pages(Call& call, const Axes& axes, const Shape& pool, ForwardProble
 
 void decode_sequences(Call& call, const Axes& axes, const Shape& key_axes,
                       ForwardProblem* problem) {
-  call.require(has(call, kKeyOffsets) == (has(call, kQueryOffsets) && !has(call, kPages)),
+  call.require(has(call, Optional::kKeyOffsets) ==
+                   (has(call, Optional::kQueryOffsets) && !has(call, Optional::kPages)),
                "query_offsets need either key_offsets or pages");
-  if (has(call, kQueryOffsets)) {
+  if (has(call, Optional::kQueryOffsets)) {
     const Buffer offsets = call.next_operand("query_offsets");
     const int64_t count = offsets.size(-1) - 1;
     call.require(count > 0 && count <= kMaxTokens / problem->batch,
@@ -68,15 +70,15 @@ void decode_sequences(Call& call, const Axes& axes, const Shape& key_axes,
     if (!call.ok()) return;
     const auto decode_offsets = [&](const Buffer& buffer, int tokens) {
       return Offsets{metadata<int>(call, axes, buffer, {count + 1}), static_cast<int>(count),
-                     tokens, has(call, kStrictMetadata)};
+                     tokens, has(call, Optional::kStrictMetadata)};
     };
     problem->sequences = FastDivmod(count);
     problem->query_offsets = decode_offsets(offsets, problem->queries);
-    if (has(call, kKeyOffsets)) {
+    if (has(call, Optional::kKeyOffsets)) {
       problem->key_offsets = decode_offsets(call.next_operand("key_offsets"), problem->keys);
     }
   }
-  if (has(call, kPages)) decode_pages(call, axes, key_axes, problem);
+  if (has(call, Optional::kPages)) decode_pages(call, axes, key_axes, problem);
 }
 
 // The attribute `pack_gqa`.
@@ -99,7 +101,7 @@ Arrays take_arrays(Call& call) {
     arrays.key = arrays.value = call.next_operand("latent_pages");
     arrays.value.shape =
         joined(arrays.key.leading_axes(1), {call.attribute<int32_t>("value_size")});
-    call.require(has(call, kPages) && arrays.value.size(-1) <= arrays.key.size(-1),
+    call.require(has(call, Optional::kPages) && arrays.value.size(-1) <= arrays.key.size(-1),
                  "latent_pages need a table, and rows of at least value_size");
     return arrays;
   }
@@ -113,7 +115,7 @@ Arrays take_arrays(Call& call) {
   const int64_t slots = whole.size(-2), size = whole.size(-1);
   const bool is_known = (packed == kStacked && slots == 3) || (packed == kGrouped && slots >= 3) ||
                         (packed == kKeyValue && slots == 2);
-  call.require(is_known && !has(call, kPages) &&
+  call.require(is_known && !has(call, Optional::kPages) &&
                    (whole.type == xla::ffi::F16 || whole.type == xla::ffi::BF16),
                whole.name, " does not match the attribute packing");
   if (!call.ok()) return arrays;
@@ -140,7 +142,7 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   const Axes axes = {query.leading_axes(4), query.size(-4), query.size(-3), query.size(-2)};
   const int64_t head_size = query.size(-1), value_size = value.size(-1);
   const Shape key_axes =
-      has(call, kPages) ? Shape{key.size(-3), key.size(-2)} : Shape{key.size(-2)};
+      has(call, Optional::kPages) ? Shape{key.size(-3), key.size(-2)} : Shape{key.size(-2)};
   const int shared_axis = -2 - static_cast<int>(key_axes.size());
   const int64_t key_shared = key.size(shared_axis), value_shared = value.size(shared_axis);
   const int64_t keys = key_axes.back();

@@ -21,8 +21,9 @@ Status decode(Call& call, QuantizeProblem* problem) {
                "out must be int8 or float8_e4m3fn");
   call.require(is_below(inner_rank, batch.size() + 1), "inner_rank exceeds the batch axes");
   call.require(0 < rows && rows <= kMaxRows && tokens <= kMaxTokens, "input is empty or too large");
-  call.require(0 < size && size <= kMaxHeadSize && size % 8 == 0,
-               "input must have a head size that is a multiple of 8, up to ", kMaxHeadSize);
+  call.require(0 < size && size <= QuantizeProblem::kMaxSize && size % 8 == 0,
+               "input must have a head size that is a multiple of 8, up to ",
+               QuantizeProblem::kMaxSize);
   call.require(
       block_tokens == 0 || block_tokens == 1 || block_tokens == QuantizeProblem::kTileTokens,
       "block_tokens must be 0, 1 or ", QuantizeProblem::kTileTokens);

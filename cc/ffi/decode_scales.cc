@@ -46,16 +46,16 @@ void decode_types(Call& call, const Buffer& query, const Buffer& key, const Buff
 
 void decode_scales(Call& call, const Axes& axes, ForwardProblem* problem) {
   problem->query_scales =
-      decode_block_scales(call, axes, kQueryScales, "query", {axes.group_heads});
-  problem->key_scales = decode_block_scales(call, axes, kKeyScales, "key", {});
-  problem->value_scales = decode_block_scales(call, axes, kValueScales, "value", {});
-  if (has(call, kOutScales)) {
+      decode_block_scales(call, axes, Optional::kQueryScales, "query", {axes.group_heads});
+  problem->key_scales = decode_block_scales(call, axes, Optional::kKeyScales, "key", {});
+  problem->value_scales = decode_block_scales(call, axes, Optional::kValueScales, "value", {});
+  if (has(call, Optional::kOutScales)) {
     const Buffer buffer = call.next_operand("out_scales");
     call.require_layout(buffer, ffi::F32, joined(axes.split, {axes.shared, axes.group_heads}));
     problem->out_scales = static_cast<const float*>(buffer.data);
   }
-  const bool has_scales = has(call, kQueryScales) || has(call, kKeyScales) ||
-                          has(call, kValueScales) || has(call, kOutScales);
+  const bool has_scales = has(call, Optional::kQueryScales) || has(call, Optional::kKeyScales) ||
+                          has(call, Optional::kValueScales) || has(call, Optional::kOutScales);
   call.require(!has_scales || is_8_bit(problem->key_type), "scales need keys of 8 bits");
 }
 

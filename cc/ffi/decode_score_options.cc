@@ -1,3 +1,4 @@
+#include "core/dispatch/features.h"
 #include "ffi/attention_axes.h"
 
 namespace fmha {
@@ -102,29 +103,29 @@ BiasArray decode_bias(Call& call, const Axes& axes, DataType query_type) {
 
 void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem) {
   ScoreOptions& options = problem->options;
-  problem->sinks = per_head<float>(call, axes, "sinks", kSinks);
-  if (has(call, kRows)) {
+  problem->sinks = per_head<float>(call, axes, "sinks", Optional::kSinks);
+  if (has(call, Optional::kRows)) {
     const Buffer rows = call.next_operand("rows");
     options.rows = metadata<RowInfo>(call, axes, rows, {axes.queries, sizeof(RowInfo) / 4});
     call.require_alignment(rows);
   }
-  if (has(call, kKeySegments)) {
+  if (has(call, Optional::kKeySegments)) {
     options.key_segments =
         metadata<int>(call, axes, call.next_operand("key_segments"), {problem->keys});
   }
-  if (has(call, kMask)) options.mask = decode_mask(call, axes);
-  if (has(call, kBias)) options.bias = decode_bias(call, axes, problem->query_type);
-  options.slopes = per_head<float>(call, axes, "slopes", kSlopes);
-  options.dropout.seeds = per_head<HeadSeed>(call, axes, "dropout_seeds", kDropoutSeeds);
+  if (has(call, Optional::kMask)) options.mask = decode_mask(call, axes);
+  if (has(call, Optional::kBias)) options.bias = decode_bias(call, axes, problem->query_type);
+  options.slopes = per_head<float>(call, axes, "slopes", Optional::kSlopes);
+  options.dropout.seeds = per_head<HeadSeed>(call, axes, "dropout_seeds", Optional::kDropoutSeeds);
   if (options.dropout.seeds) {
     options.dropout.set_threshold(call.attribute<uint32_t>("dropout_threshold"));
     options.dropout.factor = call.attribute<float>("dropout_factor");
   }
-  options.soft_cap = call.attribute<float>("soft_cap");
+  options.soft_cap = call.attribute_or("soft_cap", 0.f);
   options.has_row_masks =
       call.attribute<bool>("has_row_masks") || options.key_segments || options.mask.words;
 
-  const bool is_plain = options.kind() == Scores::kPlain && !options.has_row_masks;
+  const bool is_plain = features_of(options) == 0 && !options.has_row_masks;
   call.require(is_plain || options.rows, "masks and changes to scores need a table of rows");
   call.require(problem->is_dense() || !(options.key_segments || options.bias.values),
                "only dense calls take key_segments or a bias");

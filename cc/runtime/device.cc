@@ -18,20 +18,22 @@ Status current_device(Device* device) {
   const auto read = [&](cudaDeviceAttr attribute, int* value) {
     return check_cuda(cudaDeviceGetAttribute(value, attribute, device->ordinal), "query the GPU");
   };
-  FMHA_RETURN_IF_FAILED(read(cudaDevAttrComputeCapabilityMajor, &device->major));
-  FMHA_RETURN_IF_FAILED(read(cudaDevAttrComputeCapabilityMinor, &device->minor));
+  int major, minor;
+  FMHA_RETURN_IF_FAILED(read(cudaDevAttrComputeCapabilityMajor, &major));
+  FMHA_RETURN_IF_FAILED(read(cudaDevAttrComputeCapabilityMinor, &minor));
+  device->capability = 10 * major + minor;
   FMHA_RETURN_IF_FAILED(read(cudaDevAttrMultiProcessorCount, &device->num_sms));
   FMHA_RETURN_IF_FAILED(read(cudaDevAttrMaxSharedMemoryPerMultiprocessor, &device->shared_bytes));
-  if (device->major < 8) {
-    return unsupported("the kernels need compute capability 8.0 or later, but this GPU has ",
-                       device->major, ".", device->minor, "; pass implementation='xla'");
+  if (major < 8) {
+    return unsupported("the kernels need compute capability 8.0 or later, but this GPU has ", major,
+                       ".", minor, "; pass implementation='xla'");
   }
   const char* const setting = std::getenv("JAX_FMHA_KERNELS");
   const std::string_view family = setting ? setting : "";
   if (family != "" && family != "portable") {
     return invalid_argument("JAX_FMHA_KERNELS must be 'portable' or empty, but is '", family, "'");
   }
-  device->uses_hopper_kernels = device->is_hopper() && family.empty();
+  device->uses_portable_kernels = !family.empty();
   return {};
 }
 

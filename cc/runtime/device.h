@@ -12,11 +12,9 @@ namespace fmha {
 
 struct Device {
   int ordinal;
-  int major, minor;           // The compute capability.
-  int num_sms, shared_bytes;  // The latter of one multiprocessor.
-  bool uses_hopper_kernels;
-
-  bool is_hopper() const { return major == 9 && minor == 0; }
+  int capability;              // Such as 86 for compute capability 8.6.
+  int num_sms, shared_bytes;   // The latter of one multiprocessor.
+  bool uses_portable_kernels;  // Even if it has its own: JAX_FMHA_KERNELS.
 
   // The blocks of a kernel that run at once, if registers allow each multiprocessor `ctas_per_sm`.
   int resident_ctas(const KernelImage& image, int ctas_per_sm) const {

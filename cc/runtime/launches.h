@@ -28,7 +28,6 @@ Images quantize_images(DataType type, const Device& device);
 
 // The variants in this build, by family.
 using KernelNames = std::map<std::string, std::vector<std::string>>;
-KernelNames forward_kernel_names();
-KernelNames backward_kernel_names();
+KernelNames attention_kernel_names();
 
 }  // namespace fmha

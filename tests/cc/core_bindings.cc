@@ -5,6 +5,7 @@
 
 #include "core/dispatch/backward_choice.h"
 #include "core/fragment_layout.h"
+#include "ffi/scratch.h"
 #include "on_cpu.h"
 
 namespace fmha::testing {
@@ -56,7 +57,7 @@ nb::list forward_tiles(const ForwardProblem& problem, int block_n, int num_sms) 
 std::vector<std::pair<int, int>> plan(ForwardProblem problem, const std::vector<int>& lengths,
                                       int parts) {
   std::vector<int> scratch(
-      PlanScratch::size(problem.batch, parts, problem.query_heads, problem.value_size));
+      scratch::forward_words(problem.batch, parts, problem.query_heads, problem.value_size));
   problem.key_lengths.values = lengths.data();
   problem.is_planned = true, problem.parts = parts, problem.scratch = scratch.data();
   const Sm90ForwardVariant& variant = choose_variant(problem);
@@ -145,13 +146,23 @@ void bind_core(nb::module_& module) {
         return (wg_tiles == 2 ? forward_tiles<2> : forward_tiles<3>)(problem, block_n, num_sms);
       });
 
-  module.def("statistic_index", stats_index);
+  nb::module_ sizes = module.def_submodule("scratch");
+  sizes.def("forward_words", scratch::forward_words);
+  sizes.def("dq_accum_words", scratch::dq_accum_words);
+  sizes.def("block_bounds_words", scratch::block_bounds_words);
+  sizes.def("row_ranges_words", scratch::row_ranges_words);
+  sizes.def("dkv_partials_words", scratch::dkv_partials_words);
+  sizes.attr("O_ACCUM_SLOT_WORDS") = scratch::kOAccumSlotWords;
+  sizes.attr("MAX_KEYS_WITHOUT_O_ACCUM") = ForwardProblem::kMaxKeysWithoutOAccum;
+
+  module.def("stats_index", stats_index);
   module.def(
       "backward_variants",
       [](bool plain) {
         nb::dict variants;
-        for (const Sm90BackwardVariant* variant : sm90_backward_variants::kAll) {
-          if ((variant->scores == Scores::kPlain) != plain) continue;
+        for (const Variant* each : sm90_backward_variants::kAll) {
+          const auto* variant = static_cast<const Sm90BackwardVariant*>(each);
+          if (variant->always_has(kRowTable) == plain) continue;
           variants[variant->name] = nb::make_tuple(variant->head_size, variant->value_size,
                                                    variant->block_m, variant->block_n());
         }
@@ -162,9 +173,10 @@ void bind_core(nb::module_& module) {
       "forward_variants",
       [](bool planned, bool plain) {
         nb::dict variants;
-        for (const Sm90ForwardVariant* variant : sm90_forward_variants::kAll) {
-          if (is_8_bit(variant->product_type) || variant->is_mla() ||
-              variant->is_planned != planned || (variant->scores == Scores::kPlain) != plain)
+        for (const Variant* each : sm90_forward_variants::kAll) {
+          const auto* variant = static_cast<const Sm90ForwardVariant*>(each);
+          if (variant->always_has(k8BitKv | kMla) || variant->always_has(kPlan) != planned ||
+              variant->always_has(kRowTable) == plain)
             continue;
           variants[variant->name] = nb::make_tuple(variant->head_size, variant->value_size,
                                                    variant->wg_tiles, variant->block_n);

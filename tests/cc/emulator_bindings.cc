@@ -65,7 +65,7 @@ void bind_emulator(nb::module_& module) {
       [](int num_sms, uint32_t seed, int capability) {
         emulator_settings = {num_sms, seed, capability};
       },
-      "multiprocessors"_a = kNumSms, "seed"_a = 0, "capability"_a = 90);
+      "num_sms"_a = kNumSms, "seed"_a = 0, "capability"_a = 90);
   module.def("take_launches", take_launches);
   module.def("write_tensor_map", write_tensor_map);
   module.def("run_ptx", run_ptx, "ptx"_a, "operands"_a, "results"_a.noconvert(), "blocks"_a = 1,

@@ -4,9 +4,10 @@
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <vector>
 
+#include "core/dispatch/forward_choice.h"
 #include "core/dispatch/sm90_backward_variants.h"
-#include "core/dispatch/sm90_forward_choice.h"
 #include "core/scheduler/backward_tile_scheduler.h"
 #include "core/scheduler/split_kv_plan.h"
 
@@ -14,17 +15,24 @@ namespace fmha::testing {
 
 inline constexpr int kNumSms = 132;
 
-inline const Sm90ForwardVariant& choose_variant(const ForwardProblem& problem) {
-  return **choose_forward(
-      problem, kNumSms, sm90_forward_variants::kAll,
-      [](const Sm90ForwardVariant* variant) -> const auto& { return *variant; });
+template <class Table>
+std::vector<const Variant*> candidates_in(const Table& table, const ForwardProblem& problem) {
+  std::vector<const Variant*> candidates;
+  for (const Variant* variant : table) {
+    if (variant->serves(problem, features_of(problem))) candidates.push_back(variant);
+  }
+  return candidates;
 }
 
-inline const Sm90BackwardVariant& choose_backward_variant(const ForwardProblem& problem) {
-  const auto& all = sm90_backward_variants::kAll;
-  return **std::find_if(std::begin(all), std::end(all), [&](const Sm90BackwardVariant* variant) {
-    return variant->takes(problem);
-  });
+inline const Sm90ForwardVariant& choose_variant(const ForwardProblem& problem) {
+  return static_cast<const Sm90ForwardVariant&>(
+      *choose_sm90_forward(problem, candidates_in(sm90_forward_variants::kAll, problem), kNumSms));
+}
+
+inline const Sm90BackwardVariant& choose_backward_variant(ForwardProblem problem) {
+  problem.is_planned = false;
+  return static_cast<const Sm90BackwardVariant&>(
+      *candidates_in(sm90_backward_variants::kAll, problem).at(0));
 }
 
 // The handlers by their targets' names. There are none in a build without nvcc.

@@ -3,17 +3,17 @@
 // Those for the slopes run beside the others, and on Hopper too.
 
 // clang-format off
-//                    name                  size role           strip  stages residents scores
-FMHA_PORTABLE_VARIANT(both_d64,              64, Role::kBoth,    64,   3,     3,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(both_d128,            128, Role::kBoth,   128,   3,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(values_d256,          256, Role::kDv, 128,   3,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(keys_d256,            256, Role::kDk,    64,   3,     2,        Scores::kPlain)
-FMHA_PORTABLE_VARIANT(both_d64_general,      64, Role::kBoth,    64,   3,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(values_d128_general,  128, Role::kDv,  64,   4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(keys_d128_general,    128, Role::kDk,    64,   4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(values_d256_general,  256, Role::kDv,  64,   4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(keys_d256_general,    256, Role::kDk,    64,   3,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(slopes_d64,            64, Role::kDslopes,  64,   3,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(slopes_d128,          128, Role::kDslopes,  64,   4,     2,        Scores::kGeneral)
-FMHA_PORTABLE_VARIANT(slopes_d256,          256, Role::kDslopes,  64,   3,     2,        Scores::kGeneral)
+//           name                 head value features  role            strip stages CTAs
+FMHA_VARIANT(both_d64,             64,   64, kPlain,   Role::kBoth,      64,     3,   3)
+FMHA_VARIANT(both_d128,           128,  128, kPlain,   Role::kBoth,     128,     3,   2)
+FMHA_VARIANT(values_d256,         256,  256, kPlain,   Role::kDv,       128,     3,   2)
+FMHA_VARIANT(keys_d256,           256,  256, kPlain,   Role::kDk,        64,     3,   2)
+FMHA_VARIANT(both_d64_general,     64,   64, kGeneral, Role::kBoth,      64,     3,   2)
+FMHA_VARIANT(values_d128_general, 128,  128, kGeneral, Role::kDv,        64,     4,   2)
+FMHA_VARIANT(keys_d128_general,   128,  128, kGeneral, Role::kDk,        64,     4,   2)
+FMHA_VARIANT(values_d256_general, 256,  256, kGeneral, Role::kDv,        64,     4,   2)
+FMHA_VARIANT(keys_d256_general,   256,  256, kGeneral, Role::kDk,        64,     3,   2)
+FMHA_VARIANT(slopes_d64,           64,   64, kSlopes,  Role::kDslopes,   64,     3,   2)
+FMHA_VARIANT(slopes_d128,         128,  128, kSlopes,  Role::kDslopes,   64,     4,   2)
+FMHA_VARIANT(slopes_d256,         256,  256, kSlopes,  Role::kDslopes,   64,     3,   2)
 // clang-format on

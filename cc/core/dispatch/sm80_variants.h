@@ -1,82 +1,86 @@
-// The compile-time shapes of the portable kernels, and which a problem gets.
+// The compile-time shapes of the portable kernels.
 #pragma once
 
-#include "core/problem/backward_problem.h"
+#include "core/dispatch/variant.h"
 #include "core/scheduler/pack_gqa.h"
 
 namespace fmha {
 
-// What a block may use on compute capabilities 8.6, 8.9 and 12.x. The others allow more.
+// What a CTA may use on compute capabilities 8.6, 8.9 and 12.x. The others allow more.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 
-struct Sm80ForwardVariant {
+struct Sm80ForwardVariant : Variant {
   // How the four warps share a tile.
   enum class Shape {
-    kWide,    // Each has 16 rows of every slab.
+    kWide,    // Each has 16 rows of every 64.
     kNarrow,  // All have the same 16 rows: a quarter each of the keys, and then of the columns.
-    kMla,     // The same, where values are the first columns of the keys.
   };
 
-  const char* name;
-  int head_size, value_size;  // The largest it takes. Loads fill smaller ones up with zeros.
   Shape shape;
   int wg_tiles, block_n;
-  int stages;           // Buffers for blocks of keys, and as many for values.
-  int ctas_per_sm;      // The blocks of threads that registers let a multiprocessor hold.
-  bool has_8_bit_keys;  // And values. They are widened in registers, and queries as they load.
-  Scores scores = Scores::kGeneral;  // These general kernels need no table of rows.
+  int stages;       // Buffers for blocks of keys, and as many for values.
+  int ctas_per_sm;  // As many as registers allow.
 
   constexpr int wg_tile_rows() const { return shape == Shape::kWide ? kWgTileRows : 16; }
 
   // One without the code for residuals.
   constexpr bool has_inference_kernel() const {
-    return shape == Shape::kWide && scores == Scores::kPlain;
-  }
-
-  bool takes(const ForwardProblem& problem) const {
-    // The rest of a batch must not decide a reproducible sequence's kernel.
-    const bool has_few_rows =
-        !problem.reproducible && int64_t{problem.typical_queries()} * problem.group_heads <= 32;
-    return problem.head_size <= head_size && problem.value_size <= value_size &&
-           has_8_bit_keys == is_8_bit(problem.key_type) && problem.options.kind() <= scores &&
-           problem.is_mla == (shape == Shape::kMla) && (shape != Shape::kNarrow || has_few_rows);
+    return shape == Shape::kWide && !may_have(kRowTable);
   }
 };
 
-struct Sm80BackwardVariant {
+struct Sm80BackwardVariant : Variant {
   static constexpr int kBlockM = 64, kBlockN = 64;
 
-  const char* name;
-  int size;    // The largest head and value size that it takes.
-  Role role;   // Where registers cannot hold both, the variant for the keys runs after the values'.
-  int strip;   // The columns of a block of queries, or of the output's gradient, in one buffer.
+  Role role;   // Where registers cannot hold both, the variant for dK runs after that for dV.
+  int strip;   // The columns of a block of Q or dO in one buffer.
   int stages;  // Such buffers.
   int ctas_per_sm;
-  Scores scores;
-
-  bool takes(const ForwardProblem& problem, bool for_slopes = false) const {
-    return max(problem.head_size, problem.value_size) <= size &&
-           for_slopes == (role == Role::kDslopes) && serves(scores, problem.options.kind());
-  }
 };
 
 namespace sm80_forward_variants {
 
 using Shape = Sm80ForwardVariant::Shape;
 
-#define FMHA_PORTABLE_VARIANT(NAME, ...) \
-  inline constexpr Sm80ForwardVariant NAME{#NAME, __VA_ARGS__};
+// They make a plan whether or not the call asks for one.
+inline constexpr Support kAnyLayout = takes(kPlan | kVarlen | kPagedKv | kSinks);
+inline constexpr Support kPlain = kAnyLayout | takes(kResiduals);
+inline constexpr Support kGeneral = kPlain | takes(kRowTable | kAllOptions);
+inline constexpr Support kLatents = kAnyLayout | needs(kMla);
+// Keys and values are widened in registers, and queries as they load.
+inline constexpr Support kWidens = needs(k8BitKv) | takes(kE4m3Query);
+inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query | kRowTable | kAllOptions);
+
+#define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
+  inline constexpr Sm80ForwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};
 #include "core/dispatch/sm80_forward_variants.inc"
-#undef FMHA_PORTABLE_VARIANT
+#undef FMHA_VARIANT
+
+inline constexpr const Variant* kAll[] = {
+#define FMHA_VARIANT(NAME, ...) &NAME,
+#include "core/dispatch/sm80_forward_variants.inc"
+#undef FMHA_VARIANT
+};
 
 }  // namespace sm80_forward_variants
 
 namespace sm80_backward_variants {
 
-#define FMHA_PORTABLE_VARIANT(NAME, ...) \
-  inline constexpr Sm80BackwardVariant NAME{#NAME, __VA_ARGS__};
+inline constexpr Support kPlain = takes(kVarlen | kSinks);
+inline constexpr Support kGeneral = kPlain | needs(kRowTable) | takes(kAllOptions);
+inline constexpr Support kSlopes = kGeneral | needs(kAlibiGradient);
+
+#define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
+  inline constexpr Sm80BackwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};
 #include "core/dispatch/sm80_backward_variants.inc"
-#undef FMHA_PORTABLE_VARIANT
+#undef FMHA_VARIANT
+
+inline constexpr const Variant* kAll[] = {
+#define FMHA_VARIANT(NAME, ...) &NAME,
+#include "core/dispatch/sm80_backward_variants.inc"
+#undef FMHA_VARIANT
+};
 
 }  // namespace sm80_backward_variants
+
 }  // namespace fmha

@@ -1,11 +1,11 @@
 // The compile-time shapes of the Hopper backward kernels.
 #pragma once
 
-#include "core/problem/forward_problem.h"
+#include "core/dispatch/variant.h"
 
 namespace fmha {
 
-struct Sm90BackwardVariant {
+struct Sm90BackwardVariant : Variant {
   // How the two computing warpgroups get through a step. Each plan needs fewer registers for given
   // sizes than the one before, and overlaps less.
   enum class WgSchedule {
@@ -14,35 +14,32 @@ struct Sm90BackwardVariant {
     kRoles,      // They share 64 keys: one keeps the value gradient, and one the key gradient.
   };
 
-  const char* name;
-  int head_size, value_size;  // The largest it takes. Loads fill smaller ones up with zeros.
   int block_m;
   WgSchedule wg_schedule;
-  int dout_stages, dq_stages;  // Buffers for blocks of the output's and the queries' gradients.
-  Scores scores = Scores::kPlain;
+  int dout_stages, dq_stages;  // Buffers for blocks of dO and of dQ.
 
   constexpr int block_n() const { return wg_schedule == WgSchedule::kRoles ? 64 : 128; }
-
-  bool takes(const ForwardProblem& problem) const {
-    return problem.head_size <= head_size && problem.value_size <= value_size &&
-           serves(scores, problem.options.kind());
-  }
 };
 
 namespace sm90_backward_variants {
 
 using WgSchedule = Sm90BackwardVariant::WgSchedule;
 
-#define FMHA_BACKWARD_VARIANT(NAME, ...) \
-  inline constexpr Sm90BackwardVariant NAME{#NAME, __VA_ARGS__};
-#include "core/dispatch/sm90_backward_variants.inc"
-#undef FMHA_BACKWARD_VARIANT
+inline constexpr Support kPlain = takes(kVarlen | kSinks);
+inline constexpr Support kMasked = kPlain | needs(kRowTable);
+inline constexpr Support kGeneral = kMasked | takes(kAllOptions);
 
-inline constexpr const Sm90BackwardVariant* kAll[] = {
-#define FMHA_BACKWARD_VARIANT(NAME, ...) &NAME,
+#define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
+  inline constexpr Sm90BackwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};
 #include "core/dispatch/sm90_backward_variants.inc"
-#undef FMHA_BACKWARD_VARIANT
+#undef FMHA_VARIANT
+
+inline constexpr const Variant* kAll[] = {
+#define FMHA_VARIANT(NAME, ...) &NAME,
+#include "core/dispatch/sm90_backward_variants.inc"
+#undef FMHA_VARIANT
 };
 
 }  // namespace sm90_backward_variants
+
 }  // namespace fmha

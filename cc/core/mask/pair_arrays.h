@@ -57,7 +57,7 @@ struct BiasArray {
   static constexpr int kChunkColumns = 8;
 
   const void* values = nullptr;
-  bool is_float32;  // Or else of the inputs' type.
+  bool is_float32 = false;  // Or else of the inputs' type.
   PairShape shape;
 
   // Columns past the last read it again. That is how a single chunk broadcasts.

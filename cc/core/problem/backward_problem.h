@@ -35,8 +35,6 @@ struct QBlockStats {
   }
 };
 
-static_assert(sizeof(QBlockStats) == 528, "Exported programs bring scratch for this size.");
-
 // Lets a lane of a tensor-core fragment read four of its columns at once.
 FMHA_HOST_DEVICE constexpr int stats_index(int row) {
   return row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
@@ -52,9 +50,10 @@ struct BackwardScratch {
   int* dq_semaphore;   // [bands]: how many turns at the sums have been announced.
   int* tile_counter;
 
+  static int q_blocks_for(int queries) { return 2 * ceil_div(queries, 2 * kChunkSide); }
+
   static BackwardScratch of(const ForwardProblem& problem, void* memory) {
-    BackwardScratch scratch{2 * ceil_div(problem.queries, 2 * kChunkSide),
-                            ceil_div(problem.head_size, kChunkSide)};
+    BackwardScratch scratch{q_blocks_for(problem.queries), ceil_div(problem.head_size, kChunkSide)};
     const int64_t q_blocks =
         int64_t{problem.batch} * problem.query_heads * scratch.q_blocks_per_head;
     scratch.dq_accum = static_cast<float*>(memory);
@@ -62,11 +61,6 @@ struct BackwardScratch {
     scratch.dq_semaphore = reinterpret_cast<int*>(scratch.stats + q_blocks);
     scratch.tile_counter = scratch.dq_semaphore + q_blocks;
     return scratch;
-  }
-
-  // In words of four bytes, with a share of `tile_counter`.
-  int q_block_words() const {
-    return chunks_per_q_block * kChunkElements + sizeof(QBlockStats) / 4 + 2;
   }
 
   FMHA_HOST_DEVICE float* chunk(int64_t q_block, int index) const {

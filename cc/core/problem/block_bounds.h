@@ -63,13 +63,6 @@ struct BlockBounds {
     return block_bounds;
   }
 
-  // In words of four bytes, for each key head of each batch element.
-  static int64_t size(const ForwardProblem& problem) {
-    static_assert(sizeof(MBlockBounds) == 32 && sizeof(TileHull) == 8);
-    return 8 * ceil_div<int64_t>(problem.queries, kSmallest) +
-           (2 + problem.group_heads) * ceil_div<int64_t>(problem.keys, kSmallest);
-  }
-
   // The words from `hulls` on, which must start as zeros.
   int64_t counts(const ForwardProblem& problem) const {
     return int64_t{problem.batch} * key_tiles * (2 + problem.query_heads);

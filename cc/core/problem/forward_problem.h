@@ -100,7 +100,7 @@ struct ForwardProblem {
   bool needs_residuals() const { return sums_rounded_probs || lse_low; }
 
   // Room for the sums of a tile of 8-bit products, for so many blocks of threads.
-  static constexpr int kOAccumWords = 128 * kMaxHeadSize;
+  static constexpr int kOAccumWords = 128 * 256;  // Saved programs bring slots of this size.
   static constexpr int kMaxKeysWithoutOAccum = 256;
   float* o_accum;
   int o_accum_slots;

@@ -9,6 +9,7 @@ namespace fmha {
 // Rows are [outer, tokens, heads]. They have `size` elements, a multiple of eight.
 struct QuantizeProblem {
   static constexpr int kTileTokens = 128;
+  static constexpr int kMaxSize = 256;  // A row fits the lanes of one warp.
 
   // What shares a scale. The kernel finds all but a head's, for which it would have to read twice.
   enum class Sharing { kToken, kTile, kHead };

@@ -60,12 +60,6 @@ struct PlanScratch {
   static FMHA_HOST_DEVICE float* lows_of(const ForwardProblem& problem, float* lse_partials) {
     return lse_partials + problem.parts * problem.query_heads;
   }
-
-  // In words of four bytes.
-  static int64_t size(int64_t sequences, int64_t parts, int64_t heads, int64_t value_size) {
-    static_assert(sizeof(PlanHeader) == 32 && sizeof(PlanEntry) == 32 && sizeof(SplitToken) == 16);
-    return 8 * (1 + sequences + PlanEntry::kEndMarks) + parts * (4 + heads * (value_size + 2));
-  }
 };
 
 // A sequence's work. Time is counted in blocks of keys.

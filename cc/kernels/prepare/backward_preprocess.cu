@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "arch/vectors.cuh"
+#include "kernels/common/score_mod/score_mod.cuh"
 #include "kernels/common/tile/gemm_sm80.cuh"
 #include "kernels/prepare/q_blocks.cuh"
 
@@ -141,8 +142,9 @@ __global__ void __launch_bounds__(kPreprocessThreads)
   const bool is_empty = lse == -INFINITY || !problem.may_see_a_key(q_block.batch, token);
   bool is_nan = false;
   if (problem.confines_nan() && !is_empty) {
-    // A query that is not finite shows in its lse, but for a cap, or a sink with an output of zero.
-    const bool may_hide = product == 0.f || forward.options.soft_cap > 0;
+    // A query that is not finite shows in its lse, but for a mod that saturates, or a sink with an
+    // output of zero.
+    const bool may_hide = product == 0.f || (features_of(forward.options) & ScoreMod::kSaturating);
     is_nan = !isfinite(lse) || !isfinite(delta) ||
              (may_hide && !is_query_finite<Element>(forward, q_block, token));
   }

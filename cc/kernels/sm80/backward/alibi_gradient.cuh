@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/atomics.cuh"
-#include "kernels/common/tile/fragment.cuh"
+#include "kernels/common/score_mod/alibi.cuh"
 #include "kernels/sm80/backward/config.cuh"
 
 namespace fmha::sm80_backward {
@@ -11,16 +11,17 @@ template <class Config>
 class SlopeSums {
  public:
   // These are the sums of the warp's keys. Afterwards, all threads must meet.
-  template <class BackwardSoftmax>
-  FMHA_DEVICE SlopeSums(SharedStorage<Config>& shared, const BackwardSoftmax& softmax,
+  template <class Step>
+  FMHA_DEVICE SlopeSums(SharedStorage<Config>& shared, const Step& step,
                         Fragment<kChunkSide>& probs, Fragment<kChunkSide>& dlogits)
       : shared_(shared) {
     float of_slope[kSlots] = {}, of_logits[kSlots] = {}, distances[kSlots] = {};
-    softmax.for_each_distance([&](int row, int slot, float distance) {
-      of_slope[slot] = fmaf(dlogits.at(row, slot), -distance, of_slope[slot]);
-      of_logits[slot] += dlogits.at(row, slot);
-      distances[slot] = fmaf(probs.at(row, slot), distance, distances[slot]);
-    });
+    score_mod::Alibi::Backward<Config>::for_each_distance(
+        step, [&](int row, int slot, float distance) {
+          of_slope[slot] = fmaf(dlogits.at(row, slot), -distance, of_slope[slot]);
+          of_logits[slot] += dlogits.at(row, slot);
+          distances[slot] = fmaf(probs.at(row, slot), distance, distances[slot]);
+        });
     add_up_keys(of_slope), add_up_keys(of_logits), add_up_keys(distances);
     SlopeTerms* const own = of_warp(warp_index()) + 2 * lane_index();
     __syncwarp();

@@ -9,11 +9,11 @@
 namespace fmha::sm80_backward {
 
 template <class ElementType, const Sm80BackwardVariant& kVariant>
-struct Config {
+struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
   static constexpr int kBlockM = Sm80BackwardVariant::kBlockM, kQBlocks = 1;
   static constexpr int kBlockN = Sm80BackwardVariant::kBlockN;
-  static constexpr int kSize = kVariant.size;
+  static constexpr int kSize = kVariant.head_size;
   static constexpr int kStripColumns = kVariant.strip, kStrips = kSize / kStripColumns;
   static constexpr int kStages = kVariant.stages;
   static constexpr int kCtasPerSm = kVariant.ctas_per_sm;
@@ -23,15 +23,14 @@ struct Config {
   static constexpr bool kReadsValues = kRole != Role::kDv;
   static constexpr bool kRemembersVisibleKeys = false,
                         kHasOneBranch = false;  // No register is left.
-  static constexpr Scores kScores = kVariant.scores;
-  static constexpr bool kHasBlockRuns = kScores != Scores::kPlain;
+  static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
   // Of the query gradient, that a warp computes at a time.
   static constexpr int kDqColumns = kSize == 64 ? 32 : 64;
 
   using Tile =
       std::conditional_t<kHasBlockRuns, MaskedBackwardTile<kBlockM, kBlockN>, BackwardTile>;
   using Strip = SmemTile<kBlockM, kStripColumns>;
-  static_assert(kBlockM == kChunkSide && kBlockN == kChunkSide);
+  static_assert(kVariant.value_size == kSize && kBlockM == kChunkSide && kBlockN == kChunkSide);
 };
 
 // Where a tile's steps find the rows of its first head.

@@ -2,23 +2,11 @@
 // instances.cu.in.
 #pragma once
 
-#include <vector>
-
-#include "core/dispatch/sm80_variants.h"
-#include "kernels/kernel_image.h"
+#include "kernels/instance.h"
 
 namespace fmha::sm80_backward {
 
-struct Instance {
-  const Sm80BackwardVariant* variant;
-  KernelImage image;
-};
-
-const std::vector<Instance>& float16_instances();
-const std::vector<Instance>& bfloat16_instances();
-
-inline const std::vector<Instance>& instances(DataType type) {
-  return type == DataType::kFloat16 ? float16_instances() : bfloat16_instances();
-}
+const Instances& float16_instances();
+const Instances& bfloat16_instances();
 
 }  // namespace fmha::sm80_backward

@@ -53,7 +53,7 @@ class Mainloop {
   static FMHA_DEVICE int first_row() { return opaque(threadIdx.x) / kWarpSize * kWarpRows; }
 
   // What `BackwardSoftmax` needs to know.
-  struct Step {
+  struct Buffers {
     SharedStorage<Config>& shared;
     const Pipeline<Config>& pipeline;
 
@@ -79,7 +79,7 @@ class Mainloop {
   }
 
   FMHA_DEVICE void run_step(const Tile& tile, Pipeline<Config>& pipeline) {
-    Step step = {shared_, pipeline};
+    Buffers buffers = {shared_, pipeline};
 
     Square scores[1] = {};
 #pragma unroll
@@ -89,11 +89,10 @@ class Mainloop {
     }
     if constexpr (!Config::kComputesDv) __syncwarp();  // Or ptxas reads this early, and spills.
     const BackwardStep place = pipeline.step();
-    VisibleKeys<Config::kQBlocks> visible;
-    BackwardSoftmax<Config, Step> softmax(problem_, step, tile, place,
-                                          tile.interior.contains(place.block), visible);
+    BackwardMask<Config> mask;
+    BackwardSoftmax<Config, Buffers> softmax({problem_, buffers, tile, place},
+                                             tile.interior.contains(place.block), mask);
     softmax.look_up(params_.scheduler);
-    softmax.change(scores[0]);
     softmax.compute_probs(scores[0]);
     PackedSquare probs;
     probs.round_from(scores[0]);
@@ -119,7 +118,7 @@ class Mainloop {
       finish_step(tile, pipeline, dp[0]);
     } else if constexpr (Config::kRole == Role::kDslopes) {
       softmax.compute_dlogits(dp[0], scores[0]);
-      const SlopeSums<Config> sums(shared_, softmax, scores[0], dp[0]);
+      const SlopeSums<Config> sums(shared_, softmax.step(), scores[0], dp[0]);
       in_ticket_order(tile, place, [&](int64_t) {
         __syncthreads();
         sums.add_to(problem_, tile, place);
@@ -207,7 +206,7 @@ class Mainloop {
       if constexpr (Config::kComputesDv) results.store_dv(dv_[strip][0], strip * kStripColumns);
       if constexpr (Config::kComputesDk) results.store_dk(dk_[strip][0], strip * kStripColumns);
     }
-    if constexpr (may_have(Scores::kBias, Config::kScores)) {
+    if constexpr (Config::may_have(kBias)) {
       if (tile.dbias_semaphore) semaphore_arrive_warp(tile.dbias_semaphore);
     }
   }

@@ -11,7 +11,7 @@
 namespace fmha::sm80_forward {
 
 template <class ElementType, const Sm80ForwardVariant& kVariant, bool kIsForInference>
-struct Config {
+struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
   using Shape = Sm80ForwardVariant::Shape;
   static constexpr int kHeadSize = kVariant.head_size;
@@ -22,19 +22,19 @@ struct Config {
   static constexpr int kStages = kVariant.stages;
   static constexpr int kCtasPerSm = kVariant.ctas_per_sm;
   static constexpr bool kIsWide = kVariant.shape == Shape::kWide;
-  static constexpr bool kIsMla = kVariant.shape == Shape::kMla;
-  static constexpr int kKeyBytes = kVariant.has_8_bit_keys ? 1 : 2;
+  static constexpr bool kIsMla = kVariant.always_has(kMla);
+  static constexpr int kKeyBytes = kVariant.always_has(k8BitKv) ? 1 : 2;
 
   // For `ScaledSoftmax`.
-  static constexpr Scores kOptions = kVariant.scores;
-  static constexpr bool kHasScales = kVariant.has_8_bit_keys, kMayLackRows = true;
-  static constexpr bool kKeepsResiduals = !kIsForInference && !kIsMla;
+  static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
   using Prob = Element;
 
   static constexpr bool kHasSharedCells = kKeepsResiduals && kWgTiles > 1;
 
+  static FMHA_DEVICE bool is_retry(const ScoreOptions& options) { return options.retry.is_running; }
+
   using Tile = MaskedForwardTile<kWgTiles>;
-  using Stored = std::conditional_t<kVariant.has_8_bit_keys, E4m3, Element>;
+  using Stored = std::conditional_t<kKeyBytes == 1, E4m3, Element>;
   // `SmemTile` count in 16 bits.
   using Queries = SmemTile<kWgTiles * kWgTileRows, kHeadSize>;
   using KeyBlock = SmemTile<kBlockN, kHeadSize * kKeyBytes / 2>;

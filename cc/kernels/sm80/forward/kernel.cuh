@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
     attention_forward(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<Config>*>(shared_bytes);
-  if (Config::kOptions != Scores::kPlain && is_needless(params.problem.options.retry)) return;
+  if (Config::may_have(kRowTable) && is_needless(params.problem.options.retry)) return;
   if (const int row = threadIdx.x; row < Config::kWgTiles * Config::kWgTileRows) {
     shared.rows[row] = params.scheduler.row_in_tile(
         row / Config::kWgTileRows, row % Config::kWgTileRows, params.problem.query_heads);

@@ -44,7 +44,7 @@ class Mainloop {
   static constexpr int kWgTiles = Config::kWgTiles, kKeys = Config::kBlockN;
   static constexpr int kShares = Config::kIsWide ? 1 : kWarpgroupWarps;
   static constexpr int kOwnKeys = kKeys / kShares, kOwnColumns = Config::kValueSize / kShares;
-  static constexpr bool kIsPlain = Config::kOptions == Scores::kPlain;
+  static constexpr bool kIsPlain = !Config::may_have(kRowTable);
   using Probs = PackedFragment<Element, kKeys>;
   using Softmax =
       ScaledSoftmax<Config, std::conditional_t<Config::kHasSharedCells, SharedFloat, float>>;
@@ -159,7 +159,7 @@ class Mainloop {
   template <class Block>
   FMHA_DEVICE void accumulate_pv(Probs (&probs)[kWgTiles], Block& values) {
     if constexpr (!kIsPlain) {
-      if (__builtin_expect(problem_.options.retry.is_running, false)) {
+      if (__builtin_expect(Config::is_retry(problem_.options), false)) {
         if (warp_ < kKeys / kWarpSize) shared_.cleared_values.template clear<Stored>(values, warp_);
         __syncthreads();
 #pragma unroll
@@ -172,8 +172,9 @@ class Mainloop {
 
   // The widest output leaves no registers to keep it beside options, or two slabs' residuals.
   FMHA_DEVICE FastPath kept_or_found(const FastPath& kept) const {
+    constexpr int kTightColumns = 256;  // They take 128 registers.
     constexpr bool kIsTight =
-        kWgTiles * kOwnColumns == kMaxHeadSize && (!kIsPlain || Config::kHasSharedCells);
+        kWgTiles * kOwnColumns >= kTightColumns && (!kIsPlain || Config::kHasSharedCells);
     return kIsTight ? find_fast_path() : kept;
   }
 
@@ -185,7 +186,7 @@ class Mainloop {
     if constexpr (kWgTiles > 1) {
       return gemm_k_major_shallow<Element, Config::kHeadSize>(products, queries, keys);
     }
-    if constexpr (Config::kKeyBytes == 1 && !Config::kIsMla) {
+    if constexpr (Config::may_have(kInt8Query)) {
       if (problem_.key_type == DataType::kInt8) {
         return gemm_k_major<Element, Int8, Config::kHeadSize>(products, queries, keys,
                                                               share() * kOwnKeys);
@@ -234,9 +235,9 @@ class Mainloop {
 #pragma unroll
     for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
       if constexpr (Config::kKeyBytes == 1) restore_columns(out_[wg_tile]);
-      store_output<Element, Softmax::kOutputKind, Config::kOptions>(
-          problem_, tile_, rows_of(wg_tile), softmaxes_[wg_tile].summarize(problem_, tile_),
-          out_[wg_tile], share() * kOwnColumns);
+      store_output<Config>(problem_, tile_, rows_of(wg_tile),
+                           softmaxes_[wg_tile].summarize(problem_, tile_), out_[wg_tile],
+                           share() * kOwnColumns);
     }
   }
 

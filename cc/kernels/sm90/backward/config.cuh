@@ -15,7 +15,7 @@ inline constexpr int kConsumerWarps = kConsumerWGs * kWarpgroupWarps;
 inline constexpr int kWriters = 2;  // Warps that add to the query gradient, a step each in turn.
 
 template <class ElementType, const Sm90BackwardVariant& kVariant>
-struct Config {
+struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
@@ -24,8 +24,7 @@ struct Config {
   static constexpr int kDoutStages = kVariant.dout_stages;
   static constexpr int kDqStages = kVariant.dq_stages;
   static constexpr WgSchedule kWgSchedule = kVariant.wg_schedule;
-  static constexpr bool kHasBlockRuns = kVariant.scores != Scores::kPlain;
-  static constexpr Scores kScores = kVariant.scores;
+  static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
 
   static constexpr int kThreads = (1 + kConsumerWGs) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kHasBlockRuns ? 40 : 24;
@@ -47,7 +46,7 @@ struct Config {
   static constexpr int kDsStages = kWgSchedule == WgSchedule::kLean ? 1 : 2;
   static constexpr int kChunkBuffers = kWgSchedule == WgSchedule::kLean ? kChunks : kConsumerWGs;
   // For the mask and a large lse together, which spares most steps a jump. It takes a register.
-  static constexpr bool kHasOneBranch = kScores != Scores::kDropout;
+  static constexpr bool kHasOneBranch = !kVariant.always_has(kDropout);
   // The others have no register left for it.
   static constexpr bool kRemembersVisibleKeys =
       kQBlocks == 1 && (kHasBlockRuns || kWgSchedule == WgSchedule::kStaggered);

@@ -31,7 +31,7 @@ class Mainloop {
       shared_.key_pipeline.release(key_state);
       shared_.value_pipeline.release(key_state);
       store(tile);
-      if constexpr (may_have(Scores::kBias, Config::kScores)) {
+      if constexpr (Config::may_have(kBias)) {
         if (any_lane(tile.dbias_semaphore)) semaphore_arrive_warp(tile.dbias_semaphore);
       }
       __syncwarp();
@@ -64,10 +64,10 @@ class Mainloop {
   FMHA_DEVICE void run_steps(const Tile& tile) {
     const Range blocks = tile.blocks, interior = tile.interior;
     BackwardStep step = tile.first_step();
-    VisibleKeys<Config::kQBlocks> visible = {};
+    BackwardMask<Config> mask;
     const auto softmax = [&] {
-      return Softmax(params_.problem, step_, tile, step, agreed(interior.contains(step.block)),
-                     visible);
+      return Softmax({params_.problem, step_, tile, step}, agreed(interior.contains(step.block)),
+                     mask);
     };
     if constexpr (Config::kWgSchedule == WgSchedule::kStaggered) {
       staggered_step<false>(softmax());
@@ -115,23 +115,21 @@ class Mainloop {
     Chunk chunk;
     step_.issue_qk(scores);
     softmax.look_up(params_.scheduler);
-    if constexpr (Config::kScores == Scores::kGeneral) {
+    if constexpr (Config::kIsGeneral) {
       // The options need registers, so the next product starts later.
       softmax.draw_dropout();
       wgmma::wait<0>(scores.values);
-      softmax.change(scores);
       softmax.compute_probs(scores);
       compute_dlogits_after_probs(softmax, scores, dp);
       probs.round_from(scores);
       wgmma::fence_operands(probs.words);
-      softmax.through_changes(dp);
+      softmax.differentiate_score_mod(dp);
       ds.round_from(dp);
       softmax.drop(probs);
     } else {
       step_.issue_dp(dp);
       softmax.draw_dropout();
       wgmma::wait<1>(scores.values);
-      softmax.change(scores);
       softmax.compute_probs(scores);
       wgmma::wait<0>(dp.values);
       softmax.compute_ds(dp, scores);
@@ -200,7 +198,6 @@ class Mainloop {
     softmax.look_up(params_.scheduler);
     softmax.draw_dropout();
     wgmma::wait<0>(scores.values);
-    softmax.change(scores);
     softmax.compute_probs(scores);
     step_.give_probs(scores);
     probs.round_from(scores);

@@ -5,16 +5,16 @@
 #include "arch/smem_tile.cuh"
 #include "arch/wgmma.cuh"
 #include "core/dispatch/sm90_forward_variants.h"
+#include "kernels/common/score_mod/bias_staged.cuh"
 #include "kernels/common/tile/forward/block_runs.cuh"
 #include "kernels/common/tile/forward/retry.cuh"
 #include "kernels/sm90/forward/mla_handover.cuh"
 #include "kernels/sm90/forward/params.h"
-#include "kernels/sm90/forward/staged_bias.cuh"
 
 namespace fmha::sm90_forward {
 
 template <class ElementType, const Sm90ForwardVariant& kVariant, bool kIsForInference>
-struct Config {
+struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
@@ -23,19 +23,20 @@ struct Config {
   static constexpr int kKeyStages = kVariant.key_stages;
   static constexpr int kQueryStages = kVariant.query_stages;
   static constexpr bool kEarlySoftmax = kVariant.early_softmax;
-  static constexpr bool kIsPlanned = kVariant.is_planned;
-  static constexpr bool kHasBlockRuns = kVariant.scores != Scores::kPlain;
-  static constexpr Scores kScores = kVariant.scores;
-  static constexpr bool kIsMla = kVariant.is_mla();
-  static constexpr bool kIs8Bit = is_8_bit(kVariant.product_type);
-  static constexpr bool kKeepsResiduals = !kIsForInference && !kIsMla && !kIs8Bit;
+  static constexpr bool kIsPlanned = kVariant.always_has(kPlan);
+  static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
+  static constexpr bool kIsMla = kVariant.always_has(kMla);
+  static constexpr bool kIs8Bit = kVariant.always_has(k8BitKv);
+  static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
   // Dropout changes the weights before their product, and the products of larger heads hide the
   // lanes' additions. Three slabs with a plan have no register left.
-  static constexpr bool kSumsByProduct = kKeepsResiduals && !may_have(Scores::kDropout, kScores) &&
+  static constexpr bool kSumsByProduct = kKeepsResiduals && !kVariant.may_have(kDropout) &&
                                          kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
-  using Product = std::conditional_t<
-      kIs8Bit, std::conditional_t<kVariant.product_type == DataType::kInt8, Int8, E4m3>, Element>;
+  using Product =
+      std::conditional_t<kIs8Bit, std::conditional_t<kVariant.always_has(kInt8Query), Int8, E4m3>,
+                         Element>;
+  using Prob = std::conditional_t<kIs8Bit, E4m3, Element>;
 
   static FMHA_DEVICE bool is_retry(const ScoreOptions& options) {
     return kMayRetry && options.retry.is_running;
@@ -131,7 +132,7 @@ struct SharedStorage {
   typename Config::QueryTile queries[Config::kWgTiles][Config::kQueryStages];
   typename Config::KeyBlock keys[Config::kKeyStages];
   typename Config::ValueBlock values[Config::kKeyStages];
-  std::conditional_t<Config::kScores == Scores::kBias,
+  std::conditional_t<Config::always_has(kBias),
                      BiasBuffers<Config::kBlockN>[Config::kWgTiles * kWarpgroupWarps], char>
       biases;
 

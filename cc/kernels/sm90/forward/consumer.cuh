@@ -24,9 +24,8 @@ class Consumer {
   using Element = typename Config::Element;
   using Tile = typename Config::Tile;
   static constexpr int kBlockN = Config::kBlockN;
-  static constexpr Scores kScores = Config::kScores;
-  static constexpr bool kHasChanges = changes_scores(kScores);
-  static constexpr bool kIsGeneral = kScores == Scores::kGeneral;
+  static constexpr bool kHasOptions = Config::may_have(kAllOptions);
+  static constexpr bool kIsGeneral = Config::kIsGeneral;
   // A tile's first block mostly needs its rows' keys from the table. They load under its product
   // where registers allow.
   static constexpr bool kReadsKeysEarly =
@@ -34,7 +33,7 @@ class Consumer {
   static constexpr RoundedSums kRoundedSums = Config::kSumsByProduct    ? RoundedSums::kByProduct
                                               : Config::kKeepsResiduals ? RoundedSums::kByLanes
                                                                         : RoundedSums::kNone;
-  static_assert(!kHasChanges || !Config::kEarlySoftmax);
+  static_assert(!kHasOptions || !Config::kEarlySoftmax);
 
   // The steps of the stream.
 
@@ -53,8 +52,8 @@ class Consumer {
   FMHA_DEVICE void switch_tile(const Tile& finished) {
     // On a diagonal, or at the end of the keys, half of the first block is often enough.
     RowSummary summary;
-    if (!kHasChanges && tile().last_block_keys[mainloop_.wg_tile()] <= kBlockN / 2) {
-      run_first_block<kHasChanges ? kBlockN : kBlockN / 2>(finished, summary);
+    if (!kHasOptions && tile().last_block_keys[mainloop_.wg_tile()] <= kBlockN / 2) {
+      run_first_block<kHasOptions ? kBlockN : kBlockN / 2>(finished, summary);
     } else {
       run_first_block<kBlockN>(finished, summary);
     }
@@ -104,7 +103,7 @@ class Consumer {
     options_.template prepare<false>(rows(), positive_scale(tile().scale), mainloop_.block(), key);
     mainloop_.template wait_qk<1>(scores);
     if constexpr (kMasked) {
-      options_.change(scores, key);
+      options_.modify(scores, key);
       if (!kIsGeneral || !mainloop_.is_interior()) mask(scores);
     }
     online_softmax<kMasked>(scores, key);
@@ -127,12 +126,12 @@ class Consumer {
       wait_pv();
     } else {
       wait_pv();
-      if constexpr (!kMasked && kScores == Scores::kSlopes) {
-        if (softmax_.try_exponents(options_.sloped_exponents(scores, key), probs_)) return;
-        options_.change(scores, key);
+      if constexpr (!kMasked && Config::always_has(kAlibi)) {
+        if (softmax_.try_exponents(options_.alibi_exponents(scores, key), probs_)) return;
+        options_.modify(scores, key);
       } else {
         // Right before the exponentials, its arithmetic fills the gaps between them.
-        if constexpr (!kMasked) options_.change(scores, key);
+        if constexpr (!kMasked) options_.modify(scores, key);
         if (worth_trying && softmax_.try_stale_max(scores, probs_)) return;
       }
     }
@@ -166,12 +165,8 @@ class Consumer {
   }
 
   FMHA_DEVICE void store(const Tile& tile, RowSummary summary) {
-    if constexpr (may_have(Scores::kDropout, kScores))
-      summary.scale_output(problem_.options.dropout.factor);
-    constexpr OutputKind kOutputKind =
-        Config::kKeepsResiduals ? OutputKind::kResiduals : OutputKind::kPlain;
-    store_output<Element, kOutputKind, kScores>(problem_, tile, mainloop_.warp_rows(), summary,
-                                                out_);
+    if constexpr (Config::may_have(kDropout)) summary.scale_output(problem_.options.dropout.factor);
+    store_output<Config>(problem_, tile, mainloop_.warp_rows(), summary, out_);
   }
 
   FMHA_DEVICE void wait_for_queries() {
@@ -209,7 +204,7 @@ class Consumer {
                                     first_key());
     if constexpr (kReadsKeysEarly) first_keys_ = keys_in_table(rows());
     mainloop_.template wait_qk<kRunning>(scores);
-    options_.change(scores, first_key());
+    options_.modify(scores, first_key());
   }
 
   FMHA_DEVICE void wait_pv() {
@@ -226,7 +221,7 @@ class Consumer {
 
   FMHA_DEVICE float softmax_scale(const Tile& tile) const {
     const float scale = positive_scale(tile.scale);
-    return kHasChanges ? problem_.options.factor_left(scale, kScores) : scale;
+    return ScoreMod::factor_after<Config>(problem_.options, scale);
   }
 
   template <int kKeys>
@@ -253,7 +248,7 @@ class Consumer {
 
   PackedFragment<Element, kBlockN> probs_;
   Fragment<Config::kValueSize> out_;
-  OnlineSoftmax<Element, kHasChanges, kRoundedSums> softmax_;
+  OnlineSoftmax<Element, kHasOptions, kRoundedSums> softmax_;
   BlockOptions<Config> options_;
   RowKeys first_keys_;
 };

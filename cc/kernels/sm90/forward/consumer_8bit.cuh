@@ -94,12 +94,6 @@ class Consumer8Bit {
   static constexpr int kBlocksToFirstFlush = kBlocksBetweenFlushes / 2;  // Those start from zero.
   static_assert(ForwardProblem::kMaxKeysWithoutOAccum / kKeys < kBlocksToFirstFlush);
 
-  struct SoftmaxConfig : Config {
-    static constexpr Scores kOptions = Scores::kMasked;
-    static constexpr bool kHasScales = true, kMayLackRows = false;
-    using Prob = E4m3;
-  };
-
   struct Products {
     static constexpr bool kAreIntegers = std::is_same_v<typename Config::Product, Int8>;
     using Number = std::conditional_t<kAreIntegers, int, float>;
@@ -137,7 +131,7 @@ class Consumer8Bit {
   }
 
   FMHA_DEVICE void run_other_blocks() {
-    auto fast_path = ScaledSoftmax<SoftmaxConfig>::fast_path(place());
+    auto fast_path = ScaledSoftmax<Config>::fast_path(place());
     // A block ahead, so that no one waits for a scale.
     const auto next_factor = [&] { return fast_path.factor_at(problem_, mainloop_.block() - 1); };
     float factor = next_factor();
@@ -160,7 +154,7 @@ class Consumer8Bit {
         softmax_.find_logits(place(), scores);
         softmax_.online_softmax(place(), scores, out_, probs_);
         // That needed their registers.
-        fast_path = ScaledSoftmax<SoftmaxConfig>::fast_path(place()), factor = next_factor();
+        fast_path = ScaledSoftmax<Config>::fast_path(place()), factor = next_factor();
       }
       if (++recent_blocks_ == kBlocksToFirstFlush + kBlocksBetweenFlushes)
         recent_blocks_ = kBlocksToFirstFlush;
@@ -177,7 +171,7 @@ class Consumer8Bit {
     store(finished, summary);
   }
 
-  FMHA_DEVICE typename ScaledSoftmax<SoftmaxConfig>::Place place() const {
+  FMHA_DEVICE typename ScaledSoftmax<Config>::Place place() const {
     const Tile& tile = mainloop_.tile();
     return {{problem_, tile, mainloop_.warp_rows()},
             mainloop_.block(),
@@ -218,8 +212,7 @@ class Consumer8Bit {
 
   FMHA_DEVICE void store(const Tile& tile, const RowSummary& summary) {
     out_.add_o_accum(o_accum());
-    store_output<typename Config::Element, OutputKind::kBytes, Config::kScores>(
-        problem_, tile, mainloop_.warp_rows(), summary, out_.recent);
+    store_output<Config>(problem_, tile, mainloop_.warp_rows(), summary, out_.recent);
   }
 
   const ForwardProblem& problem_;
@@ -229,7 +222,7 @@ class Consumer8Bit {
   int recent_blocks_;
   Fp8Fragment<kKeys> probs_;
   TwoLevelAccumulator<Config> out_;
-  ScaledSoftmax<SoftmaxConfig> softmax_;
+  ScaledSoftmax<Config> softmax_;
 };
 
 }  // namespace fmha::sm90_forward

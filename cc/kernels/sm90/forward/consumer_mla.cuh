@@ -27,8 +27,7 @@ class ConsumerMla {
       const int blocks = __shfl_sync(kAllLanes, tile.blocks.count, 0);
       if (blocks == 0) return;
       const RowSummary summary = half_ == 0 ? lead(tile, blocks) : follow(blocks);
-      store_output<Element, OutputKind::kPlain, Scores::kPlain>(problem_, tile, warp_rows(),
-                                                                summary, out_, half_ * kOwnColumns);
+      store_output<Config>(problem_, tile, warp_rows(), summary, out_, half_ * kOwnColumns);
     }
   }
 
@@ -38,19 +37,13 @@ class ConsumerMla {
   static constexpr int kKeys = Config::kBlockN, kOwnColumns = Config::kValueSize / 2;
   using Probs = PackedFragment<Element, kKeys>;
 
-  struct SoftmaxConfig : Config {
-    static constexpr Scores kOptions = Scores::kPlain;
-    static constexpr bool kHasScales = false, kMayLackRows = true;
-    using Prob = Element;
-  };
-
   FMHA_DEVICE RowSummary lead(const Tile& tile, int blocks) {
-    const auto place = [&](int block) -> typename ScaledSoftmax<SoftmaxConfig>::Place {
+    const auto place = [&](int block) -> typename ScaledSoftmax<Config>::Place {
       return {{problem_, tile, warp_rows()}, block, tile.interior[0]};
     };
-    ScaledSoftmax<SoftmaxConfig> softmax[1];
+    ScaledSoftmax<Config> softmax[1];
     softmax[0].start_tile(place(0));
-    const auto fast_path = ScaledSoftmax<SoftmaxConfig>::fast_path(place(0));
+    const auto fast_path = ScaledSoftmax<Config>::fast_path(place(0));
     shared_.query_pipelines[0].wait(query_state_);
 #pragma unroll 1
     for (int block = blocks - 1; block >= 0; --block) {
@@ -59,8 +52,8 @@ class ConsumerMla {
 
       Probs probs[1];
       RowFactors rescale;
-      if (!ScaledSoftmax<SoftmaxConfig>::may_try(softmax, fast_path.blocks.contains(block)) ||
-          !ScaledSoftmax<SoftmaxConfig>::try_fast_path(softmax, fast_path.scale, scores, probs)) {
+      if (!ScaledSoftmax<Config>::may_try(softmax, fast_path.blocks.contains(block)) ||
+          !ScaledSoftmax<Config>::try_fast_path(softmax, fast_path.scale, scores, probs)) {
         softmax[0].find_logits(place(block), scores[0]);
         softmax[0].online_softmax(place(block), scores[0], rescale, probs[0]);
       }

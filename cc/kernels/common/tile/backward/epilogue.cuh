@@ -1,6 +1,7 @@
 // Writes a warp's rows of the key and value gradients.
 #pragma once
 
+#include "core/dispatch/features.h"
 #include "core/scheduler/backward_tile_scheduler.h"
 #include "kernels/common/tile/store.cuh"
 
@@ -20,9 +21,8 @@ struct DkvEpilogue {
 
   template <int kColumns>
   FMHA_DEVICE void store_dv(Fragment<kColumns>& acc, int first_column = 0) const {
-    store(
-        acc, scheduler.results.values, problem.forward.value_size, first_column,
-        may_have(Scores::kDropout, Config::kScores) ? problem.forward.options.dropout.factor : 1.f);
+    store(acc, scheduler.results.values, problem.forward.value_size, first_column,
+          Config::may_have(kDropout) ? problem.forward.options.dropout.factor : 1.f);
   }
 
   template <int kColumns>

@@ -1,60 +1,42 @@
 // The arithmetic on one step's pairs: from scores to weights, and from the weights' gradient back.
 #pragma once
 
-#include "kernels/common/tile/backward/options.cuh"
-#include "kernels/common/tile/mask.cuh"
+#include "kernels/common/score_mod/dropout.cuh"
+#include "kernels/common/score_mod/score_mod.cuh"
+#include "kernels/common/tile/backward/masks.cuh"
 
 namespace fmha {
 
-// `Step` says where the warp's keys, the statistics and the buffer for score gradients are.
-template <class Config, class Step>
+template <class Config, class Buffers>
 class BackwardSoftmax {
  public:
-  using Tile = typename Config::Tile;
   using StepScores = Fragment<Config::kBlockM>;
   using PackedScores = PackedFragment<typename Config::Element, Config::kBlockM>;
 
-  FMHA_DEVICE BackwardSoftmax(const BackwardProblem& problem, Step& step, const Tile& tile,
-                              BackwardStep place, bool is_interior,
-                              VisibleKeys<Config::kQBlocks>& visible)
-      : problem_(problem.forward),
-        step_(step),
-        tile_(tile),
-        block_(place.block),
-        head_(place.head),
-        is_interior_(is_interior),
-        visible_(visible),
-        options_(problem, step, tile, place, visible) {}
+  FMHA_DEVICE BackwardSoftmax(const WarpStep<Config, Buffers>& step, bool is_interior,
+                              BackwardMask<Config>& mask)
+      : step_(step), is_interior_(is_interior), mask_(mask) {
+    if constexpr (!Config::kRemembersVisibleKeys) mask = {};
+  }
+
+  FMHA_DEVICE const WarpStep<Config, Buffers>& step() const { return step_; }
 
   // These two need no scores, so they run under a product.
-
   FMHA_DEVICE void look_up(const BackwardTileScheduler& scheduler) {
-    if constexpr (kHasChanges) options_.load_bias();
-    if constexpr (Config::kHasBlockRuns) {
-      if (!is_interior_) options_.find_visible(scheduler);
-    } else if constexpr (Config::kRemembersVisibleKeys) {
-      // A ragged batch's ranges come from global memory, so the heads of a block share them.
-      if (!is_interior_ && (head_ == 0 || scheduler.head_by_head)) {
-        const auto bits = [&](int row) { return slot_bits(queries_of(row), quad_lane(), 0); };
-        visible_.shares[0] = __byte_perm(bits(0), bits(1), 0x5410);
-      }
-    }
+    score_mod_.load(step_);
+    if (!is_interior_) mask_.look_up(step_, scheduler);
   }
 
   FMHA_DEVICE void draw_dropout() {
-    if constexpr (kHasChanges) {
-      if (options_.has_dropout()) options_.draw_dropout();
+    if constexpr (Config::may_have(kDropout)) {
+      if (has_dropout()) dropout_.draw(step_);
     }
   }
 
-  // Comes before `compute_probs`.
-  FMHA_DEVICE void change(StepScores& scores) {
-    if constexpr (kHasChanges) options_.change(scores);
-  }
-
-  // Scores become weights, in place. The mask follows the scale, which may thus have any sign.
+  // Scores become P, in place. The mask follows the scale, which may thus have any sign.
   FMHA_DEVICE void compute_probs(StepScores& scores) {
-    const float scale = kHasChanges ? options_.factor_left() : tile_.scale;
+    score_mod_.apply(step_, scores);
+    const float scale = ScoreMod::factor_after<Config>(step_.options(), step_.tile.scale);
 #pragma unroll
     for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
       const float factor = has_large_lse(q_block) ? scale : scale * kLog2OfE;
@@ -69,7 +51,7 @@ class BackwardSoftmax {
       for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
         if (any_lane(has_large_lse(q_block))) subtract_lse_low(scores, q_block);
       }
-      if (!is_interior_) mask(scores);
+      if (!is_interior_) mask_.apply(step_, scores);
     }
 #pragma unroll
     for (float& score : scores.values) score = fast_exp2(score);
@@ -77,20 +59,20 @@ class BackwardSoftmax {
 
   // Dropout's factor is left for the value gradient's store.
   FMHA_DEVICE void drop(PackedScores& probs) {
-    if (options_.has_dropout()) options_.drop(probs);
+    if (has_dropout()) dropout_.drop(probs);
   }
 
   // The gradient of the dropped weights becomes that of the scaled scores, in place.
   // It takes the weights in float32: an offset of the keys would magnify their rounding in dQ.
   FMHA_DEVICE void compute_ds(StepScores& dp, StepScores& probs) {
     compute_dlogits(dp, probs);
-    through_changes(dp);
+    differentiate_score_mod(dp);
   }
 
   // Its two parts.
 
-  FMHA_DEVICE void through_changes(StepScores& dp) {
-    if constexpr (kHasChanges) options_.through_changes(dp);
+  FMHA_DEVICE void differentiate_score_mod(StepScores& dlogits) {
+    score_mod_.differentiate(step_, dlogits);
   }
 
   FMHA_DEVICE void compute_dlogits(StepScores& dp, StepScores& probs) {
@@ -104,9 +86,9 @@ class BackwardSoftmax {
     };
     // With one use of the weights after the branch, ptxas would put their exponentials off until
     // then, and spill.
-    if (options_.has_dropout()) {
-      options_.drop(dp);
-      subtract_and_multiply(options_.dropout_factor());
+    if (has_dropout()) {
+      dropout_.drop(dp);
+      subtract_and_multiply(step_.options().dropout.factor);
 #pragma unroll
       for (float& gradient : dp.values) asm volatile("" : "+f"(gradient));
     } else {
@@ -119,7 +101,7 @@ class BackwardSoftmax {
 
   FMHA_DEVICE void subtract_delta(StepScores& dp) {
     float factor = 1.f;
-    if (options_.has_dropout()) options_.drop(dp), factor = options_.dropout_factor();
+    if (has_dropout()) dropout_.drop(dp), factor = step_.options().dropout.factor;
 #pragma unroll
     for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
       for_each_slot(q_block, &QBlockStats::deltas, [&](int row, int slot, float delta) {
@@ -135,28 +117,25 @@ class BackwardSoftmax {
     }
   }
 
-  template <class Visit>
-  FMHA_DEVICE void for_each_distance(Visit visit) const {
-    options_.for_each_distance(visit);
-  }
-
  private:
-  static constexpr bool kHasChanges = changes_scores(Config::kScores);
+  FMHA_DEVICE bool has_dropout() const { return Config::has(step_.options(), kDropout); }
 
   FMHA_DEVICE uint32_t has_large_lse(int q_block) const {
-    return step_.stats()[q_block].has_large_lse;
+    return step_.buffers.stats()[q_block].has_large_lse;
   }
 
   // The high part of a large lse has cancelled a logit exactly. The change of base comes last.
   FMHA_DEVICE void subtract_lse_low(StepScores& scores, int q_block) {
+    const ForwardProblem& problem = step_.problem.forward;
 #pragma unroll
     for (int half = 2 * q_block; half < 2 * q_block + 2; ++half) {
       // Times one, so that ptxas cannot work anything out before the mainloop.
       const int lane = threadIdx.x * has_large_lse(q_block) % kWarpSize;
-      const int token = min(block_ * Config::kBlockM + 32 * half + lane, problem_.queries - 1);
-      const int64_t index = problem_.row_index(tile_.batch, token, tile_.first_head + head_);
-      const float* const lows = problem_.lse_low ? problem_.lse_low : problem_.lse;
-      const float own = __int_as_float(__float_as_int(lows[index]) & (problem_.lse_low ? ~0 : 0));
+      const int token = min(step_.first_token() + 32 * half + lane, problem.queries - 1);
+      const int64_t index =
+          problem.row_index(step_.tile.batch, token, step_.tile.first_head + step_.place.head);
+      const float* const lows = problem.lse_low ? problem.lse_low : problem.lse;
+      const float own = __int_as_float(__float_as_int(lows[index]) & (problem.lse_low ? ~0 : 0));
 #pragma unroll
       for (int slot = 8 * half; slot < 8 * half + 8; ++slot) {
         const float low = __shfl_sync(kAllLanes, own, column_of_slot(slot % 8, lane % 4));
@@ -173,8 +152,8 @@ class BackwardSoftmax {
                                  Visit visit) {
 #pragma unroll
     for (int first = 16 * q_block; first < 16 * q_block + 16; first += 4) {
-      const float4 four =
-          reinterpret_cast<const float4*>(step_.stats()[q_block].*field)[first % 16 + quad_lane()];
+      const float4 four = reinterpret_cast<const float4*>(step_.buffers.stats()[q_block].*
+                                                          field)[first % 16 + quad_lane()];
       const float values[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int index = 0; index < 4 * kLaneRows; ++index) {
@@ -183,37 +162,11 @@ class BackwardSoftmax {
     }
   }
 
-  FMHA_DEVICE void mask(StepScores& scores) {
-    if constexpr (Config::kHasBlockRuns) {
-      options_.mask(scores);
-    } else {
-#pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        if constexpr (Config::kRemembersVisibleKeys) {
-#pragma unroll
-          for (int slot = 0; slot < StepScores::kSlots; ++slot) {
-            if (!(visible_.shares[0] >> (16 * row + slot) & 1)) scores.at(row, slot) = -INFINITY;
-          }
-        } else {
-          keep_only(scores, row, queries_of(row));
-        }
-      }
-    }
-  }
-
-  // From the block's first.
-  FMHA_DEVICE Range queries_of(int row) const {
-    const int key = tile_.first_key + step_.first_key_of_warp() + row_in_warp(row);
-    return tile_.queries_of(key).from(block_ * Config::kBlockM);
-  }
-
-  const ForwardProblem& problem_;
-  Step& step_;
-  const Tile& tile_;
-  const int block_, head_;
+  const WarpStep<Config, Buffers> step_;
   const bool is_interior_;
-  VisibleKeys<Config::kQBlocks>& visible_;
-  StepOptions<Config, Step> options_;
+  BackwardMask<Config>& mask_;
+  BackwardDropout<Config> dropout_;
+  ScoreMod::Backward<Config> score_mod_;
 };
 
 }  // namespace fmha

@@ -1,6 +1,7 @@
 // Normalises a warp's rows of a finished tile, and writes them with their log-sum-exp.
 #pragma once
 
+#include "core/dispatch/features.h"
 #include "core/scheduler/forward_tile.h"
 #include "kernels/common/tile/forward/retry.cuh"
 #include "kernels/common/tile/store.cuh"
@@ -55,19 +56,13 @@ FMHA_DEVICE void store_high_and_low(Element* high, Bfloat16* low, int columns,
   }
 }
 
-// What a kernel's results may be, beyond float32 and its own 16-bit type.
-enum class OutputKind {
-  kPlain,
-  kBytes,      // e4m3, from kernels for 8-bit keys.
-  kResiduals,  // From kernels that can keep the sums of rounded weights.
-};
-
-// `out` has the columns from `first_column` on. `kScores` says which options the kernel takes.
-template <class Element, OutputKind kOutputKind, Scores kScores, class Tile, int kColumns>
+// `out` has the columns from `first_column` on.
+template <class Config, class Tile, int kColumns>
 FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
                               const TileRow* warp_rows, RowSummary summary, Fragment<kColumns>& out,
                               int first_column = 0) {
-  if constexpr (may_have(Scores::kBias, kScores)) restore_nan(problem.options.retry, summary);
+  using Element = typename Config::Element;
+  if constexpr (Config::may_have(kBias)) restore_nan(problem.options.retry, summary);
   const auto head = [&] {
     return tile.batch_head(problem, warp_rows[opaque(row_in_warp(kept_row()))]);
   };
@@ -75,20 +70,21 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
     summary.add_sink(sinks[head()]);
   const Destination destination = tile.destination(problem);
   const DataType type = destination.type;
-  const bool writes_bytes = kOutputKind == OutputKind::kBytes && type == DataType::kE4m3;
+  const bool writes_bytes = Config::always_has(k8BitKv) && type == DataType::kE4m3;
   if (writes_bytes && problem.out_scales)
     summary.inverse_sum = __fdividef(summary.inverse_sum, problem.out_scales[head()]);
   float factors[kLaneRows];
   spread_rows(summary.inverse_sum, factors);
   // An empty row's output may be NaN, from a dead query or from zero weights on others' values.
   out.clear_rows({factors[0] == 0.f, factors[1] == 0.f});
-  if constexpr (kScores != Scores::kPlain) ask_for_retry_unless_finite(problem.options.retry, out);
+  if constexpr (Config::may_have(kRowTable))
+    ask_for_retry_unless_finite(problem.options.retry, out);
 
   const OutputRow rows[] = {tile.output_row(problem, warp_rows[row_in_warp(0)]),
                             tile.output_row(problem, warp_rows[row_in_warp(1)])};
   if (quad_lane() + first_column < kLaneRows) {
     store_lse(destination, kept_row() ? rows[1] : rows[0], summary.lse,
-              kOutputKind == OutputKind::kResiduals || Tile::kMayBeSplit);
+              Config::kKeepsResiduals || Tile::kMayBeSplit);
   }
   // `store` gets the index of a row's first element to write, and how many.
   const auto store_each = [&](auto store) {
@@ -104,7 +100,7 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
       store_row(static_cast<decltype(output)*>(destination.out) + first, columns, out, row);
     });
   };
-  const bool is_precise = kOutputKind == OutputKind::kResiduals && problem.sums_rounded_probs;
+  const bool is_precise = Config::kKeepsResiduals && problem.sums_rounded_probs;
   if (writes_bytes) {
     store_as(uint8_t{});
   } else if (__builtin_expect(type == DataType::kFloat32, false)) {

@@ -5,6 +5,7 @@
 // one more. Without them, logits are rounded just as the backward pass rounds them.
 #pragma once
 
+#include "kernels/common/score_mod/dropout.cuh"
 #include "kernels/common/score_mod/score_mod.cuh"
 #include "kernels/common/tile/forward/epilogue.cuh"
 #include "kernels/common/tile/forward/masks.cuh"
@@ -20,15 +21,12 @@ struct RowFactors {
   }
 };
 
-// `Config::kOptions` says how much the kernel takes. With `kMasked` that includes a soft cap.
 template <class Config, class Cell = float>
 class ScaledSoftmax {
  public:
   using Tile = typename Config::Tile;
   static constexpr int kKeys = Config::kBlockN;
-  static constexpr OutputKind kOutputKind = Config::kHasScales        ? OutputKind::kBytes
-                                            : Config::kKeepsResiduals ? OutputKind::kResiduals
-                                                                      : OutputKind::kPlain;
+  static constexpr bool kHasScales = Config::always_has(k8BitKv);
 
   // One block of a warp's 16 rows.
   struct Place : LaneRows<Tile> {
@@ -46,12 +44,12 @@ class ScaledSoftmax {
   // Which of a stretch's blocks may be weighed against the old peaks, and with what factors.
   struct FastPath {
     Range blocks;
-    float scale;      // The tile's. With `Config::kHasScales` it is among the rows' factors.
+    float scale;      // The tile's. With `kHasScales` it is among the rows' factors.
     int first_key;    // Within the batch element.
     int first_scale;  // The key head's, or -1 unless it is needed for each block.
 
     FMHA_DEVICE float factor_at(const ForwardProblem& problem, int block) const {
-      if (!Config::kHasScales) return scale;
+      if (!kHasScales) return scale;
       if (first_scale < 0) return 1.f;
       const BlockScales& scales = problem.key_scales;
       return scales.values[first_scale + scales.block_of(first_key + block * kKeys) * scales.heads];
@@ -64,19 +62,19 @@ class ScaledSoftmax {
 
   FMHA_DEVICE void start_tile(const Place& at) {
     // Each is the form in which ptxas fits those kernels without a spill.
-    constexpr bool kReadsOne = Softmax::kGain > 0 && kOutputKind != OutputKind::kResiduals;
+    constexpr bool kReadsOne = Softmax::kGain > 0 && !Config::kKeepsResiduals;
     softmax_.reset(kReadsOne ? at.is_live(kept_row()) : kept_row() ? at.is_live(1) : at.is_live(0));
     softmax_.clear();
-    if constexpr (Config::kHasScales) read_scales(at);
+    if constexpr (kHasScales) read_scales(at);
   }
 
   static FMHA_DEVICE FastPath fast_path(const Place& at) {
     const ForwardProblem& problem = at.problem;
     const Tile& tile = at.tile;
-    bool is_open = Config::kOptions == Scores::kPlain || !problem.options.has_changes();
+    bool is_open = !Config::has(problem.options, kScoreMods | kDropout);
     const int first_key = tile.first_key + tile.blocks.first_key;
     const BlockScales& scales = problem.key_scales;
-    if constexpr (Config::kHasScales) {
+    if constexpr (kHasScales) {
       const bool are_whole = (scales.block_tokens.value() | first_key) % kKeys == 0;
       is_open &= !problem.value_scales.has_blocks() && (!scales.has_blocks() || are_whole);
     }
@@ -128,27 +126,24 @@ class ScaledSoftmax {
   // Products become masked logits, in place, but for the softmax's scale.
   FMHA_DEVICE void find_logits(const Place& at, Fragment<kKeys>& scores) const {
     const ScoreOptions& options = at.problem.options;
-    const float scale = Config::kHasScales ? 1.f : at.tile.scale;
-    if constexpr (Config::kHasScales) {
+    const float scale = kHasScales ? 1.f : at.tile.scale;
+    if constexpr (kHasScales) {
       scores.scale_rows(factors_);
-    } else if (Config::kOptions == Scores::kPlain || !options.has_score_changes()) {
+    } else if (!Config::has(options, kScoreMods)) {
       scores.scale_rows({sign_of_scale(scale), sign_of_scale(scale)});
     }
-    if (Config::kHasScales && at.problem.key_scales.has_blocks()) {
+    if (kHasScales && at.problem.key_scales.has_blocks()) {
       KeyScales(at, at.problem.key_scales).apply(scores, [](float score, float scale) {
         return score * scale;
       });
     }
-    if constexpr (Config::kOptions == Scores::kGeneral) {
-      if (options.has_score_changes()) {
-        using BiasArray = BiasFragment<typename Config::Element, kKeys>;
-        ScoreChanges<kKeys, Scores::kGeneral, BiasArray> changes(options);
-        changes.look_up(at, scale);
-        changes.load_bias(at.first_key());
-        changes.apply(scores, at.first_key(), options.retry.is_running);
+    if constexpr (Config::may_have(kScoreMods)) {
+      if (Config::has(options, kScoreMods)) {
+        ScoreMod::Forward<Config> score_mod;
+        score_mod.look_up(at, scale);
+        score_mod.load(options, at.first_key());
+        score_mod.apply(options, scores, at.first_key());
       }
-    } else if (Config::kOptions == Scores::kMasked && options.has(Scores::kSoftCap)) {
-      cap_scores(scores, __fdividef(1.f, options.soft_cap));
     }
     if (!any_lane(at.interior.contains(at.block))) mask(at, scores);
   }
@@ -158,7 +153,7 @@ class ScaledSoftmax {
   FMHA_DEVICE void online_softmax(const Place& at, Fragment<kKeys>& scores, Sums& out,
                                   Probs& probs) {
     softmax_.set_scale(softmax_scale(at.problem, at.tile));  // So that it holds no register.
-    if constexpr (Config::kHasScales) {
+    if constexpr (kHasScales) {
       RowFactors rescale;
       softmax_.update(scores, rescale);
       if (at.problem.value_scales.has_blocks()) apply_value_scales(at, scores, rescale);
@@ -169,22 +164,22 @@ class ScaledSoftmax {
       probs.round_from(scores);
       softmax_.add_rounded(probs);
     }
-    if constexpr (Config::kOptions == Scores::kGeneral) {
-      ForwardDropout<kKeys>::drop_if_asked(at, at.first_key(), probs);
+    if constexpr (Config::may_have(kDropout)) {
+      if (Config::has(at.problem.options, kDropout))
+        ForwardDropout<kKeys>::draw_and_drop(at, at.first_key(), probs);
     }
   }
 
   FMHA_DEVICE RowSummary summarize(const ForwardProblem& problem, const Tile& tile) const {
     RowSummary summary = softmax_.summarize(softmax_scale(problem, tile));
-    if constexpr (Config::kOptions == Scores::kGeneral)
-      summary.scale_output(problem.options.dropout.factor);
-    if constexpr (Config::kHasScales) summary.scale_output(of_kept_row(units_.of_row));
+    if constexpr (Config::may_have(kDropout)) summary.scale_output(problem.options.dropout.factor);
+    if constexpr (kHasScales) summary.scale_output(of_kept_row(units_.of_row));
     return summary;
   }
 
  private:
   static constexpr RoundedSums kRoundedSums =
-      kOutputKind == OutputKind::kResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
+      Config::kKeepsResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
   using Softmax = OnlineSoftmax<typename Config::Prob, true, kRoundedSums, Cell>;
 
   // One for each of a block's keys, spread over the lanes. Those of dead keys are zero.
@@ -220,15 +215,15 @@ class ScaledSoftmax {
   template <class Probs>
   FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& products, Probs& probs) const {
     const auto exponent = [&](int row, int slot, float shift) {
-      const float to_exponent = (Config::kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
+      const float to_exponent = (kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
       return fmaf(products.at(row, slot), to_exponent, -shift);
     };
     return softmax_.attempt(exponent, probs);
   }
 
   static FMHA_DEVICE float softmax_scale(const ForwardProblem& problem, const Tile& tile) {
-    const float scale = Config::kHasScales ? 1.f : positive_scale(tile.scale);
-    return Config::kOptions == Scores::kPlain ? scale : problem.options.factor_left(scale);
+    const float scale = kHasScales ? 1.f : positive_scale(tile.scale);
+    return ScoreMod::factor_after<Config>(problem.options, scale);
   }
 
   FMHA_DEVICE void read_scales(const Place& at) {
@@ -248,8 +243,8 @@ class ScaledSoftmax {
   }
 
   FMHA_DEVICE void mask(const Place& at, Fragment<kKeys>& scores) const {
-    if constexpr (Config::kOptions != Scores::kPlain) {
-      if (!Config::kMayLackRows || at.problem.options.rows) {
+    if constexpr (Config::may_have(kRowTable)) {
+      if (Config::has(at.problem.options, kRowTable)) {
         return mask_by_table(at, keys_in_table(at), at.first_key(), scores);
       }
     }

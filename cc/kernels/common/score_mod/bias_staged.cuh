@@ -7,7 +7,7 @@
 #include "core/mask/pair_arrays.h"
 #include "kernels/common/tile/fragment.cuh"
 
-namespace fmha::sm90_forward {
+namespace fmha {
 
 template <int kKeys>
 using BiasBuffers = SmemTile<kWarpRows, kKeys>[2];
@@ -16,7 +16,8 @@ using BiasBuffers = SmemTile<kWarpRows, kKeys>[2];
 template <class Element, int kKeys>
 class StagedBias {
  public:
-  FMHA_DEVICE explicit StagedBias(BiasBuffers<kKeys>& buffers) : buffers_(buffers) {}
+  StagedBias() = default;
+  FMHA_DEVICE explicit StagedBias(BiasBuffers<kKeys>& buffers) : buffers_(&buffers) {}
 
   // Blocks go from the last to the first. `has_next` says that the one before this follows.
   FMHA_DEVICE void load(const BiasArray& bias, const int64_t (&rows)[kLaneRows], int first_key,
@@ -46,7 +47,9 @@ class StagedBias {
   }
 
  private:
-  FMHA_DEVICE auto& buffer_of(uint32_t first_key) const { return buffers_[first_key / kKeys % 2]; }
+  FMHA_DEVICE auto& buffer_of(uint32_t first_key) const {
+    return (*buffers_)[first_key / kKeys % 2];
+  }
 
   FMHA_DEVICE void start(const BiasArray& bias, const int64_t (&rows)[kLaneRows],
                          int first_key) const {
@@ -64,8 +67,8 @@ class StagedBias {
     }
   }
 
-  BiasBuffers<kKeys>& buffers_;
+  BiasBuffers<kKeys>* buffers_;
   bool is_on_its_way_ = false;
 };
 
-}  // namespace fmha::sm90_forward
+}  // namespace fmha

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <vector>
 
+#include "core/dispatch/sm80_variants.h"
 #include "core/dispatch/sm90_forward_variants.h"
 #include "core/scheduler/forward_tile.h"
 
@@ -48,49 +50,47 @@ inline double estimate_planned_time(const ForwardProblem& problem,
   return tiles * variant.wg_tiles * (variant.head_size + variant.value_size) / variant.speed;
 }
 
-// The portable kernels do the rest, on Hopper too.
-inline bool suits_hopper(const ForwardProblem& problem) {
-  if (problem.is_mla) {
-    // Up to 16 rows are bound by memory, and a slab would be mostly padding.
-    return !is_8_bit(problem.key_type) &&
-           int64_t{problem.typical_queries()} * problem.group_heads > 16;
-  }
-  if (!is_8_bit(problem.query_type)) return !is_8_bit(problem.key_type);
-  const ScoreOptions& options = problem.options;
-  // Shared memory holds the totals of small heads, and few keys never need any.
-  const bool has_o_accum = max(problem.head_size, problem.value_size) <= 128 ||
-                           problem.keys <= ForwardProblem::kMaxKeysWithoutOAccum ||
-                           problem.o_accum_slots > 0;
-  return has_o_accum && options.rows && !options.bias.values && !options.slopes &&
-         !options.dropout.seeds;
-}
+// Each of these gets its family's variants that serve the problem, in the table's order. Null
+// leaves the problem to the next family.
 
-inline bool takes_types_and_options(const Sm90ForwardVariant& variant,
-                                    const ForwardProblem& problem) {
-  if (is_8_bit(variant.product_type) || is_8_bit(problem.query_type)) {
-    return variant.product_type == problem.query_type;
+inline const Variant* choose_sm90_forward(const ForwardProblem& problem,
+                                          const std::vector<const Variant*>& candidates,
+                                          int num_sms) {
+  // Up to 16 rows of MLA are bound by memory, and a warpgroup's tile would be mostly padding.
+  if (problem.is_mla && int64_t{problem.typical_queries()} * problem.group_heads <= 16)
+    return nullptr;
+  if (is_8_bit(problem.query_type)) {
+    // Shared memory holds the `o_accum` of small heads, and few keys never need one.
+    const bool has_o_accum = max(problem.head_size, problem.value_size) <= 128 ||
+                             problem.keys <= ForwardProblem::kMaxKeysWithoutOAccum ||
+                             problem.o_accum_slots > 0;
+    return has_o_accum ? candidates.front() : nullptr;
   }
-  return serves(variant.scores, problem.options.kind());
-}
-
-// Returns the best of `candidates`, or null if none takes the head sizes. `variant_of` gives a
-// candidate's variant.
-template <class Candidates, class VariantOf>
-auto choose_forward(const ForwardProblem& problem, int num_sms, const Candidates& candidates,
-                    VariantOf variant_of) {
-  decltype(&candidates[0]) best = nullptr;
+  if (problem.reproducible) return candidates.front();
+  const auto time = [&](const Variant* candidate) {
+    const auto& variant = static_cast<const Sm90ForwardVariant&>(*candidate);
+    return problem.is_planned ? estimate_planned_time(problem, variant)
+                              : estimate_forward_time(problem, variant, num_sms);
+  };
+  const Variant* best = nullptr;
   double best_time = INFINITY;
-  for (const auto& candidate : candidates) {
-    const Sm90ForwardVariant& variant = variant_of(candidate);
-    if (variant.is_planned != problem.is_planned || variant.is_mla() != problem.is_mla) continue;
-    if (!takes_types_and_options(variant, problem)) continue;
-    if (variant.head_size < problem.head_size || variant.value_size < problem.value_size) continue;
-    if (problem.reproducible || is_8_bit(variant.product_type)) return &candidate;
-    const double time = problem.is_planned ? estimate_planned_time(problem, variant)
-                                           : estimate_forward_time(problem, variant, num_sms);
-    if (time < best_time) best = &candidate, best_time = time;
+  for (const Variant* candidate : candidates) {
+    if (const double own = time(candidate); own < best_time) best = candidate, best_time = own;
   }
   return best;
+}
+
+inline const Variant* choose_sm80_forward(const ForwardProblem& problem,
+                                          const std::vector<const Variant*>& candidates, int) {
+  // The rest of a batch must not decide a reproducible sequence's kernel.
+  const bool has_few_rows =
+      !problem.reproducible && int64_t{problem.typical_queries()} * problem.group_heads <= 32;
+  for (const Variant* candidate : candidates) {
+    const auto shape = static_cast<const Sm80ForwardVariant*>(candidate)->shape;
+    if (shape == Sm80ForwardVariant::Shape::kWide || has_few_rows || problem.is_mla)
+      return candidate;
+  }
+  return nullptr;
 }
 
 }  // namespace fmha

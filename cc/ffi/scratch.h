@@ -1,0 +1,50 @@
+// The least scratch that each call needs, in words of four bytes. jax_fmha/_ffi/scratch.py is the
+// other side, and a test compares the two.
+//
+// Exported programs bring the sizes of the release that saved them, so none of these may grow. A
+// kernel may use more where it finds more. Sizes are for one element of the axes that XLA
+// partitions, whose shares are pooled.
+#pragma once
+
+#include "core/problem/backward_problem.h"
+#include "core/scheduler/split_kv_plan.h"
+
+namespace fmha::scratch {
+
+// A `PlanScratch`.
+inline int64_t forward_words(int64_t sequences, int64_t parts, int64_t group_heads,
+                             int64_t value_size) {
+  static_assert(sizeof(PlanHeader) == 32 && sizeof(PlanEntry) == 32 && sizeof(SplitToken) == 16);
+  return 8 * (1 + sequences + PlanEntry::kEndMarks) + parts * (4 + group_heads * (value_size + 2));
+}
+
+inline constexpr int64_t kOAccumSlotWords = ForwardProblem::kOAccumWords;
+
+// A `BackwardScratch`. Each q_block also brings its semaphore, and a share of the tile counter.
+inline int64_t dq_accum_words(int64_t shared, int queries, int64_t group_heads, int head_size) {
+  static_assert(sizeof(QBlockStats) == 528);
+  const int64_t q_blocks = shared * group_heads * BackwardScratch::q_blocks_for(queries);
+  return q_blocks *
+         (ceil_div(head_size, kChunkSide) * kChunkElements + sizeof(QBlockStats) / 4 + 2);
+}
+
+// `BlockBounds`.
+inline int64_t block_bounds_words(int64_t shared, int64_t queries, int64_t keys,
+                                  int64_t group_heads) {
+  static_assert(sizeof(MBlockBounds) == 32 && sizeof(TileHull) == 8);
+  constexpr int64_t kSide = BlockBounds::kSmallest;
+  return shared * (8 * ceil_div(queries, kSide) + (2 + group_heads) * ceil_div(keys, kSide));
+}
+
+// `RowRanges`.
+inline int64_t row_ranges_words(int64_t shared, int64_t queries, int64_t keys) {
+  return shared * (1 + queries + keys) * 2;
+}
+
+// `BackwardProblem::dkv_partials`.
+inline int64_t dkv_partials_words(int64_t shared, int64_t keys, int64_t partials, int64_t head_size,
+                                  int64_t value_size) {
+  return shared * keys * partials * (head_size + value_size);
+}
+
+}  // namespace fmha::scratch

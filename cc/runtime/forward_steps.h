@@ -1,0 +1,40 @@
+// The launches that all forward families share: split-KV's plan and combine, and the retry.
+#pragma once
+
+#include "kernels/instance.h"
+#include "kernels/merge/instances.h"
+#include "kernels/prepare/instances.h"
+#include "runtime/device.h"
+
+namespace fmha {
+
+inline Images forward_step_images() { return {prepare::plan_image(1), merge::combine_image()}; }
+
+inline const KernelImage& image_for(const ForwardProblem& problem, const Instance& kernel) {
+  const bool is_inference = !problem.needs_residuals() && !problem.options.retry.is_running;
+  return is_inference ? kernel.inference_image : kernel.image;
+}
+
+// Runs a kernel, and maybe its retry, between the plan and the combine.
+template <class Params>
+Status launch_with_plan(const Instance& kernel, Params params, const Device& device,
+                        cudaStream_t stream) {
+  const prepare::PlanParams plan = {params.problem, params.scheduler};
+  const merge::CombineParams combine(plan.problem, plan.scheduler);
+  FMHA_RETURN_IF_FAILED(
+      launch(prepare::plan_image(plan.problem.sequence_count()), 1, &plan, stream));
+
+  PlanHeader* const header = plan.scheduler.scratch.header;
+  const bool may_retry = plan.problem.options.masks_pairs();
+  params.problem.pages.saw_bad_page = &header->has_bad_pages;
+  for (int attempt = 0; attempt <= may_retry; ++attempt) {
+    params.tile_counter = header->tile_counter + attempt;
+    params.problem.options.retry = {may_retry ? &header->needs_retry : nullptr, attempt > 0};
+    FMHA_RETURN_IF_FAILED(
+        launch(image_for(params.problem, kernel), plan.scheduler.num_ctas, &params, stream));
+  }
+  if (!plan.scheduler.needs_combine(plan.problem)) return {};
+  return launch(merge::combine_image(), 2 * device.num_sms, &combine, stream);
+}
+
+}  // namespace fmha

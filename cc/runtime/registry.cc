@@ -1,0 +1,136 @@
+#include "runtime/registry.h"
+
+#include <climits>
+#include <string>
+
+#include "core/dispatch/forward_choice.h"
+#include "kernels/sm80/backward/instances.h"
+#include "kernels/sm80/forward/instances.h"
+#include "kernels/sm90/backward/instances.h"
+#include "kernels/sm90/forward/instances.h"
+#include "runtime/backward_steps.h"
+#include "runtime/forward_steps.h"
+#include "runtime/launches.h"
+
+namespace fmha {
+namespace {
+
+constexpr Range kHopper = {90, 91}, kAnyGpu = {80, INT_MAX};
+
+const Variant* first(const ForwardProblem&, const std::vector<const Variant*>& candidates, int) {
+  return candidates.front();
+}
+
+// A call goes to the first family that has a kernel for it.
+
+constexpr Family<ForwardProblem> kForwardFamilies[] = {
+    {"sm90_forward", kHopper, sm90_forward::float16_instances, sm90_forward::bfloat16_instances,
+     choose_sm90_forward, launch_sm90_forward},
+    {"portable_forward", kAnyGpu, sm80_forward::float16_instances, sm80_forward::bfloat16_instances,
+     choose_sm80_forward, launch_sm80_forward},
+};
+
+constexpr Family<BackwardProblem> kBackwardFamilies[] = {
+    {"sm90_backward", kHopper, sm90_backward::float16_instances, sm90_backward::bfloat16_instances,
+     first, launch_sm90_backward},
+    {"portable_backward", kAnyGpu, sm80_backward::float16_instances,
+     sm80_backward::bfloat16_instances, first, launch_sm80_backward},
+};
+
+std::string names_of(Features features) {
+  std::string names;
+  for (size_t bit = 0; bit < std::size(kFeatureNames); ++bit) {
+    if (features >> bit & 1) names.append(names.empty() ? "" : ", ").append(kFeatureNames[bit]);
+  }
+  return names;
+}
+
+// `lacking` is what the nearest kernel does not support.
+Status refusal(const char* pass, const ForwardProblem& problem, Features wanted, Features lacking) {
+  const Features rest = wanted & ~lacking;
+  return unsupported(
+      "no ", pass, " kernel ", lacking ? "supports " + names_of(lacking) : "was built",
+      " for head sizes ", problem.head_size, " and ", problem.value_size,
+      rest ? " with " + names_of(rest) : "",
+      "; pass implementation='xla', or build without JAX_FMHA_VARIANTS if it was set");
+}
+
+template <class Families, class Problem>
+Status dispatch(const char* pass, const Families& families, const Problem& problem,
+                const ForwardProblem& forward, cudaStream_t stream) {
+  Device device;
+  FMHA_RETURN_IF_FAILED(current_device(&device));
+  const Features wanted = features_of(problem);
+  Features lacking = 0;
+  for (const auto& family : families) {
+    if (!family.architectures.contains(device.capability)) continue;
+    if (device.uses_portable_kernels && family.architectures.end != kAnyGpu.end) continue;
+    const Instances& instances = family.instances(forward.input_type);
+    std::vector<const Variant*> candidates;
+    for (const Instance& instance : instances) {
+      const Variant& variant = *instance.variant;
+      const Features missing = wanted & ~variant.support.supported;
+      if (!variant.serves(forward, wanted & ~missing)) continue;
+      if (!missing) {
+        candidates.push_back(&variant);
+      } else if (!lacking || __builtin_popcount(missing) < __builtin_popcount(lacking)) {
+        lacking = missing;
+      }
+    }
+    if (candidates.empty()) continue;
+    const Variant* const chosen = family.choose(forward, candidates, device.num_sms);
+    for (const Instance& instance : instances) {
+      if (instance.variant == chosen) return family.launch(problem, instance, device, stream);
+    }
+  }
+  return refusal(pass, forward, wanted, lacking);
+}
+
+// Also those that JAX_FMHA_KERNELS rules out, since it may change between calls.
+template <class Families>
+Images with_images_of(const Families& families, DataType type, const Device& device,
+                      Images images) {
+  for (const auto& family : families) {
+    if (!family.architectures.contains(device.capability)) continue;
+    for (const Instance& instance : family.instances(type))
+      images.insert(images.end(), {instance.image, instance.inference_image});
+  }
+  return images;
+}
+
+}  // namespace
+
+Status launch_forward(const ForwardProblem& problem, cudaStream_t stream) {
+  return dispatch("forward", kForwardFamilies, problem, problem, stream);
+}
+
+Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
+  // The slopes' gradient is a pass of its own, since the others have no registers for its sums.
+  BackwardProblem pass = problem;
+  if (pass.slope_terms) {
+    FMHA_RETURN_IF_FAILED(dispatch("backward", kBackwardFamilies, pass, pass.forward, stream));
+    pass.slope_terms = nullptr;
+  }
+  return dispatch("backward", kBackwardFamilies, pass, pass.forward, stream);
+}
+
+Images forward_images(DataType type, const Device& device) {
+  return with_images_of(kForwardFamilies, type, device, forward_step_images());
+}
+
+Images backward_images(DataType type, const Device& device) {
+  return with_images_of(kBackwardFamilies, type, device, backward_step_images(type));
+}
+
+KernelNames attention_kernel_names() {
+  KernelNames names;
+  const auto add = [&](const auto& family) {
+    std::vector<std::string>& variants = names[family.name];
+    for (const Instance& instance : family.bfloat16()) variants.push_back(instance.variant->name);
+  };
+  for (const auto& family : kForwardFamilies) add(family);
+  for (const auto& family : kBackwardFamilies) add(family);
+  return names;
+}
+
+}  // namespace fmha

@@ -1,0 +1,79 @@
+// Launches the portable backward kernels.
+#include "core/dispatch/backward_choice.h"
+#include "core/dispatch/sm80_variants.h"
+#include "kernels/sm80/backward/instances.h"
+#include "kernels/sm80/backward/params.h"
+#include "runtime/backward_steps.h"
+#include "runtime/registry.h"
+
+namespace fmha {
+namespace {
+
+constexpr int kBlockM = Sm80BackwardVariant::kBlockM, kBlockN = Sm80BackwardVariant::kBlockN;
+
+const Sm80BackwardVariant& variant_of(const Instance& kernel) {
+  return static_cast<const Sm80BackwardVariant&>(*kernel.variant);
+}
+
+int resident_ctas(const Instance& kernel, const Device& device) {
+  return device.resident_ctas(kernel.image, variant_of(kernel).ctas_per_sm);
+}
+
+// The kernel for dK that follows one for dV alone. Null if it was not built.
+const Instance* dk_kernel_for(const BackwardProblem& problem) {
+  const bool is_half = problem.forward.input_type == DataType::kFloat16;
+  for (const Instance& kernel :
+       is_half ? sm80_backward::float16_instances() : sm80_backward::bfloat16_instances()) {
+    const Sm80BackwardVariant& variant = variant_of(kernel);
+    if (variant.role == Role::kDk && variant.serves(problem.forward, features_of(problem)))
+      return &kernel;
+  }
+  return nullptr;
+}
+
+Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, const Device& device,
+                    cudaStream_t stream) {
+  const int num_ctas = resident_ctas(kernel, device);
+  const sm80_backward::Params params = {
+      problem, BackwardTileScheduler::of(problem, kBlockM, kBlockN, num_ctas)};
+  return launch(kernel.image, min(params.scheduler.order.tile_count(), num_ctas), &params, stream);
+}
+
+Status launch_for_slopes(BackwardProblem problem, const Instance& kernel, const Device& device,
+                         cudaStream_t stream) {
+  const ForwardProblem& forward = problem.forward;
+  problem.dbias.values = nullptr;  // So that it takes no tickets for those.
+  problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(kernel, device));
+  const int64_t rows = int64_t{forward.batch} * forward.queries * forward.query_heads;
+  FMHA_RETURN_IF_FAILED(
+      clear(problem.slope_terms, rows * sizeof(SlopeTerms) / sizeof(float), stream));
+  FMHA_RETURN_IF_FAILED(preprocess({problem, kBlockM, true}, kBlockN, device, stream));
+  return launch_tiles(problem, kernel, device, stream);
+}
+
+}  // namespace
+
+Status launch_sm80_backward(BackwardProblem problem, const Instance& kernel, const Device& device,
+                            cudaStream_t stream) {
+  const Role role = variant_of(kernel).role;
+  if (role == Role::kDslopes) return launch_for_slopes(problem, kernel, device, stream);
+  const Instance* const last = role == Role::kBoth ? &kernel : dk_kernel_for(problem);
+  if (!last || role == Role::kDk) {
+    return unsupported("the portable kernel ", kernel.variant->name,
+                       " was built without its other half; build without JAX_FMHA_VARIANTS");
+  }
+  problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(*last, device));
+  problem.clears_dq_accum = true;
+  const prepare::QBlockParams q_blocks(problem, kBlockM, true);
+  FMHA_RETURN_IF_FAILED(preprocess(q_blocks, kBlockN, device, stream));
+  if (role == Role::kDv) {
+    BackwardProblem for_dv = problem;
+    for_dv.dbias.values = nullptr;  // Or it would take the other kernel's tickets.
+    FMHA_RETURN_IF_FAILED(launch_tiles(for_dv, kernel, device, stream));
+    FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));
+  }
+  FMHA_RETURN_IF_FAILED(launch_tiles(problem, *last, device, stream));
+  return postprocess(q_blocks, stream);
+}
+
+}  // namespace fmha

@@ -1,0 +1,43 @@
+// Launches the Hopper backward kernels.
+#include "core/dispatch/backward_choice.h"
+#include "core/dispatch/sm90_backward_variants.h"
+#include "kernels/sm90/backward/params.h"
+#include "runtime/backward_steps.h"
+#include "runtime/registry.h"
+#include "runtime/tensor_map.h"
+
+namespace fmha {
+namespace {
+
+Status encode_tensor_maps(const Sm90BackwardVariant& variant, sm90_backward::Params* params) {
+  const ForwardProblem& problem = params->problem.forward;
+  const Box block = {variant.block_m, 1}, tile = {variant.block_n(), 1};
+  const HeadArray dout = {params->problem.dout, problem.batch,      problem.queries,
+                          problem.query_heads,  problem.value_size, {problem.query_heads, 1}};
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(query_array(problem), block, &params->query));
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(dout, block, &params->dout));
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(key_array(problem), tile, &params->key));
+  return encode_tensor_map(value_array(problem), tile, &params->value);
+}
+
+}  // namespace
+
+Status launch_sm90_backward(BackwardProblem problem, const Instance& kernel, const Device& device,
+                            cudaStream_t stream) {
+  const auto& variant = static_cast<const Sm90BackwardVariant&>(*kernel.variant);
+  const int block_m = variant.block_m, block_n = variant.block_n();
+  problem.splits = choose_splits(problem, block_m, block_n, device.num_sms);
+  problem.clears_dq_accum = clearing_dq_accum_pays(problem, block_n, device.num_sms);
+  sm90_backward::Params params{};
+  params.problem = problem;
+  params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, device.num_sms);
+  FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant, &params));
+
+  const int num_ctas = min(params.scheduler.order.tile_count(), device.num_sms);
+  const prepare::QBlockParams q_blocks(problem, block_m, false);
+  FMHA_RETURN_IF_FAILED(preprocess(q_blocks, block_n, device, stream));
+  FMHA_RETURN_IF_FAILED(launch(kernel.image, num_ctas, &params, stream));
+  return postprocess(q_blocks, stream);
+}
+
+}  // namespace fmha

@@ -1,0 +1,62 @@
+// Launches the Hopper forward kernels.
+#include "core/dispatch/sm90_forward_variants.h"
+#include "kernels/sm90/forward/params.h"
+#include "runtime/forward_steps.h"
+#include "runtime/registry.h"
+#include "runtime/tensor_map.h"
+
+namespace fmha {
+namespace {
+
+const Sm90ForwardVariant& variant_of(const Instance& kernel) {
+  return static_cast<const Sm90ForwardVariant&>(*kernel.variant);
+}
+
+template <class Params>
+Status encode_tensor_maps(const Sm90ForwardVariant& variant, Params* params) {
+  const ForwardProblem& problem = params->problem;
+  const Box wg_tile = {params->scheduler.wg_tile_tokens, params->scheduler.pack_heads.value()};
+  const Box block = {problem.is_paged() ? problem.pages.box_rows : variant.block_n, 1};
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(query_array(problem), wg_tile, &params->query));
+  if (problem.is_paged() && problem.pages.box_rows == 1) return {};
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(key_array(problem), block, &params->key));
+  if (problem.is_mla) return {};
+  return encode_tensor_map(value_array(problem), block, &params->value);
+}
+
+Status launch_dense(const ForwardProblem& problem, const Instance& kernel, const Device& device,
+                    cudaStream_t stream) {
+  sm90_forward::Params<DenseTileScheduler> params{};
+  params.problem = problem;
+  params.scheduler = make_dense_scheduler(problem, variant_of(kernel).wg_tiles, device.num_sms);
+  FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant_of(kernel), &params));
+
+  const int num_ctas = min(params.scheduler.order.tile_count(), device.num_sms);
+  if (params.scheduler.order.tile_count() > num_ctas) {
+    params.tile_counter = problem.scratch;
+    FMHA_RETURN_IF_FAILED(check_cuda(cudaMemsetAsync(problem.scratch, 0, sizeof(int), stream),
+                                     "clear the tile counter"));
+  }
+  return launch(image_for(problem, kernel), num_ctas, &params, stream);
+}
+
+Status launch_planned(const ForwardProblem& problem, const Instance& kernel, const Device& device,
+                      cudaStream_t stream) {
+  const Sm90ForwardVariant& variant = variant_of(kernel);
+  const int num_ctas =
+      problem.o_accum ? min(device.num_sms, problem.o_accum_slots) : device.num_sms;
+  sm90_forward::Params<PlannedTileScheduler> params{};
+  params.problem = problem;
+  params.scheduler = PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, num_ctas);
+  FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant, &params));
+  return launch_with_plan(kernel, params, device, stream);
+}
+
+}  // namespace
+
+Status launch_sm90_forward(ForwardProblem problem, const Instance& kernel, const Device& device,
+                           cudaStream_t stream) {
+  return (problem.is_planned ? launch_planned : launch_dense)(problem, kernel, device, stream);
+}
+
+}  // namespace fmha
