@@ -143,11 +143,12 @@ struct SharedStorage {
   Pipeline<Config::kKeyStages> key_pipeline, value_pipeline;
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;
   ClearedValues<Config::kBlockN> cleared_values[Config::kKeyStages];
+  // memcheck ignores its strides of zero, and wants as many bytes again after it.
+  std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
+      row_summer;
   std::conditional_t<Config::kHasBlockRuns, BlockRunFinder<Config::kWgTiles, Config::kBlockN>, char>
       block_runs;
   SharedStorage8Bit<Config> bytes;
-  std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
-      row_summer;
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {
