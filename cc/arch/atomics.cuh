@@ -1,4 +1,4 @@
-// Sums in global memory, and counts that order the writes of different blocks.
+// Atomic adds to global memory, and the semaphores that order the writes of different CTAs.
 #pragma once
 
 #include "arch/warp.cuh"
@@ -20,19 +20,19 @@ FMHA_DEVICE void semaphore_wait(const int* count, int value) {
   }
 }
 
-// Afterwards, this thread's bulk copies come after those that the count stands for.
+// Afterwards, this thread's TMA copies are ordered after those that the semaphore stands for.
 FMHA_DEVICE void semaphore_wait_for_tma(const int* count, int value) {
   semaphore_wait(count, value);
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-// Sets the count once all this thread's bulk copies have been written.
+// Sets the semaphore once all this thread's TMA stores have been written.
 FMHA_DEVICE void semaphore_store_after_tma(int* count, int value) {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   semaphore_store(count, value);
 }
 
-// Adds one to the count once the whole warp's writes are done.
+// Adds one to the semaphore once the whole warp's writes are done.
 FMHA_DEVICE void semaphore_arrive_warp(int* count) {
   __threadfence();
   __syncwarp();
@@ -41,7 +41,8 @@ FMHA_DEVICE void semaphore_arrive_warp(int* count) {
   }
 }
 
-// These do not wait for the sum. A predicate, unlike a branch, keeps the caller's loop convergent.
+// Atomic adds that return no value, so nothing waits for them. A predicate, unlike a branch, keeps
+// the caller's loop convergent.
 FMHA_DEVICE void red_add_if(bool condition, float* sum, float term) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.f32 [%1], %2;}" ::"r"(int{condition}),

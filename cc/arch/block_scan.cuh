@@ -1,4 +1,4 @@
-// Sums over all threads of a block, in a fixed order. All threads call these.
+// Prefix sums (scans) over a warp or a CTA, in a fixed order. All threads call these.
 #pragma once
 
 #include "arch/warp.cuh"

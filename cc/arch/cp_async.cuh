@@ -1,4 +1,4 @@
-// Copies into shared memory that a thread starts, groups, and later waits for.
+// cp.async: copies into shared memory that a thread starts, commits in groups, and later waits for.
 #pragma once
 
 #include "arch/smem_tile.cuh"
@@ -11,7 +11,7 @@ FMHA_DEVICE const char* row_address(const char* first, int row, int row_bytes) {
   return first;
 }
 
-// 16 bytes, or zeros if the source is not to be read.
+// Copies 16 bytes, or writes zeros unless `is_read`.
 FMHA_DEVICE void cp_async(void* target, const void* source, bool is_read) {
   asm volatile(
       "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(
@@ -39,7 +39,7 @@ struct alignas(16) RowSource {
   }
 };
 
-// With the 128 threads of a block, eight to a row. A thread's rows are `copied_row(0)`, and so on.
+// With the 128 threads of a CTA, eight to a row. A thread's rows are `copied_row(0)`, and so on.
 inline constexpr int kRowsCopiedAtOnce = kWarpgroupThreads / 8;
 
 FMHA_DEVICE int copied_row(int index, uint32_t thread = threadIdx.x) {

@@ -1,5 +1,4 @@
-// Copies rows from anywhere in global memory into panels, 16 bytes a lane, without waiting for
-// them.
+// Gathers rows from anywhere in global memory into a `SmemTile` with cp.async, 16 bytes a lane.
 #pragma once
 
 #include <climits>
@@ -21,13 +20,13 @@ FMHA_DEVICE int gathered_row(int index) {
 template <class Target>
 FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
                              const int (&source_rows)[Target::kRows / kWarpSize]) {
-  // Eight lanes copy a row of a panel, so that each instruction asks for whole cache lines.
+  // Eight lanes copy a row of a swizzle atom, so that each instruction asks for whole cache lines.
   constexpr int kRowsAtOnce = kWarpSize / Target::kRowChunks;
   constexpr int kAhead = 4;
   const int own_row = lane_index() / Target::kRowChunks;
   const int column = lane_index() % Target::kRowChunks * 8;
   const uint32_t place = cute::cast_smem_ptr_to_uint(&target.chunk_at(own_row, column));
-  // Without the shuffle, ptxas adds the source's address anew for each row.
+  // Without the shuffle, ptxas adds the source's address again for each row.
   const auto first = reinterpret_cast<const char*>(
       __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(source) + 2 * column, lane_index()));
   const int row_bytes = 2 * size;

@@ -1,4 +1,4 @@
-// Moves 8 by 8 matrices of 16-bit elements between shared memory and a warp's fragments.
+// ldmatrix and stmatrix: 8 by 8 matrices of 16 bits, between shared memory and a warp's fragments.
 #pragma once
 
 #include "arch/smem_tile.cuh"
@@ -34,7 +34,7 @@ FMHA_DEVICE void stmatrix(uint32_t row, const uint32_t (&words)[4]) {
                : "memory");
 }
 
-// A lane's place in `SmemTile`, from which others take at most one instruction to find.
+// A lane's address in a `SmemTile`, from which its others take at most one instruction to find.
 template <class Matrix>
 class LanePlace {
  public:
@@ -45,7 +45,8 @@ class LanePlace {
     address_ = opaque(address_);
   }
 
-  // `rows` is a multiple of eight. Within a panel, `columns` shares no bit with the lane's column.
+  // `rows` is a multiple of eight. Within a swizzle atom, `columns` shares no bit with the lane's
+  // column.
   FMHA_DEVICE uint32_t plus(uint32_t rows, uint32_t columns) const {
     return (address_ ^ columns % SwizzleAtom::kColumns * 2) +
            columns / SwizzleAtom::kColumns * Matrix::kAtomBytes + rows * SwizzleAtom::kRowBytes;

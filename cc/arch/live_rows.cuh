@@ -1,5 +1,5 @@
-// Loads that replace dead rows with zeros. Dead data may be NaN, which a weight of zero in a
-// product would not cancel.
+// TMA loads that replace dead (padding) rows with zeros. Dead data may be NaN, which a zero in P
+// would not cancel in a GEMM.
 #pragma once
 
 #include "arch/tma.cuh"

@@ -1,4 +1,4 @@
-// The element types, and the special-function unit.
+// Element types and their conversions (FP16, BF16, FP8, INT8), and the special-function unit.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -112,7 +112,7 @@ FMHA_DEVICE uint32_t widen_bytes(uint32_t word, bool odd) {
     return pack<Element>(static_cast<int8_t>(word >> 8 * odd),
                          static_cast<int8_t>(word >> (16 + 8 * odd)));
   } else {
-    // The fields move into place, and a product makes up for the exponent's larger bias.
+    // The fields move into place, and a multiplication makes up for the exponent's larger bias.
     constexpr bool kIsHalf = std::is_same_v<Element, Float16>;
     constexpr int kShift = kIsHalf ? 7 : 4;
     constexpr uint32_t kMagnitudes = 0x007f007f << kShift;

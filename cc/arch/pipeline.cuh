@@ -1,4 +1,4 @@
-// Barriers that hand shared-memory buffers from a loading warp to computing warps and back.
+// Producer-consumer pipelines of shared-memory buffers, and the consumer warpgroups' ping-pong.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -37,11 +37,11 @@ class PipelineState {
     if (!kIsPowerOfTwo && count_ == kStages) count_ = 0, phase_ ^= 1;
   }
 
-  // Makes the compiler derive stage and phase anew, and not hold them in registers until here.
+  // Makes the compiler derive stage and phase again, and not hold them in registers until here.
   FMHA_DEVICE void refresh() { asm volatile("" : "+r"(count_)); }
 
  private:
-  // Then one free-running count holds both the stage and the phase.
+  // If so, one free-running count holds both the stage and the phase.
   static constexpr bool kIsPowerOfTwo = (kStages & (kStages - 1)) == 0;
 
   uint32_t count_ = 0, phase_ = 0;
@@ -82,8 +82,8 @@ class Pipeline {
   Barrier full_[kStages], empty_[kStages];
 };
 
-// Lets warpgroups take the tensor cores in turn, so that one's softmax runs under the products of
-// the others. It uses the named barriers from 0 to kWarpgroups - 1.
+// Ping-pong scheduling: warpgroups alternate on the tensor cores, so that one's softmax runs under
+// the others' GEMMs. It uses the named barriers from 0 to kWarpgroups - 1.
 template <int kWarpgroups>
 class PingPong {
  public:
@@ -96,7 +96,7 @@ class PingPong {
   FMHA_DEVICE void arrive() const { cutlass::arch::NamedBarrier::arrive(kThreads, next_); }
 
  private:
-  static constexpr int kThreads = 2 * kWarpgroupThreads;  // One waits and one arrives.
+  static constexpr int kThreads = 2 * kWarpgroupThreads;  // One warpgroup waits and one arrives.
 
   int own_, next_;
 };
@@ -114,7 +114,7 @@ class PingPong<1> {
 template <int kThreads>
 FMHA_DEVICE void start_after_first_warp(int warp) {
   using cutlass::arch::NamedBarrier;
-  constexpr int kLoaders = 6, kOthers = 7;  // Clear of those that computing warpgroups use.
+  constexpr int kLoaders = 6, kOthers = 7;  // Named barriers that the consumers do not use.
   constexpr int kOtherThreads = kThreads - kWarpgroupThreads + kWarpSize;
   __syncwarp();
   if (warp == 0) {

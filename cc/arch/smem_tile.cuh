@@ -1,4 +1,4 @@
-// The shared-memory layout that TMA writes and the tensor cores read.
+// The swizzled shared-memory layout that TMA writes and the tensor cores read.
 #pragma once
 
 #include <cute/arch/util.hpp>
@@ -8,8 +8,9 @@
 
 namespace fmha {
 
-// A matrix of 16-bit elements, as panels of 64 columns side by side. Within a panel's row, the
-// 16-byte chunks are permuted by the row's low bits (the 128-byte swizzle), against bank conflicts.
+// A matrix of 16-bit elements, as swizzle atoms of 64 columns side by side. Within an atom's row,
+// the 16-byte chunks are permuted by the row's low bits (the 128-byte swizzle), against bank
+// conflicts.
 template <int kRowCount, int kColumnCount>
 struct alignas(1024) SmemTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;

@@ -21,7 +21,7 @@ FMHA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   cute::prefetch_tma_descriptor(&map);
 }
 
-// Loads a box into each panel, from `first_row` on. `full` must expect their bytes.
+// Loads a box into each swizzle atom, from `first_row` on. `full` must expect their bytes.
 template <class Target>
 FMHA_DEVICE void load_box(Target& target, int first_row, const CUtensorMap& map, BoxOrigin origin,
                           CacheHint hint, Barrier& full) {

@@ -19,7 +19,7 @@ struct Vector {
     return {*reinterpret_cast<const Bits*>(first)};
   }
 
-  // Passes L1 by, for data that no other thread of the block reads.
+  // Bypasses L1, for data that no other thread of the CTA reads.
   static FMHA_DEVICE Vector load_once(const Element* first) {
     return {__ldcg(reinterpret_cast<const Bits*>(first))};
   }

@@ -1,4 +1,4 @@
-// Threads, quads and warps.
+// Warp primitives: lane indices, votes, and shuffles within a quad of four lanes.
 #pragma once
 
 #include <cstdint>

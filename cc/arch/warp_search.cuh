@@ -1,4 +1,4 @@
-// Searches and summaries that the lanes of a warp share. All lanes call these.
+// Warp-wide searches and reductions over masks. All lanes call these.
 #pragma once
 
 #include "arch/warp.cuh"
@@ -20,7 +20,7 @@ struct WarpSearch {
   }
 };
 
-// What the rows of `tokens` in a table see of one part, within `bounds`.
+// The bounds of one `KeyInterval` over the row table's `tokens`, clipped to `bounds`.
 FMHA_DEVICE KeyBounds key_bounds_of(const RowInfo* rows, Range tokens, int interval, Range bounds) {
   KeyBounds key_bounds;
 #pragma unroll 2

@@ -1,4 +1,4 @@
-// Hopper's asynchronous warpgroup matrix instructions: 64 rows by N columns, 16 deep.
+// WGMMA, Hopper's asynchronous warpgroup MMA: M = 64, N columns, K = 16 (the depth).
 #pragma once
 
 #include <cute/arch/mma_sm90_gmma.hpp>
@@ -14,7 +14,7 @@ namespace gmma = cute::SM90::GMMA;
 
 inline constexpr int kDepth = 16;
 
-// Whether an operand's rows in shared memory run along the product's depth or across it.
+// Whether an operand's rows in shared memory run along the GEMM's K (K-major) or across (MN-major).
 inline constexpr auto kMajorK = gmma::Major::K;
 inline constexpr auto kMajorMN = gmma::Major::MN;
 
@@ -43,7 +43,7 @@ FMHA_WGMMA_WIDTH(192)
 FMHA_WGMMA_WIDTH(256)
 #undef FMHA_WGMMA_WIDTH
 
-// 8-bit products are 32 deep, which is as many bytes. So `SmemTile` count their elements in pairs.
+// 8-bit MMAs have K = 32, which is as many bytes. So a `SmemTile` counts their elements in pairs.
 #define FMHA_WGMMA_WIDTH(WIDTH)                               \
   template <>                                                 \
   struct Instruction<E4m3, WIDTH, kMajorK, kMajorK> {         \
@@ -59,14 +59,15 @@ FMHA_WGMMA_WIDTH(128)
 #undef FMHA_WGMMA_WIDTH
 #undef FMHA_WGMMA_TYPE
 
-// Describes `SmemTile` to the tensor cores, one step of depth at a time.
+// The WGMMA descriptor of a `SmemTile`, one step along K at a time.
 template <class Matrix, gmma::Major kMajor>
 class SmemDescriptor {
  public:
   static constexpr gmma::Major kOrder = kMajor;
   static constexpr int kSteps = (kMajor == kMajorK ? Matrix::kColumns : Matrix::kRows) / kDepth;
 
-  // The matrix `index` places after `first`, from a panel and a row (a multiple of eight) on.
+  // The matrix `index` places after `first`, from a swizzle atom and a row (a multiple of eight)
+  // on.
   FMHA_DEVICE SmemDescriptor(const Matrix* first, int index, int atom = 0, int row = 0)
       : low_word_((first->address() >> 4) + (kAtomStride << 16) + index * (sizeof(Matrix) >> 4) +
                   atom * (Matrix::kAtomBytes >> 4) + row * (SwizzleAtom::kRowBytes >> 4)) {}
@@ -80,7 +81,7 @@ class SmemDescriptor {
   }
 
  private:
-  // A descriptor counts in 16 bytes. Only products across the depth span several panels at once.
+  // A descriptor counts in 16 bytes. Only MN-major operands span several swizzle atoms in one MMA.
   static constexpr uint32_t kAtomStride = kMajor == kMajorMN ? Matrix::kAtomBytes >> 4 : 1;
   // The 128-byte swizzle, and the distance between groups of eight rows.
   static constexpr uint32_t kHighWord = 1u << 30 | (8 * SwizzleAtom::kRowBytes) >> 4;
@@ -88,9 +89,9 @@ class SmemDescriptor {
   uint32_t low_word_;
 };
 
-// A right operand whose product's eight columns add up to the left operand's row sums. It is the
-// identity of size eight, without a swizzle, and strides of zero repeat it along the depth. With
-// all ones, the tensor cores would cut every small term that meets a large one.
+// A B operand for which the MMA's eight columns add up to the row sums of A. It is the identity of
+// size eight, without a swizzle, and strides of zero repeat it along K. With all ones, the tensor
+// cores would truncate every small term that meets a large one.
 template <class Element>
 struct alignas(16) RowSummer {
   uint32_t words[kWarpSize];
@@ -125,15 +126,15 @@ FMHA_DEVICE auto mn_major(const Matrix* first, Place... place) {
   return SmemDescriptor<Matrix, kMajorMN>(first, place...);
 }
 
-// Keeps the compiler from moving uses of these registers past this point: it does not know that
-// the products run on after their instructions.
+// Keeps the compiler from moving uses of these registers past this point: it does not know that the
+// WGMMAs run on after their instructions.
 template <class T, int kCount>
 FMHA_DEVICE void fence_operands(T (&registers)[kCount]) {
 #pragma unroll
   for (int index = 0; index < kCount; ++index) cute::warpgroup_fence_operand(registers[index]);
 }
 
-// Starts sums = left * right as one batch, with both operands in shared memory.
+// Issues acc = left * right as one commit group, with both operands in shared memory.
 template <class Element, class Sum, int kCount, class Left, class Right>
 FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& right) {
   using Mma = typename Instruction<Element, 2 * kCount, Left::kOrder, Right::kOrder>::SS;
@@ -147,9 +148,9 @@ FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& righ
   cute::warpgroup_commit_batch();
 }
 
-// Starts sums += left * right as one batch, with the left operand in registers. Without
-// `accumulate` it overwrites them. The first rows come last: the first keys are often sinks, and
-// each step after them would cut a little off their large terms. `also` adds products to each step.
+// Issues acc += left * right as one commit group, with the left operand in registers. Without
+// `accumulate` it overwrites `acc`. K runs backwards: the first keys are often attention sinks, and
+// each step after them would truncate a little of their large terms. `also` adds MMAs to each step.
 template <class Element, int kCount, int kWords, class Right, class... Also>
 FMHA_DEVICE void gemm_rs(float (&acc)[kCount], uint32_t (&left)[kWords], const Right& right,
                          bool accumulate = true, Also... also) {
@@ -184,8 +185,8 @@ FMHA_DEVICE auto row_sums_into(float (&acc)[4], const RowSummer<Element>& summer
   };
 }
 
-// Returns when no more than the last `kRunning` batches are unfinished. `finished` are the register
-// arrays that the others wrote or read.
+// Returns when no more than the last `kRunning` commit groups are unfinished. `finished` are the
+// register arrays that the others wrote or read.
 template <int kRunning, class... Registers>
 FMHA_DEVICE void wait(Registers&... finished) {
   cute::warpgroup_wait<kRunning>();

@@ -1,4 +1,4 @@
-// How tensor cores spread a row of a tile over a quad of four neighbouring lanes.
+// The MMA fragment layout: how a tile's row is spread over a quad of four neighbouring lanes.
 //
 // Of every eight columns, lane q of the quad holds the two from 2q. A lane's columns, counted in
 // rising order, are its slots.

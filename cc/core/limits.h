@@ -6,7 +6,7 @@
 namespace fmha {
 
 inline constexpr int kMaxHeadSize = 256;
-// Where a value is the start of its key. Its own size may be 512.
+// MLA, where a value is the start of its key.
 inline constexpr int kMaxMlaHeadSize = 576, kMaxMlaValueSize = 512;
 // Tokens in a sequence. Twice this, plus a tile, still fits a 32-bit index.
 inline constexpr int kMaxTokens = 1'000'000'000;
@@ -14,9 +14,9 @@ inline constexpr int kMaxTokens = 1'000'000'000;
 inline constexpr int kMaxHeads = 1 << 20;
 // Rows over batch, tokens and heads. This bounds tiles and blocks, which are counted in ints.
 inline constexpr int64_t kMaxRows = 2'000'000'000;
-// Rows of the parts of split sequences, so that the plan counts them exactly in floats.
+// Rows of split-KV partials, so that the plan counts them exactly in floats.
 inline constexpr int64_t kMaxSplitKvRows = 1 << 24;
-// Rows of the parts of key gradients, so that an int counts the threads which add them up.
+// Rows of dK and dV partials, so that an int counts the threads which reduce them.
 inline constexpr int64_t kMaxDkvPartialRows = 1 << 24;
 
 }  // namespace fmha

@@ -1,4 +1,4 @@
-// What the decoders of attention's operands share.
+// What the FFI decoders of attention's operands share.
 #pragma once
 
 #include "core/problem/backward_problem.h"

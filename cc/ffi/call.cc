@@ -1,3 +1,4 @@
+// Checked access to an XLA custom call's buffers.
 #include "ffi/call.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Decodes the forward and backward FFI calls: their results, residuals and scratch.
 #include "ffi/attention_axes.h"
 #include "ffi/decode.h"
 #include "ffi/scratch.h"
@@ -54,7 +55,7 @@ void decode_low_parts(Call& call, const Axes& axes, Buffer (Call::*next)(std::st
 }
 
 // Each element of the split axes brings its share of the scratch, and they are pooled. With room
-// for fewer parts than the attribute says, the plan splits less.
+// for fewer partials than the attribute says, the plan splits less.
 void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
   const int64_t parts = call.attribute<int32_t>("parts");
   problem->is_planned = parts >= 0;

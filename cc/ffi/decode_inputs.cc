@@ -1,3 +1,4 @@
+// Decodes Q, K and V (separate, packed or MLA), lengths, varlen offsets and the paged KV cache.
 #include "ffi/attention_axes.h"
 
 namespace fmha {
@@ -81,7 +82,7 @@ void decode_sequences(Call& call, const Axes& axes, const Shape& key_axes,
   if (has(call, Optional::kPages)) decode_pages(call, axes, key_axes, problem);
 }
 
-// The attribute `pack_gqa`.
+// The attribute `packing`: which of Q, K and V share an array.
 enum Packed { kApart, kStacked, kGrouped, kKeyValue, kMla };
 
 struct Arrays {

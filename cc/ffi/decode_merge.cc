@@ -1,3 +1,4 @@
+// Decodes the FFI call that merges attention states.
 #include "ffi/decode.h"
 
 namespace fmha {

@@ -1,3 +1,4 @@
+// Decodes the FFI call that quantizes an array to FP8 or INT8.
 #include "core/limits.h"
 #include "ffi/decode.h"
 

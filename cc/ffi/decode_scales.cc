@@ -1,3 +1,4 @@
+// Decodes the types of Q, K and V, and their FP8 or INT8 scales.
 #include "ffi/attention_axes.h"
 
 namespace fmha {

@@ -1,3 +1,4 @@
+// Decodes sinks, the row table, masks, score mods and dropout, and their gradients.
 #include "core/dispatch/features.h"
 #include "ffi/attention_axes.h"
 

@@ -1,3 +1,4 @@
+// The XLA FFI handlers: each decodes its call and launches the kernels.
 #include "ffi/handlers.h"
 
 #include "ffi/decode.h"

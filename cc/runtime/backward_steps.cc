@@ -1,3 +1,4 @@
+// Launches the backward preprocess and postprocess kernels.
 #include "runtime/backward_steps.h"
 
 namespace fmha {

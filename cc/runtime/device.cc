@@ -1,3 +1,4 @@
+// Queries the current GPU, and loads and launches kernels on it.
 #include "runtime/device.h"
 
 #include <cstdlib>

@@ -13,10 +13,10 @@ namespace fmha {
 struct Device {
   int ordinal;
   int capability;              // Such as 86 for compute capability 8.6.
-  int num_sms, shared_bytes;   // The latter of one multiprocessor.
+  int num_sms, shared_bytes;   // The latter of one SM.
   bool uses_portable_kernels;  // Even if it has its own: JAX_FMHA_KERNELS.
 
-  // The blocks of a kernel that run at once, if registers allow each multiprocessor `ctas_per_sm`.
+  // The CTAs of a kernel that run at once, if registers allow each SM `ctas_per_sm`.
   int resident_ctas(const KernelImage& image, int ctas_per_sm) const {
     constexpr size_t kReservedBytes = 1024;
     return num_sms *

@@ -1,3 +1,4 @@
+// Launches the kernel that merges attention states.
 #include "kernels/merge/instances.h"
 #include "runtime/device.h"
 #include "runtime/launches.h"

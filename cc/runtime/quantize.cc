@@ -1,3 +1,4 @@
+// Launches the quantization kernel.
 #include "kernels/quantize/instances.h"
 #include "runtime/device.h"
 #include "runtime/launches.h"
@@ -5,7 +6,7 @@
 namespace fmha {
 
 Status launch_quantize(const QuantizeProblem& problem, cudaStream_t stream) {
-  Device device;  // Only so that an old one is refused.
+  Device device;  // Only so that a GPU that is too old is refused.
   FMHA_RETURN_IF_FAILED(current_device(&device));
   return launch(quantize::image_for(problem.input_type, problem.size), problem.tile_count(),
                 &problem, stream);

@@ -1,3 +1,4 @@
+// The registry of kernel families, and the dispatch of a call to the first that serves it.
 #include "runtime/registry.h"
 
 #include <climits>

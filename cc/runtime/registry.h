@@ -1,4 +1,4 @@
-// The kernel families, and how a call finds its kernel.
+// The registry of kernel families, and how a call finds its kernel.
 //
 // A new family is a folder in kernels/, a table in core/dispatch/, and an entry in registry.cc.
 #pragma once
@@ -24,7 +24,7 @@ struct Family {
   }
 };
 
-// Each is in the file of that name.
+// Each is in its family's file, such as sm90_forward.cc.
 Status launch_sm90_forward(ForwardProblem, const Instance&, const Device&, cudaStream_t);
 Status launch_sm80_forward(ForwardProblem, const Instance&, const Device&, cudaStream_t);
 Status launch_sm90_backward(BackwardProblem, const Instance&, const Device&, cudaStream_t);

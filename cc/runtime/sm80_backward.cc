@@ -42,7 +42,7 @@ Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, cons
 Status launch_for_slopes(BackwardProblem problem, const Instance& kernel, const Device& device,
                          cudaStream_t stream) {
   const ForwardProblem& forward = problem.forward;
-  problem.dbias.values = nullptr;  // So that it takes no tickets for those.
+  problem.dbias.values = nullptr;  // So that it takes no dbias tickets.
   problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(kernel, device));
   const int64_t rows = int64_t{forward.batch} * forward.queries * forward.query_heads;
   FMHA_RETURN_IF_FAILED(

@@ -1,3 +1,4 @@
+// Stages misaligned or overlapping buffers in copies, also under CUDA graph capture.
 #include "runtime/staging.h"
 
 #include <algorithm>

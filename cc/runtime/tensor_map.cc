@@ -1,3 +1,4 @@
+// Encodes TMA descriptors through the driver's cuTensorMapEncodeTiled.
 #include "runtime/tensor_map.h"
 
 #include <cuda_runtime_api.h>

@@ -51,7 +51,7 @@ inline HeadArray value_array(const ForwardProblem& problem) {
                         problem.value_size * bytes_of(problem.value_type) / 2);
 }
 
-// What one load fetches: a panel of columns from this many rows.
+// What one load fetches: a swizzle atom of columns from this many rows.
 struct Box {
   int tokens, heads;
 };

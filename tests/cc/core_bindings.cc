@@ -53,7 +53,7 @@ nb::list forward_tiles(const ForwardProblem& problem, int block_n, int num_sms) 
   return tiles;
 }
 
-// The listed batch elements and their pieces, if they have these numbers of keys.
+// The listed batch elements and their KV splits, if they have these numbers of keys.
 std::vector<std::pair<int, int>> plan(ForwardProblem problem, const std::vector<int>& lengths,
                                       int parts) {
   std::vector<int> scratch(

@@ -1,3 +1,4 @@
+// The state changes of mbarriers and named barriers.
 #include "ptx_emulator/barriers.h"
 
 #include <cstdlib>

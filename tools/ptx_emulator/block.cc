@@ -1,3 +1,4 @@
+// Schedules a CTA's warps and copies in a seeded random order.
 #include "ptx_emulator/block.h"
 
 #include <algorithm>

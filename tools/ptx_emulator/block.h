@@ -1,4 +1,4 @@
-// A block's shared memory, and the order in which its warps and copies take turns.
+// A CTA's shared memory, and the order in which its warps and copies are scheduled.
 #pragma once
 
 #include <functional>
@@ -17,9 +17,9 @@ class Block {
   Block(const Launch& launch, std::mt19937& random);
   Block(const Block&) = delete;
 
-  // Becomes the block with this index in the grid.
+  // Becomes the CTA with this index in the grid.
   void start(int64_t index);
-  // Gives the warps a turn. Returns whether anything happened.
+  // Gives the warps a time slice. Returns whether anything happened.
   bool advance();
   bool is_finished() const { return live_warps() == 0; }
   std::string describe_waits() const;
@@ -44,7 +44,7 @@ class Block {
  private:
   struct Runner {
     Warp* warp;
-    // It takes one turn in this many while others can run, so that some warps fall far behind.
+    // It runs in one round of this many while others can run, so that some warps fall far behind.
     uint32_t slowness;
   };
 

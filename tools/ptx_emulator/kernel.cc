@@ -1,3 +1,4 @@
+// Loads a kernel: parses its PTX, assigns register slots and decodes each statement.
 #include "ptx_emulator/kernel.h"
 
 #include <cxxabi.h>

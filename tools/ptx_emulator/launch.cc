@@ -1,3 +1,4 @@
+// Runs a grid's CTAs a few at a time, and reports deadlock.
 #include "ptx_emulator/launch.h"
 
 #include <algorithm>
@@ -11,8 +12,8 @@
 namespace fmha::emulator {
 namespace {
 
-// Enough for blocks to race each other, and few enough to stay in the cache. More join them when
-// all of these wait.
+// Enough for CTAs to race each other, and few enough to stay in the cache. More join them when all
+// of these wait.
 constexpr size_t kUsualResidents = 3;
 // A loop may poll for a while and then go on by itself.
 constexpr int kIdleRoundsToGrow = 4, kIdleRoundsToGiveUp = 1000;
@@ -31,7 +32,7 @@ size_t shared_memory_of(const Launch& launch) {
   return launch.kernel.dynamic_shared_start + launch.shared_bytes;
 }
 
-// How many blocks the GPU holds at once, leaving registers out of account.
+// How many CTAs the GPU holds at once, leaving registers out of account.
 size_t capacity_for(const Launch& launch) {
   const size_t by_threads = 2048 / launch.threads.count();
   const size_t by_shared_memory = launch.settings.shared_bytes() / shared_memory_of(launch);

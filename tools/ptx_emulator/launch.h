@@ -24,7 +24,7 @@ struct Settings {
   uint32_t seed = 0;
   int capability = 90;  // Ten times the compute capability.
 
-  // Of a multiprocessor. A block may have all but 1 KB of it.
+  // Of an SM. A CTA may have all but 1 KB of it.
   int shared_bytes() const {
     const int major = capability / 10;
     return 1024 * (major == 9 || major == 10 ? 228 : capability == 80 ? 164 : 100);

@@ -1,3 +1,4 @@
+// Bounds checks on global memory.
 #include "ptx_emulator/memory.h"
 
 #include "ptx_emulator/fault.h"

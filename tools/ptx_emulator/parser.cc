@@ -1,3 +1,4 @@
+// The PTX parser.
 #include "ptx_emulator/parser.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Work that an instruction starts, and that is done only when the program insists.
+// Queues of asynchronous work that an instruction starts, and that is done only when the program
+// insists.
 #pragma once
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Register allocation: short-lived PTX registers share slots.
 #include "ptx_emulator/slots.h"
 
 #include <cstring>

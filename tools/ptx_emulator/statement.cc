@@ -1,3 +1,4 @@
+// PTX's type names, and the modifiers of a statement.
 #include "ptx_emulator/statement.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// The symbol table, and the layout of variables and constants.
 #include "ptx_emulator/symbols.h"
 
 #include <algorithm>

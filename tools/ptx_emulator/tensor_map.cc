@@ -1,3 +1,4 @@
+// Maps a TMA box to its bytes in global and shared memory.
 #include "ptx_emulator/tensor_map.h"
 
 #include <algorithm>

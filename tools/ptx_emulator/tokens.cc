@@ -1,3 +1,4 @@
+// The PTX tokenizer.
 #include "ptx_emulator/tokens.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Runs a warp: divergence, reconvergence, stalls and memory access.
 #include "ptx_emulator/warp.h"
 
 #include <algorithm>
@@ -41,7 +42,7 @@ void Warp::set_special_registers() {
 }
 
 bool Warp::run(int branches) {
-  // A turn that ended halfway round a spinning loop would look like progress.
+  // A time slice that ended halfway round a spinning loop would look like progress.
   constexpr int kLongestSpin = 256;
   if (has_spun_) branches = kLongestSpin;
   for (Path& path : others_) path.waits_for = nullptr;

@@ -21,8 +21,8 @@ class Warp {
  public:
   Warp(Block& block, int index);
 
-  // Readies the warp for another block of the grid. Its registers keep the last block's leftovers,
-  // since filling them again would take longer than an idle block runs.
+  // Readies the warp for another CTA of the grid. Its registers keep the last CTA's leftovers,
+  // since filling them again would take longer than an idle CTA runs.
   void start();
   // Runs until all paths wait, or for this many branches. Returns whether it got anywhere.
   bool run(int branches);
@@ -89,13 +89,13 @@ class Warp {
 
   void jump(LaneMask lanes, int target);
   void exit(LaneMask lanes);
-  // The instruction has had no effect, and is tried again in a later turn.
+  // The instruction has had no effect, and is tried again in a later time slice.
   void stall(const char* reason, uint64_t address = 0);
   // Stalls unless all live `members` are at this instruction.
   bool gather(LaneMask members);
   // The same, but they may be at any instruction that calls this.
   void meet(LaneMask members);
-  // Stalls every other time, so that the other warps get a turn first.
+  // Stalls every other time, so that the other warps run first.
   bool yield();
   // Lets the others run if this instruction sees what it saw before.
   void poll(uint64_t observation);

@@ -1,4 +1,4 @@
-// Decides how finely a backward pass is cut, and how its query sums start.
+// Backward heuristics: how finely the pass is split, and whether dq_accum is cleared first.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,7 @@
 
 namespace fmha {
 
-// Estimates a pass's time in steps, each a block of queries against a tile of keys.
+// Estimates a pass's time in steps, each an M block of queries against a tile of keys.
 class BackwardEstimate {
  public:
   BackwardEstimate(const ForwardProblem& problem, int block_m, int block_n, int num_ctas)
@@ -32,13 +32,13 @@ class BackwardEstimate {
   double tiles_with(Splits splits) const { return whole_tiles_ * splits.parts(); }
 
   double steps_with(Splits splits) const {
-    // Loading a tile and storing its gradients, and then adding up a wave's parts.
+    // In steps: loading a tile and storing dK and dV, and reducing a wave's partials.
     constexpr double kTileSteps = 2, kPartSteps = 1.5;
     const double tiles = tiles_with(splits), heads = group_heads_ / splits.heads;
     const double mean = heads * mean_ / splits.tokens + kTileSteps;
     const double longest = heads * min(longest_, ceil_div(blocks_, splits.tokens)) + kTileSteps;
     double steps = estimate_makespan(tiles, mean, longest, num_ctas_);
-    // Shares of tokens are not ranked, so a long one may start last.
+    // Token splits are not ordered longest first, so a long one may start last.
     if (splits.tokens > 1 && tiles > num_ctas_) {
       steps = max(steps, tiles / num_ctas_ * mean + longest - mean);
     }
@@ -57,7 +57,7 @@ inline Splits choose_splits(const BackwardProblem& problem, int block_m, int blo
   for (int heads = 2; heads <= min(forward.group_heads, problem.max_partials); ++heads) {
     if (forward.group_heads % heads == 0) best.heads = heads;
   }
-  // Turns go by heads alone, and the order of the sums should not depend on the GPU.
+  // Tickets allow only head splits, and the order of additions should not depend on the GPU.
   if (forward.reproducible || problem.max_partials == 1) return best;
 
   // Where tiles may be far less equal than they seem, more of them balance better.
@@ -68,7 +68,7 @@ inline Splits choose_splits(const BackwardProblem& problem, int block_m, int blo
     if (forward.group_heads % heads != 0) continue;
     const int max_tokens = min(problem.max_partials / heads, estimate.blocks());
     for (int tokens = 1; tokens <= max_tokens; ++tokens) {
-      // Shares of unknown work may be empty, so they only take multiprocessors that would be idle.
+      // Token splits of unknown work may be empty, so they only take SMs that would be idle.
       if (tokens > 1 && !forward.has_known_work() &&
           estimate.tiles_with({heads, tokens}) > num_ctas)
         break;
@@ -79,10 +79,10 @@ inline Splits choose_splits(const BackwardProblem& problem, int block_m, int blo
   return best;
 }
 
-// On Hopper, waiting for the tile that overwrites the sums costs two trips to L2 at a pass's end.
-// Clearing a few takes less.
+// On Hopper, waiting for the tile that overwrites dq_accum costs two trips to L2 at a pass's end.
+// Clearing a few chunks takes less.
 inline bool clearing_dq_accum_pays(const BackwardProblem& problem, int block_n, int num_sms) {
-  constexpr int kMaxChunks = 3;  // For each multiprocessor.
+  constexpr int kMaxChunks = 3;  // For each SM.
   const ForwardProblem& forward = problem.forward;
   const int64_t chunks =
       problem.q_block_index(forward.batch, 0, 0) * problem.scratch.chunks_per_q_block;

@@ -22,7 +22,7 @@ enum Feature : Features {
   kInt8Query = 1 << 6,
   kResiduals = 1 << 7,
   kSinks = 1 << 8,
-  kRowTable = 1 << 9,  // Any mask beyond lengths and windows. All that follow need it.
+  kRowTable = 1 << 9,  // Masks beyond lengths and windows. All that follow need it.
   kSoftCap = 1 << 10,
   kBias = 1 << 11,
   kFloat32Bias = 1 << 12,
@@ -38,7 +38,7 @@ inline constexpr const char* kFeatureNames[] = {
     "a soft cap",   "a bias",       "a float32 bias",   "ALiBi", "the ALiBi slopes' gradient",
     "dropout"};
 
-// Those of kernels/common/score_mod/score_mod.cuh.
+// The score mods of kernels/common/score_mod/score_mod.cuh.
 inline constexpr Features kScoreMods = kSoftCap | kBias | kAlibi;
 // What a general kernel takes, each behind a branch.
 inline constexpr Features kAllOptions = kScoreMods | kFloat32Bias | kDropout;

@@ -1,4 +1,4 @@
-// Picks the forward kernel that should finish a problem first.
+// Forward heuristics: picks the kernel variant that should finish a problem first.
 #pragma once
 
 #include <cmath>
@@ -11,7 +11,7 @@
 namespace fmha {
 
 // In arbitrary units. It counts what a variant's tiles really compute, padding and hidden parts of
-// blocks included, and the multiprocessors that the last wave leaves idle.
+// blocks included, and the SMs that the last wave leaves idle.
 inline double estimate_forward_time(const ForwardProblem& problem,
                                     const Sm90ForwardVariant& variant, int num_sms) {
   // Starting and storing a tile takes about as long as this many keys.
@@ -23,7 +23,7 @@ inline double estimate_forward_time(const ForwardProblem& problem,
   const int pack_tiles = ceil_div(problem.queries, scheduler.tile_tokens);
   const int samples = min(pack_tiles, kSampledTiles);
   const int tiles = scheduler.order.tile_count();
-  // All but a multiprocessor's first tile can start with half a block.
+  // All but an SM's first tile can start with half a block.
   const int step = variant.block_n / (tiles > num_sms ? 2 : 1);
   const auto keys_at = [&](int rank) {
     const int first = scheduler.first_token + rank * scheduler.token_step;
@@ -40,7 +40,7 @@ inline double estimate_forward_time(const ForwardProblem& problem,
 }
 
 // The plan evens out the waves, so only the rows that a sequence's tiles compute are left to count.
-// With offsets the host cannot know them: any sequence may be a long prompt.
+// With varlen the host cannot know them: any sequence may be a long prompt.
 inline double estimate_planned_time(const ForwardProblem& problem,
                                     const Sm90ForwardVariant& variant) {
   const PackGQA pack_gqa =

@@ -1,6 +1,13 @@
-// The portable backward kernels. CMake reads the names, and builds each for float16 and bfloat16.
-// The columns are the fields of Sm80BackwardVariant. A problem gets the first that takes it.
-// Those for the slopes run beside the others, and on Hopper too.
+// The portable backward kernels. CMake reads the names, and builds each for float16 and bfloat16. A
+// problem gets the first that takes it. The `slopes` kernels compute the ALiBi slopes' gradient in
+// a pass beside the others, on Hopper too.
+//
+// The columns are the fields of Sm80BackwardVariant:
+//   head, value  The largest head sizes of Q and K, and of V.
+//   role         Which gradients it computes: dV, dK (with dQ), both, or the slopes'.
+//   strip        The columns of an M block of Q or dO in one buffer.
+//   stages       How many such buffers.
+//   CTAs         Per SM, as registers allow.
 
 // clang-format off
 //           name                 head value features  role            strip stages CTAs

@@ -1,4 +1,4 @@
-// The compile-time shapes of the portable kernels.
+// The variants of the portable (SM80 and later) kernels: tile sizes and supported features.
 #pragma once
 
 #include "core/dispatch/variant.h"
@@ -23,7 +23,7 @@ struct Sm80ForwardVariant : Variant {
 
   constexpr int wg_tile_rows() const { return shape == Shape::kWide ? kWgTileRows : 16; }
 
-  // One without the code for residuals.
+  // Whether it is also built without the code for residuals.
   constexpr bool has_inference_kernel() const {
     return shape == Shape::kWide && !may_have(kRowTable);
   }
@@ -32,8 +32,8 @@ struct Sm80ForwardVariant : Variant {
 struct Sm80BackwardVariant : Variant {
   static constexpr int kBlockM = 64, kBlockN = 64;
 
-  Role role;   // Where registers cannot hold both, the variant for dK runs after that for dV.
-  int strip;   // The columns of a block of Q or dO in one buffer.
+  Role role;   // If registers cannot hold both, the dK variant runs after the dV one.
+  int strip;   // The columns of an M block of Q or dO in one buffer.
   int stages;  // Such buffers.
   int ctas_per_sm;
 };
@@ -42,12 +42,12 @@ namespace sm80_forward_variants {
 
 using Shape = Sm80ForwardVariant::Shape;
 
-// They make a plan whether or not the call asks for one.
+// These kernels make a plan whether or not the call asks for one.
 inline constexpr Support kAnyLayout = takes(kPlan | kVarlen | kPagedKv | kSinks);
 inline constexpr Support kPlain = kAnyLayout | takes(kResiduals);
 inline constexpr Support kGeneral = kPlain | takes(kRowTable | kAllOptions);
 inline constexpr Support kLatents = kAnyLayout | needs(kMla);
-// Keys and values are widened in registers, and queries as they load.
+// 8-bit K and V are widened to 16 bits in registers, and Q as it loads.
 inline constexpr Support kWidens = needs(k8BitKv) | takes(kE4m3Query);
 inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query | kRowTable | kAllOptions);
 

@@ -1,4 +1,4 @@
-// The compile-time shapes of the Hopper backward kernels.
+// The variants of the Hopper backward kernels: tile sizes and supported features.
 #pragma once
 
 #include "core/dispatch/variant.h"
@@ -6,12 +6,12 @@
 namespace fmha {
 
 struct Sm90BackwardVariant : Variant {
-  // How the two computing warpgroups get through a step. Each plan needs fewer registers for given
-  // sizes than the one before, and overlaps less.
+  // How the two consumer warpgroups get through a step. Each schedule needs fewer registers for
+  // given sizes than the one before, and overlaps less.
   enum class WgSchedule {
     kStaggered,  // Each has 64 keys, and they run half a step apart.
     kLean,       // Each has 64 keys, and they meet in every step.
-    kRoles,      // They share 64 keys: one keeps the value gradient, and one the key gradient.
+    kRoles,      // They share 64 keys: one accumulates dV, and the other dK.
   };
 
   int block_m;

@@ -1,5 +1,11 @@
-// The Hopper backward kernels. CMake reads the names, and builds each for float16 and bfloat16.
-// The columns are the fields of Sm90BackwardVariant. A problem gets the first that takes it.
+// The Hopper backward kernels. CMake reads the names, and builds each for float16 and bfloat16. A
+// problem gets the first that takes it.
+//
+// The columns are the fields of Sm90BackwardVariant:
+//   head, value  The largest head sizes of Q and K, and of V.
+//   M            block_m: the queries in one step's M block.
+//   wg_schedule  How the two consumer warpgroups share a step.
+//   dO, dQ       dout_stages and dq_stages: shared-memory buffers for each.
 
 // clang-format off
 //           name          head value features                   M    wg_schedule             dO dQ

@@ -1,4 +1,4 @@
-// The compile-time shapes of the Hopper forward kernels.
+// The variants of the Hopper forward kernels: tile sizes and supported features.
 #pragma once
 
 #include "core/dispatch/variant.h"
@@ -13,8 +13,9 @@ struct Sm90ForwardVariant : Variant {
   bool early_softmax;  // Spends registers to start on a block's P while the last is in use.
   int speed;           // A rough guess at its TFLOP/s on long sequences, to compare variants by.
 
-  // One without the code for residuals and retries, which would slow a mainloop even where it is
-  // jumped over. The others have no such code, or gain too little to be built twice.
+  // Whether it is also built without the code for residuals and retries, which would slow a
+  // mainloop even where it is jumped over. The others have no such code, or gain too little to be
+  // built twice.
   constexpr bool has_inference_kernel() const { return !may_have(kMla | kDropout); }
 };
 

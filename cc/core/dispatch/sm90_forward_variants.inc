@@ -1,12 +1,20 @@
 // The Hopper forward kernels. CMake reads the names, and builds each for float16 and bfloat16.
-// The columns are the fields of Sm90ForwardVariant. Smaller head sizes come first.
+// Smaller head sizes come first.
 //
-// Up to head size 96 the exponentials take about as long as the products, and a third slab keeps
-// both units busy. Beyond it the output leaves registers for only two. Blocks are as wide as
-// registers and shared memory allow, except at 256, where 64 keys waste less than 80 and run as fast.
-// One slab is for decoding, which is bound by memory: more would only compute rows that are not there.
-// It also spreads a small problem over more multiprocessors.
-// Kernels for a single option are for what models use most.
+// Up to head size 96 the exponentials take about as long as the GEMMs, and a third warpgroup keeps
+// both units busy. Beyond it O leaves registers for only two. Blocks are as wide as registers and
+// shared memory allow, except at 256, where 64 keys waste less than 80 and run as fast. One
+// warpgroup is for decoding, which is bound by memory: more would only compute rows that are not
+// there. It also spreads a small problem over more SMs. Kernels for a single option are for what
+// models use most.
+//
+// The columns are the fields of Sm90ForwardVariant:
+//   head, value  The largest head sizes of Q and K, and of V.
+//   WGs          wg_tiles: warpgroup tiles of 64 query rows in a CTA's tile.
+//   N            block_n: the keys in a block.
+//   K, Q         key_stages (for K, and as many for V) and query_stages: pipeline depths.
+//   early        early_softmax: start on a block's P while the PV GEMM still reads the last.
+//   speed        A rough TFLOP/s on long sequences, to compare variants by.
 
 // clang-format off
 //           name                 head value features                   WGs N    K  Q  early  speed

@@ -1,4 +1,4 @@
-// The first columns of every family's table of variants.
+// A kernel variant: the first columns, which every family's table has.
 #pragma once
 
 #include "core/dispatch/features.h"

@@ -1,4 +1,4 @@
-// Finds the blocks of a tile that a mask leaves, from the last to the first.
+// Block runs: finds the blocks of a tile that a mask leaves visible, from the last to the first.
 #pragma once
 
 #include "core/mask/row_info.h"
@@ -6,7 +6,8 @@
 namespace fmha {
 
 // Consecutive blocks, none of them hidden, with at most one run of full ones. The kernels go
-// through a stretch as they go through a plain tile, so a tile with holes is just several of them.
+// through a block run as they go through a plain tile, so a tile with holes is just several of
+// them.
 struct BlockRun {
   Range blocks, interior;
 };

@@ -19,7 +19,7 @@ struct KeyBlocks {
 
   FMHA_HOST_DEVICE int first_key_of(int block, int size) const { return first_key + block * size; }
 
-  // Pieces differ by at most one block, and may have none.
+  // One KV split. Splits differ by at most one block, and may have none.
   FMHA_HOST_DEVICE KeyBlocks split(int index, int num_splits, int size) const {
     const int each = count / num_splits, longer = count - each * num_splits;
     return {first_key_of(index * each + min(index, longer), size), each + (index < longer)};

@@ -1,5 +1,6 @@
-// The mask model for rows that differ in more than their positions. A table has each query row's
-// facts, which the caller works out from lengths, windows, ranges and runs of segment ids.
+// The row table: the mask model for rows that differ in more than their positions. It has a
+// `RowInfo` for each query row, which the caller works out from lengths, windows, ranges and runs
+// of segment ids.
 #pragma once
 
 #include <climits>
@@ -21,14 +22,14 @@ struct alignas(16) RowInfo {
   int mask_origin;   // The key of the boolean mask's first column. It hides none before that.
   int position;
 
-  // What dropout counts by.
+  // The counters of dropout's random bits.
   int first_key;  // Of the sequence.
   int index;      // Within the sequence.
   int stream;
   int unused;
 };
 
-// What some rows see of one part.
+// The keys that some rows see in one `KeyInterval`: any of the rows, and all of them.
 struct KeyBounds {
   Range any = {INT_MAX, 0};  // Spans what each sees.
   Range all = {0, INT_MAX};

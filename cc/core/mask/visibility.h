@@ -1,4 +1,5 @@
-// The plain mask model: every query row sees one interval of keys, which moves with the row.
+// Causal, sliding-window and length masks: a query row sees one interval of keys, which moves with
+// the row.
 #pragma once
 
 #include <cstdint>

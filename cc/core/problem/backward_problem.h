@@ -8,28 +8,27 @@
 
 namespace fmha {
 
-// The query gradient is summed in float32, in square chunks of this many rows and columns.
+// dQ is accumulated in float32 (`dq_accum`), in square chunks of this many rows and columns.
 inline constexpr int kChunkSide = 64;
 inline constexpr int kChunkElements = kChunkSide * kChunkSide;
 
-// What the weights and their gradients need of a band: 64 query rows of one head. Rows are in the
-// order of `stats_index`.
+// What P and dS need of a q_block: 64 query rows of one head, in the order of `stats_index`.
 struct QBlockStats {
-  // Beyond this, the rounding of lse would show in the weights.
+  // Beyond this, the rounding of lse would show in P.
   static constexpr float kLargeLse = 1024.f;
   // Where NaN is confined, a row that has any gets this shift and a delta of zero. Its visible
-  // weights overflow, and so spoil their keys' gradients, while hidden ones stay zero.
+  // entries of P overflow, and so spoil their keys' dK and dV, while hidden ones stay zero.
   static constexpr float kNanShift = -0x1.5p127f;
 
   float shifts[kChunkSide];  // lse, in base 2 unless `has_large_lse`. +inf if it is -inf.
-  float deltas[kChunkSide];  // The row's out . out_gradient - lse_gradient.
+  float deltas[kChunkSide];  // The row's dot(O, dO) - dlse.
   // The head's, since reading them from global memory would hold up every step.
   HeadSeed seed;
   float slope;
   uint16_t has_large_lse;
   uint16_t has_rows_to_clear;  // Only where NaN is confined.
 
-  // Whether a row's query and output gradient may hold anything, and must be read as zeros.
+  // Whether a row's Q and dO may hold anything, and must be read as zeros.
   static FMHA_HOST_DEVICE bool must_clear(float shift) {
     return shift == INFINITY || shift == kNanShift;
   }
@@ -42,12 +41,12 @@ FMHA_HOST_DEVICE constexpr int stats_index(int row) {
 
 // The scratch memory. Its size depends on the shapes alone, not on the GPU or the kernel.
 struct BackwardScratch {
-  int q_blocks_per_head;   // Even, since a block of queries may be two bands.
+  int q_blocks_per_head;   // Even, since an M block may be two q_blocks.
   int chunks_per_q_block;  // Enough for the head size.
 
-  float* dq_accum;     // [bands, band_chunks, kChunkElements]
-  QBlockStats* stats;  // [bands]
-  int* dq_semaphore;   // [bands]: how many turns at the sums have been announced.
+  float* dq_accum;     // [q_blocks, chunks_per_q_block, kChunkElements]
+  QBlockStats* stats;  // [q_blocks]
+  int* dq_semaphore;   // [q_blocks]: the ticket up to which tiles may add to dq_accum.
   int* tile_counter;
 
   static int q_blocks_for(int queries) { return 2 * ceil_div(queries, 2 * kChunkSide); }
@@ -68,11 +67,12 @@ struct BackwardScratch {
   }
 };
 
-// Which gradients of its keys a kernel, or a part of one, keeps. One for the slopes keeps neither.
+// Which of dK and dV a kernel or a warpgroup accumulates. One for the ALiBi slopes has neither.
 enum class Role { kBoth, kDv, kDk, kDslopes };
 
-// Its rows are keys. It has one column if the bias is the same for all queries, or else whole
-// groups in the order of `stats_index`, so that a lane adds to four sums at once.
+// The bias's gradient. Its rows are keys. It has one column if the bias is the same for all
+// queries, or else whole groups in the order of `stats_index`, so that a lane adds to four sums at
+// once.
 struct DBias {
   static constexpr int kGroupColumns = 16;
 
@@ -82,22 +82,22 @@ struct DBias {
   AxisMap sharers;  // Numbers the key heads, counted through the batch, that add to the same sums.
 };
 
-// A query row's sums over its keys, of weights that are not rounded. The last two let the caller
-// take the error of the row's delta out of the first.
+// A query row's sums over its keys for the ALiBi slope's gradient, from unrounded P. The last two
+// let the caller take the error of the row's delta out of the first.
 struct SlopeTerms {
   float of_slope;   // The gradient.
-  float of_logits;  // Their gradients.
-  float distance;   // Each times its weight.
+  float of_logits;  // The sum of the logits' gradients.
+  float distance;   // The sum of P * distance.
 };
 
-// The gradients of keys and values: [batch, keys, key heads, parts, head or value size].
+// dK and dV: [batch, keys, key heads, partials, head or value size].
 struct DkvArrays {
   DataType type;
   void *keys, *values;
 };
 
-// To make more tiles, a key head's query heads and their tokens are cut into so many shares. Each
-// pair of shares makes a part of its gradients.
+// To make more tiles, a key head's query heads (its GQA group) and their tokens are split so many
+// ways. Each pair of a head split and a token split makes a partial of dK and dV.
 struct Splits {
   int heads = 1, tokens = 1;
 
@@ -111,18 +111,18 @@ struct BackwardProblem {
 
   DataType dq_type;
   void* dq;                // Like `query`. Not yet multiplied by a scale that is an array.
-  DkvArrays dkv;           // With one part.
+  DkvArrays dkv;           // With one partial.
   DkvArrays dkv_partials;  // Scratch in float32, with room for `max_partials`.
   int max_partials = 1;
   DBias dbias;
   SlopeTerms* slope_terms;  // Like `lse`, or null.
   BackwardScratch scratch;
-  RowRanges ranges;          // For a ragged batch without a table of rows.
-  BlockBounds block_bounds;  // With a table of rows.
+  RowRanges ranges;          // For varlen without a row table.
+  BlockBounds block_bounds;  // With a row table.
 
   // The launch decides these.
   Splits splits;
-  bool clears_dq_accum = false;  // Beforehand, so that no tile need overwrite them.
+  bool clears_dq_accum = false;  // Beforehand, so that no tile need overwrite it.
 
   // Whether a tile may mix rows and keys that must not spoil each other, since zero times NaN is
   // NaN.
@@ -137,7 +137,7 @@ struct BackwardProblem {
     return {queries, keys, -queries, keys};
   }
 
-  // The same for a table of rows.
+  // The same for a row table.
   FMHA_HOST_DEVICE Visibility bounds(int element) const {
     if (forward.is_dense()) return forward.visibility(element);
     const int queries = forward.query_offsets.total(element);
@@ -149,7 +149,7 @@ struct BackwardProblem {
     return (block_bounds.exist() ? bounds(element) : visibility(element)).query_length;
   }
 
-  // It is exact without a table of rows.
+  // It is exact without a row table.
   FMHA_HOST_DEVICE bool may_see_a_key(int element, int token) const {
     if (block_bounds.exist()) return !bounds(element).keys_of_live(token).empty();
     if (visibility(element).keys_of_live(token).empty()) return false;

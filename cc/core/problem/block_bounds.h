@@ -1,8 +1,8 @@
-// Where the backward pass has work, when rows come from a table.
+// Where the backward pass has work under a row table's mask.
 //
 // The table says which keys a query sees, but a tile needs the queries that see its keys. So a
-// first kernel sums up each block of queries, and notes for each tile which blocks are worth
-// looking at.
+// first kernel finds the key bounds of each M block, and notes for each tile which M blocks are
+// worth looking at.
 #pragma once
 
 #include "core/problem/forward_problem.h"
@@ -34,7 +34,7 @@ struct alignas(16) MBlockBounds {
   }
 };
 
-// Spans the blocks that may see a tile. Both fields rise from zero, to which they can be cleared.
+// Spans the M blocks that may see a tile. Both fields rise from zero, to which they can be cleared.
 struct TileHull {
   int end, first_inverted;
 

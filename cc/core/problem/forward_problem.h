@@ -38,7 +38,7 @@ struct RowSteps {
   int token, head;
 };
 
-// What the values of a quantized array stand to be multiplied by.
+// The dequantization scales of an FP8 or INT8 array, for each block of tokens.
 struct BlockScales {
   const float* values = nullptr;  // [batch, blocks, heads]
   int blocks = 1, heads;
@@ -69,7 +69,8 @@ struct ForwardProblem {
   float* lse;         // [batch, queries, query heads]
   int* scratch;       // A `PlanScratch`, holding anything.
 
-  // For the backward pass, or null. Each is shaped like the result whose rounding it makes up for.
+  // Residuals for the backward pass, or null: what rounding lost of `out` and `lse`, in their
+  // shapes.
   void* out_low;  // In bfloat16, beside a 16-bit output.
   float* lse_low;
   bool sums_rounded_probs;  // For `out_low`, or for a float32 output that may get a gradient.
@@ -81,25 +82,25 @@ struct ForwardProblem {
   BlockScales query_scales, key_scales, value_scales;
   const float* out_scales;  // [batch, query heads], which divide an e4m3 output; or null.
 
-  bool reproducible;  // Then nothing but the head sizes may decide the order of the sums.
+  bool reproducible;  // Then nothing but the head sizes may decide the order of the additions.
   Window window;
   PerElement<int> query_lengths, key_lengths, first_query_positions;
   PerElement<float> scales;
   const float* sinks;    // [batch, query heads], or null.
-  ScoreOptions options;  // With a table of rows, `window` and the lengths only bound it.
+  ScoreOptions options;  // With a row table, `window` and the lengths only bound it.
 
-  // A dense batch element is one sequence. A ragged one has both offsets. A paged one has pages,
+  // A dense batch element is one sequence. A varlen one has both offsets. A paged one has pages,
   // and query offsets unless it is one sequence.
   FastDivmod sequences;  // In each batch element.
   Offsets query_offsets, key_offsets;
   Pages pages;
 
   bool is_planned;  // Without a plan, the Hopper kernels use only the first word of `scratch`.
-  int parts;        // How many states of a token's heads that can hold.
+  int parts;        // How many split-KV partials (one token's, for all heads) `scratch` can hold.
 
   bool needs_residuals() const { return sums_rounded_probs || lse_low; }
 
-  // Room for the sums of a tile of 8-bit products, for so many blocks of threads.
+  // FP8's second accumulator in global memory: `o_accum_slots` slots, one for each CTA.
   static constexpr int kOAccumWords = 128 * 256;  // Saved programs bring slots of this size.
   static constexpr int kMaxKeysWithoutOAccum = 256;
   float* o_accum;
@@ -123,7 +124,7 @@ struct ForwardProblem {
            !first_query_positions.values;
   }
 
-  // Where it cannot, full sequences whose queries are the last tokens.
+  // Where it cannot, the host assumes full sequences whose queries are the last tokens.
   Visibility assumed_visibility() const {
     const bool has_position = is_dense() && !first_query_positions.values;
     return Visibility::of(queries, keys, queries, keys,

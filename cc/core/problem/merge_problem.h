@@ -1,4 +1,4 @@
-// One call that combines attention states, with checked sizes.
+// One call that merges attention states (pairs of O and lse), with checked sizes.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct MergeProblem {
   bool is_stacked;
   const void* outs[kMaxSeparateParts];
   const float* lses[kMaxSeparateParts];  // Null for a plain sum.
-  const float* lse_lows;  // Only split keys have these: what the rounding of `lses[0]` lost.
+  const float* lse_lows;                 // Only for split-KV: what the rounding of `lses[0]` lost.
   const int* offsets;  // [outer, groups + 1, inner]: each group's parts. Null for one group of all.
   const bool* where;   // [rows]: false keeps the first part as it is. May be null.
 

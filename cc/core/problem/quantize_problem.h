@@ -1,4 +1,4 @@
-// One call that rounds an array to 8 bits, with checked sizes.
+// One call that quantizes an array to FP8 or INT8, with checked sizes.
 #pragma once
 
 #include "core/data_type.h"
@@ -27,7 +27,7 @@ struct QuantizeProblem {
 
   void* out;
   float* scales;    // [outer, tokens or tiles, heads]
-  float* products;  // Of each row with its direction, before it is rounded.
+  float* products;  // Each row's dot product with its direction, before rounding.
 
   int tile_count() const { return outer * tiles.value() * heads.value(); }
 };

@@ -1,8 +1,8 @@
-// The backward pass takes a ragged batch for one long sequence, in which each row has a range of
-// its own. Short sequences then share tiles, and nothing needs planning or padding.
+// Varlen in the backward pass: the batch is taken for one long sequence, in which each row has a
+// range of its own. Short sequences then share tiles, and nothing needs planning or padding.
 //
 // Both ends of the ranges only rise with the row, and an empty range keeps its place in that order.
-// So the key tiles that visit a block of queries are consecutive, which their turns rely on.
+// So the key tiles that visit an M block are consecutive, which their dQ tickets rely on.
 #pragma once
 
 #include "core/problem/forward_problem.h"

@@ -21,7 +21,7 @@ FMHA_HOST_DEVICE float sign_of_scale(float scale) {
 // A forward pass with `masks_pairs` runs again if a result is not finite:
 // kernels/common/tile/forward/retry.cuh.
 struct Retry {
-  int* is_needed = nullptr;  // Null in any other.
+  int* is_needed = nullptr;  // Null in any other pass.
   // A mainloop tests a word in place, but would hold a bool in a register.
   int is_running = false;
 };

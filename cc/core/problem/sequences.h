@@ -1,4 +1,4 @@
-// Ragged and paged calls: how a batch element's tokens are divided among sequences.
+// Varlen and the paged KV cache: how a batch element's tokens are divided among sequences.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,9 @@
 
 namespace fmha {
 
-// Boundaries [batch, sequences + 1] on the device. They are clamped as they are read, so bad ones
-// cannot lead out of bounds. They may still fall, which those who use them must look for.
+// Boundaries (cu_seqlens) [batch, sequences + 1] on the device. They are clamped as they are read,
+// so bad ones cannot lead out of bounds. They may still fall, which those who use them must look
+// for.
 struct Offsets {
   const int* values = nullptr;
   int sequences, tokens;
@@ -47,7 +48,7 @@ struct Span {
   }
 };
 
-// A pool is an array of rows, each one token of one head.
+// A paged KV cache. Its pool is an array of rows, each one token of one head.
 struct Pages {
   static constexpr int kNone = -1, kMaxBoxRows = 32;
 
@@ -55,12 +56,12 @@ struct Pages {
   const int* lengths = nullptr;  // [batch, sequences]
   int table_width, count;
   // A page outside the pool reads as zeros, and loads set this flag of the plan. If
-  // `spoils_bad_sequences`, the last kernel then makes NaN of the page's sequence.
+  // `spoils_bad_sequences`, the combine kernel then makes NaN of the page's sequence.
   int* saw_bad_page;
   bool spoils_bad_sequences;
   FastDivmod size;
   int page_rows, slot_rows, head_rows;  // The rows from one page, slot or head to the next.
-  int box_rows = 1;                     // Blocks start at a multiple of this. 1 rules out TMA.
+  int box_rows = 1;  // Of a TMA box. Blocks start at a multiple of this. 1 rules out TMA.
 
   // A box lies within a page, and is whole periods of the swizzle.
   static int box_rows_for(int size) { return size % 8 == 0 ? std::gcd(size, kMaxBoxRows) : 1; }

@@ -1,11 +1,12 @@
-// The tiles of the backward pass. A tile owns some keys of one head, and goes through the blocks of
-// queries that see them, from the last to the first, for each query head of its group; or through
-// one share of those blocks and heads.
+// The backward tile scheduler. A tile owns some keys of one head, and goes through the M blocks of
+// queries that see them, from the last to the first, for each query head of its GQA group; or
+// through one split of those blocks and heads.
 //
-// All key tiles that a block of queries sees add to its gradient. Unless the sums were cleared, the
-// first overwrites them, and the others wait for it. For sums that repeat bit for bit, each waits
-// for the one before. Either way a tile waits only for tiles that started before it, which rules
-// out deadlock. And since those go through the blocks in the same direction, they are mostly ahead.
+// All key tiles that an M block sees add to its dq_accum. Unless that was cleared, the first
+// overwrites it, and the others wait for the first. For reproducible (deterministic) results, each
+// waits for the one before, by its ticket at a semaphore. Either way a tile waits only for tiles
+// that started before it, which rules out deadlock. And since those go through the blocks in the
+// same direction, they are mostly ahead.
 #pragma once
 
 #include "core/mask/key_blocks.h"
@@ -14,7 +15,7 @@
 
 namespace fmha {
 
-// One block of queries of one head, which counts from the tile's first.
+// One M block of one query head. The head counts from the tile's first.
 struct BackwardStep {
   int block, head;
 };
@@ -24,8 +25,8 @@ struct BackwardTileScheduler {
   FastDivmod batch_columns, key_head_columns, token_shares;
   int column_heads, share_blocks;  // The most that a tile goes through.
   DkvArrays results;
-  // Taking one head after another keeps tiles that share sums close in time, so the sums stay in
-  // L2. But with unequal tiles, the shorter would catch up at each head and wait for the longer.
+  // Taking one head after another keeps tiles that share dq_accum close in time, so it stays in L2.
+  // But with unequal tiles, the shorter would catch up at each head and wait for the longer.
   bool head_by_head;
 
   // Returns false after the tile's last step. It has no branches, since the tensor cores wait for
@@ -38,7 +39,7 @@ struct BackwardTileScheduler {
     return !(last_block & last_head);
   }
 
-  // Those of `blocks` that are in a column's share of the tokens.
+  // Those of `blocks` that are in a column's token split.
   FMHA_HOST_DEVICE Range share_of(Range blocks, int column) const {
     const int first = token_shares.divmod(column).remainder * share_blocks;
     const Range share = blocks.within({first, first + share_blocks});
@@ -74,10 +75,10 @@ struct BackwardTileScheduler {
 
 struct alignas(16) BackwardTile {
   int batch, column, key_head, first_head;
-  int gap_heads;  // Those of keys and values before its queries, in a packed array.
+  int gap_heads;  // The K and V heads before its queries, in a packed QKV array.
   int first_key;  // Negative if no tiles are left.
   Visibility visibility;
-  Range blocks;    // Block b holds the queries from b * block size.
+  Range blocks;    // M block b holds the queries from b * block_m.
   Range interior;  // The blocks in which every query sees every key of the tile.
   float scale;
   const Range *keys_of_query, *queries_of_key;  // The batch element's `RowRanges`, or null.
@@ -87,7 +88,7 @@ struct alignas(16) BackwardTile {
   FMHA_HOST_DEVICE bool ends_its_keys() const { return true; }
   FMHA_HOST_DEVICE BackwardStep first_step() const { return {blocks.end - 1, 0}; }
 
-  // How many tiles add to a block of queries before this one does.
+  // How many tiles add to an M block's dq_accum before this one does.
   FMHA_HOST_DEVICE int ticket_at(int block, int block_m, int block_n) const {
     const int row = block * block_m;
     const Range keys =
@@ -97,7 +98,7 @@ struct alignas(16) BackwardTile {
 
   FMHA_HOST_DEVICE Range queries_of(int key) const {
     const Visibility transposed = visibility.transposed();
-    // Lanes have different keys, and a branch on that would make the main loop divergent.
+    // Lanes have different keys, and a branch on that would make the mainloop divergent.
     const bool is_live = transposed.is_live(key);
     const Range queries =
         queries_of_key ? queries_of_key[is_live ? key : 0] : transposed.keys_of(key);

@@ -1,4 +1,4 @@
-// Cuts a forward problem into tiles of query rows, and puts them in the order they should start.
+// The forward tile scheduler for dense calls: cuts the queries into tiles, ordered longest first.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ struct TilePlace {
 };
 
 struct DenseTileScheduler : PackGQA {
-  TileOrder order;              // A pack is a column.
+  TileOrder order;              // Each pack of heads is one of its columns.
   int first_token, token_step;  // Where a pack's first tile starts, and the way to its next.
   FastDivmod packs_per_batch;
 

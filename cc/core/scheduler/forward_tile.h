@@ -1,5 +1,5 @@
-// Everything about one tile of the forward pass. It is worked out once and then read by loading
-// and computing warps alike, so they cannot disagree about its blocks.
+// Everything about one tile of the forward pass. It is worked out once and then read by producer
+// and consumer warps alike, so they cannot disagree about its blocks.
 #pragma once
 
 #include "core/mask/key_blocks.h"
@@ -28,8 +28,8 @@ struct alignas(16) ForwardTile {
   KeyBlocks blocks;  // A count of 0 says that no tiles are left.
   int64_t first_row_index;
   float scale;
-  Range interior[kWgTiles];       // The blocks that hide nothing from a slab's live rows.
-  int last_block_keys[kWgTiles];  // A slab sees nothing of the last block beyond so many keys.
+  Range interior[kWgTiles];       // The blocks that hide nothing from a wg_tile's live rows.
+  int last_block_keys[kWgTiles];  // A wg_tile sees only so many keys of the last block.
 
   FMHA_HOST_DEVICE bool exists() const { return blocks.count > 0; }
   FMHA_HOST_DEVICE bool starts_its_rows() const { return true; }

@@ -1,7 +1,7 @@
-// One stretch of a backward tile whose rows come from a table. A tile is announced once for each.
+// One block run of a backward tile under a row table. A tile is announced once for each run.
 //
-// The tiles that visit a block of queries need not be consecutive here. So whichever comes first
-// overwrites the block's sums, unless they were cleared. For sums that repeat, each looks for the
+// The tiles that visit an M block need not be consecutive here. So whichever comes first overwrites
+// the block's dq_accum, unless that was cleared. For reproducible results, each looks for the
 // visitor before it.
 #pragma once
 
@@ -12,17 +12,17 @@ namespace fmha {
 
 template <int kBlockM, int kBlockN>
 struct MaskedBackwardTile : BackwardTile {
-  bool is_first, is_last;  // Among the tile's stretches.
-  Range left;              // The blocks for later ones.
-  uint32_t ordinal;        // How many tiles its block of threads had before.
-  int first_in_group;      // Its first head.
+  bool is_first, is_last;  // Among the tile's block runs.
+  Range left;              // The M blocks for later runs.
+  uint32_t ordinal;        // How many tiles its CTA had before.
+  int first_in_group;      // Its first head, within the GQA group.
   Range live_keys;
   const RowInfo* rows;  // The batch element's, as are the next two.
   const int* key_segments;
   const MBlockBounds* block_bounds;
   const uint8_t* cells;                         // The key head's, as are the next three.
   int64_t first_word, first_bias, first_dbias;  // In their arrays.
-  // Tiles that add to the same part of the bias's gradient take turns, if sums must repeat.
+  // For reproducible results, tiles that add to the same part of dbias go in ticket order.
   int* dbias_semaphore;
   int dbias_ticket;
 
@@ -30,7 +30,7 @@ struct MaskedBackwardTile : BackwardTile {
   FMHA_HOST_DEVICE bool ends_its_keys() const { return is_last; }
   FMHA_HOST_DEVICE int rank() const { return static_cast<uint32_t>(first_key) / kBlockN; }
 
-  // Fills in all but the stretch. `left` may end with hidden blocks.
+  // Fills in all but the block run. `left` may end with hidden blocks.
   FMHA_HOST_DEVICE void init(uint32_t index, const BackwardProblem& problem,
                              const BackwardTileScheduler& scheduler) {
     if (!locate(index, problem, scheduler, kBlockN)) return;
@@ -58,12 +58,12 @@ struct MaskedBackwardTile : BackwardTile {
     }
   }
 
-  // Of a block of queries and the tile of this column that starts at `key`.
+  // Of an M block and the tile of this column that starts at `key`.
   FMHA_HOST_DEVICE BlockKind block_kind(const ForwardProblem& problem, int block, int key) const {
     const Range keys = {key, key + kBlockN};
     const BlockKind kind = block_bounds[block].block_kind(keys);
     if (kind == BlockKind::kHidden || !problem.options.mask.words) return kind;
-    // In a ragged batch, the rows of a block have the mask at different keys.
+    // With varlen, the rows of a block have the mask at different keys.
     if (!problem.is_dense()) return BlockKind::kPartial;
     const Range tokens = {block * kBlockM, (block + 1) * kBlockM};
     return min(kind, problem.options.mask.block_kind(cells, tokens, keys));
@@ -81,7 +81,7 @@ struct MaskedBackwardTile : BackwardTile {
   }
 
  private:
-  // Where sums must repeat, tokens are not shared out.
+  // A reproducible pass has no token splits.
   FMHA_HOST_DEVICE void find_dbias_ticket(const BackwardProblem& problem, int batch_key_head) {
     const DBias& gradient = problem.dbias;
     const int split = column - key_head * problem.splits.heads;

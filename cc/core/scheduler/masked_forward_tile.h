@@ -1,4 +1,4 @@
-// One stretch of a forward tile whose rows come from a table. A tile is announced once for each.
+// One block run of a forward tile under a row table. A tile is announced once for each run.
 #pragma once
 
 #include "core/scheduler/planned_forward_tile.h"
@@ -7,7 +7,7 @@ namespace fmha {
 
 template <int kWgTiles>
 struct MaskedForwardTile : PlannedForwardTile<kWgTiles> {
-  bool is_first, is_last;  // Among the tile's stretches.
+  bool is_first, is_last;  // Among the tile's block runs.
   bool needs_bits;         // Or else each row sees all of its interval.
   int interval;
   const RowInfo* rows;             // From the sequence's first.

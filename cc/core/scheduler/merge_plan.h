@@ -1,16 +1,16 @@
-// Spreads a merge over threads.
+// Spreads a merge of attention states over threads.
 #pragma once
 
 #include "core/problem/merge_problem.h"
 
 namespace fmha {
 
-inline constexpr int kMergeThreads = 256;  // The most in a block.
+inline constexpr int kMergeThreads = 256;  // The most in a CTA.
 // Two vectors a thread halve what addresses and weights cost for each byte.
 inline constexpr int kMergeVectors = 2;
 
-// A block's threads are [rows, part lanes, column lanes], each a power of two. A thread takes
-// every `part_lanes()`th part, and of it `vector` columns at steps of `column_step()`.
+// A CTA's threads are [rows, part lanes, column lanes], each a power of two. A thread takes every
+// `part_lanes()`th part, and of it `vector` columns at steps of `column_step()`.
 struct MergePlan {
   int vector;
   int parts_in_flight;  // Parts that a thread starts to load before it uses the first.
@@ -45,12 +45,12 @@ inline MergePlan plan_merge(const MergeProblem& problem, int num_sms) {
   const int parts = ceil_div<int64_t>(problem.parts, problem.groups.value());
   plan.parts_in_flight = parts <= 2 ? 2 : 4;
   plan.column_blocks = 1;
-  // Threads with so little to do wait less for their block's last if it is small.
+  // Threads with so little to do wait less for their CTA's last if it is small.
   if (parts <= 2) plan.block_threads = 64;
 
-  // With few rows, memory is kept busy by splitting their parts over more lanes. Once a row fills
-  // a block, its columns go to several. Separate parts may be overwritten in place, which is safe
-  // only while one block reads and writes a row's lse.
+  // With few rows, memory is kept busy by splitting their parts over more lanes. Once a row fills a
+  // CTA, its columns go to several. Separate parts may be overwritten in place, which is safe only
+  // while one CTA reads and writes a row's lse.
   const int64_t wanted_threads = int64_t{num_sms} * 384;
   const auto threads = [&] {
     return int64_t{problem.rows} * plan.column_blocks << (plan.column_bits + plan.part_bits);

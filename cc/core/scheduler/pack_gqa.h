@@ -1,7 +1,8 @@
-// How query rows fill a forward tile.
+// Pack-GQA: how query rows fill a forward tile.
 //
-// A tile is a few slabs of 64 rows, one for each warpgroup. Its rows run over a pack of query heads
-// that share a key head, and then over tokens. Packing fills tiles when there are few queries.
+// A tile is a few wg_tiles of 64 rows, one for each warpgroup. Its rows run over a pack of query
+// heads that share a key head, and then over tokens. Packing fills tiles when there are few
+// queries.
 #pragma once
 
 #include <cstdint>
@@ -40,7 +41,7 @@ struct PackGQA {
             wg_tile_tokens * wg_tiles};
   }
 
-  // The rows that a slab's packs leave over get a token before every sequence.
+  // The rows that a wg_tile's packs leave over get a token before every sequence.
   FMHA_HOST_DEVICE TileRow row_in_tile(int wg_tile, int row, int query_heads) const {
     const auto [token_in_wg_tile, head] = pack_heads.divmod(row);
     const int token = wg_tile * wg_tile_tokens + token_in_wg_tile;

@@ -1,4 +1,4 @@
-// A forward tile that comes from a plan: one piece of the keys, for some rows of one sequence.
+// A forward tile that comes from the split-KV plan: one KV split, for some rows of one sequence.
 #pragma once
 
 #include "core/scheduler/forward_tile.h"
@@ -14,8 +14,8 @@ struct PlannedForwardTile : ForwardTile<kWgTiles> {
   int num_splits;
   Range live_keys;
   bool reads_alone;     // No other tile of its sequence reads the same keys.
-  bool has_sinks;       // Only the first piece does.
-  float* out_partials;  // Null if the tile is whole, and writes the results themselves.
+  bool has_sinks;       // Only the first KV split does.
+  float* out_partials;  // Unused if the tile is not split, and writes the final results.
   float* lse_partials;
   static constexpr bool kMayBeSplit = true;
 
@@ -36,7 +36,7 @@ struct PlannedForwardTile : ForwardTile<kWgTiles> {
         this->first_row_index + row.index + whole_tokens * (num_splits - 1)};
   }
 
-  // Fills in all but its keys, and returns which piece of them it has.
+  // Fills in all but its keys, and returns the index of its KV split.
   FMHA_HOST_DEVICE int locate(int index, PlanEntry entry, const ForwardProblem& problem,
                               const PlannedTileScheduler& scheduler) {
     const int ranks = scheduler.ranks(entry.span), columns = scheduler.packs * entry.num_splits;
@@ -75,14 +75,15 @@ struct PlannedForwardTile : ForwardTile<kWgTiles> {
     take_keys(locate(index, entry, problem, scheduler), problem.pages.box_rows, scheduler, block_n);
   }
 
-  // Those that lengths and windows leave. `alignment` is a power of two.
+  // Takes the split's share of the keys that lengths and windows leave. `alignment` is a power of
+  // two.
   FMHA_HOST_DEVICE void take_keys(int split, int alignment, const PlannedTileScheduler& scheduler,
                                   int block_n) {
     live_keys = this->visibility.live_keys();
     Range keys = this->visible_keys(scheduler);
     if (!keys.empty()) keys.begin &= -alignment;
     this->blocks = KeyBlocks::covering(keys, block_n).split(split, num_splits, block_n);
-    // A tile with fewer blocks than pieces still has empty states to write.
+    // A tile with fewer blocks than KV splits still has empty partials to write.
     if (this->blocks.count == 0) {
       this->visibility.key_length = 0, live_keys = {};
       this->blocks = KeyBlocks::covering({}, block_n);

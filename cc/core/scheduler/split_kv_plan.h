@@ -1,7 +1,8 @@
-// The forward pass's schedule when only the device knows the work, or when keys should be split.
+// The split-KV plan: the forward tile scheduler for when only the device knows the work (varlen, a
+// paged KV cache), or when keys should be split.
 //
-// A first kernel lists the sequences that have work, longest first, and cuts long ones into pieces
-// of keys. Each piece of each tile is computed on its own, and a last kernel combines the pieces.
+// A plan kernel lists the sequences that have work, longest first (LPT), and cuts long ones into KV
+// splits. Each split of each tile is computed on its own, and a combine kernel merges the partials.
 #pragma once
 
 #include <climits>
@@ -16,13 +17,13 @@ namespace fmha {
 struct PlanHeader {
   int split_tokens, max_splits;
   int offsets_fall;     // Python rules that out but in 0.1.0's exports. All rows are then empty.
-  int tile_counter[2];  // After each block's first: by the first launch, and by a retry.
+  int tile_counter[2];  // Tiles claimed after each CTA's first: by the launch, and by its retry.
   int needs_retry;
   int has_bad_pages;    // A tile has met a page outside the pool.
-  int blocks_finished;  // Of the last kernel, which counts them only then.
+  int blocks_finished;  // CTAs of the combine kernel, counted only after a bad page.
 };
 
-// One memory sector. The list ends with `kEndMarks` entries that have no pieces.
+// One memory sector. The list ends with `kEndMarks` entries that have no KV splits.
 struct alignas(16) PlanEntry {
   static constexpr int kEndMarks = 32;
 
@@ -31,13 +32,15 @@ struct alignas(16) PlanEntry {
   Span span;
 };
 
-// A token whose pieces are the parts from `first_partial` on. A part has a state for each head.
+// A token whose KV splits write the partials from `first_partial` on. A partial has O and lse for
+// each head.
 struct alignas(16) SplitToken {
   int token;  // Counted through the batch.
   int first_partial, num_splits;
 };
 
-// Plans for every GPU fit the same scratch memory: with more parts than it holds, they split less.
+// Plans for every GPU fit the same scratch memory: with more partials than it holds, they split
+// less.
 struct PlanScratch {
   PlanHeader* header;
   PlanEntry* entries;
@@ -66,7 +69,7 @@ struct PlanScratch {
 struct SequenceLoad {
   int queries, tiles;
   int longest, typical;  // Among its tiles.
-  float split_cost;      // For each piece, of writing its state and reading it again.
+  float split_cost;      // For each KV split, of writing its partial and reading it again.
 
   FMHA_HOST_DEVICE float work() const { return static_cast<float>(tiles) * (typical + 1); }
 
@@ -80,7 +83,7 @@ struct SequenceLoad {
   }
 };
 
-// What one length of pieces would cost, summed over sequences.
+// What one length of KV splits would cost, summed over sequences.
 struct SplitCost {
   float work, full_splits, parts;
 
@@ -117,7 +120,7 @@ struct PlannedTileScheduler : PackGQA {
             PlanScratch::of(problem)};
   }
 
-  // The tiles of one pack and piece.
+  // The tiles of one pack and KV split.
   FMHA_HOST_DEVICE int ranks(const Span& span) const {
     return tile_divisor.divmod(span.queries + tile_tokens - 1).quotient;
   }
@@ -129,7 +132,7 @@ struct PlannedTileScheduler : PackGQA {
                                                      : rank * tile_tokens;
   }
 
-  // Idle slots cost no tile: the last kernel writes their zeros.
+  // Idle sequences cost no tile: the combine kernel writes their zeros.
   FMHA_HOST_DEVICE bool is_idle(const Span& span, const Visibility& visibility) const {
     return span.queries <= tile_tokens && visibility.live_keys().empty();
   }
@@ -158,19 +161,19 @@ struct PlannedTileScheduler : PackGQA {
     return {span.queries, count * packs, max(blocks_at(0), typical), typical, 0.25f + rows / 64.f};
   }
 
-  // Not if the longest tile is a small part of what each multiprocessor has to do anyway.
+  // No splits if the longest tile is a small part of what each SM has to do anyway.
   FMHA_HOST_DEVICE bool may_split(const ForwardProblem& problem, float work, int longest) const {
     return problem.parts > 0 && longest > 2 && 8.f * longest * num_ctas > work;
   }
 
-  // Candidate 0 splits nothing. The others cut the longest tile into about one multiprocessor's
-  // share of the work, or finer.
+  // Candidate 0 splits nothing. The others cut the longest tile into about one SM's share of the
+  // work, or finer.
   FMHA_HOST_DEVICE int split_blocks(int candidate, float work, int longest) const {
     const int shares = static_cast<int>(static_cast<float>(longest) * num_ctas / work);
     return ceil_div(longest, candidate == 0 ? 1 : max(shares - 2, 1) + candidate);
   }
 
-  // Short pieces fill gaps, but those of nearly full length go in whole waves.
+  // Short KV splits fill gaps, but those of nearly full length go in whole waves.
   FMHA_HOST_DEVICE float time_for(const ForwardProblem& problem, const SplitCost& cost,
                                   int split_blocks) const {
     constexpr float kCombiningBlocks = 2;

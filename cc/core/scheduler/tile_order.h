@@ -1,4 +1,5 @@
-// The order in which a persistent kernel starts its tiles.
+// The order in which a persistent kernel starts its tiles: longest first (LPT), within L2-sized
+// sections of heads.
 #pragma once
 
 #include <cmath>

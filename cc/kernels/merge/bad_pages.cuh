@@ -1,4 +1,4 @@
-// Makes NaN of each sequence that sees a key on a page outside the pool.
+// Paged KV cache errors: makes NaN of each sequence that sees a key on a page outside the pool.
 //
 // Loads only report that they met such a page, which may be one that no row sees. Telling which
 // takes a pass over the tables, and good calls never pay for that.
@@ -39,7 +39,7 @@ FMHA_DEVICE bool sees_a_bad_page(const ForwardProblem& problem, int sequence, co
   return any_lane(sees);
 }
 
-// All threads of the grid. The block that comes last does the work, so that it overwrites the
+// All threads of the grid. The CTA that comes last does the work, so that it overwrites the
 // others'.
 FMHA_DEVICE void spoil_bad_sequences(const ForwardProblem& problem, int* blocks_finished) {
   __threadfence();

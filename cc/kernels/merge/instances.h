@@ -1,4 +1,4 @@
-// The kernels that combine attention states.
+// The kernels that merge attention states: the public merge, and split-KV's combine.
 #pragma once
 
 #include "core/scheduler/merge_plan.h"
@@ -32,7 +32,7 @@ struct CombineParams {
   }
 };
 
-// Ends a planned forward pass. It takes any number of blocks.
+// Ends a planned forward pass. It takes any number of CTAs.
 KernelImage combine_image();
 
 }  // namespace fmha::merge

@@ -1,4 +1,4 @@
-// The kernel behind the state functions.
+// The kernel that merges attention states (pairs of O and lse) for the public state functions.
 #include "kernels/merge/instances.h"
 #include "kernels/merge/partial.cuh"
 
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMergeThreads, kInFlight == 2 ? 4 : 3)
     const int first_column = offset + thread.first_column;
     partial =
         gather<Element, kVector, kInFlight>(problem, plan, row, thread.part_lane, first_column);
-    // Two parts never need more lanes, and the shared memory would limit their small blocks.
+    // Two parts never need more lanes, and the shared memory would limit their small CTAs.
     if constexpr (kInFlight > 2) reduce_part_lanes(partial, plan, thread.part_lane);
     if (problem.lse) partial.normalize();
 #pragma unroll

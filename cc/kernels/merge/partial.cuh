@@ -1,4 +1,4 @@
-// Combines attention states: out = sum of exp(part's lse - lse) * part's out, in one pass.
+// Merges attention states: out = sum of exp(part's lse - lse) * part's out, in one pass.
 //
 // A plain sum is the same with every lse zero, and without the final division.
 #pragma once
@@ -22,7 +22,7 @@ struct Partial {
   float total, values[kMergeVectors][kVector];
   float total_low;  // What rounding lost. Beside a sink, that may be all of the keys' share.
 
-  // The peak is finite, so that an lse of -inf gives a weight of zero and not NaN.
+  // `lse_max` is finite, so that an lse of -inf gives a weight of zero and not NaN.
   static FMHA_DEVICE Partial empty() { return {Number{-FLT_MAX}, 0.f, {}, 0.f}; }
 
   FMHA_DEVICE float weight_of(Number lse) const { return fast_exp2((lse - lse_max) * kLog2OfE); }

@@ -1,5 +1,5 @@
-// Writes what a planned forward pass leaves: the rows of split sequences, those that had no tile,
-// and those of sequences with a bad page.
+// The split-KV combine kernel. It merges the partials of split sequences, and also writes the rows
+// that had no tile, and those of sequences with a bad page.
 #include "kernels/merge/bad_pages.cuh"
 #include "kernels/merge/instances.h"
 #include "kernels/merge/partial.cuh"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kVector = 4, kInFlight = 4;
 constexpr int kWarpColumns = kWarpSize * kMergeVectors * kVector;
 
-// A row's columns fit one warp, but for latent ones, and its pieces go over as many lanes as can be
+// A row's columns fit one warp, except with MLA, and its KV splits go over as many lanes as can be
 // kept busy.
 FMHA_DEVICE MergePlan plan_for(int size, int num_splits) {
   MergePlan plan = {kVector, kInFlight, 0, 0, 0, 1};
@@ -93,7 +93,7 @@ FMHA_DEVICE void write_empty(const ForwardProblem& problem, int element, Range t
   }
 }
 
-// A warp for each. The last warps go first, since the first blocks have rows to combine.
+// A warp for each sequence. The last warps go first, since the first CTAs have rows to combine.
 FMHA_DEVICE void empty_idle_sequences(const ForwardProblem& problem,
                                       const PlannedTileScheduler& scheduler) {
   const int warps = gridDim.x * (kMergeThreads / kWarpSize);
@@ -107,7 +107,7 @@ FMHA_DEVICE void empty_idle_sequences(const ForwardProblem& problem,
   }
 }
 
-// Those before the first offset, and from the last on.
+// The rows before the first offset, and from the last on.
 FMHA_DEVICE void empty_spare_rows(const ForwardProblem& problem, const PlanHeader& header) {
   const int shares = max<int>(gridDim.x / problem.batch, 1);
   for (int unit = blockIdx.x; unit < problem.batch * shares; unit += gridDim.x) {

@@ -1,4 +1,4 @@
-// Sums up a table of rows for the backward pass. core/problem/block_bounds.h says how.
+// Finds each M block's key bounds from the row table. core/problem/block_bounds.h says why.
 #include "arch/warp_search.cuh"
 #include "kernels/prepare/instances.h"
 

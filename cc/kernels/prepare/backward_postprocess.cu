@@ -1,4 +1,4 @@
-// Ends a backward pass: rounds the sums of the queries' gradient, and adds up the keys' parts.
+// The backward postprocess kernel: converts dq_accum to dQ, and reduces the partials of dK and dV.
 #include "arch/vectors.cuh"
 #include "kernels/common/tile/store.cuh"
 #include "kernels/prepare/q_blocks.cuh"
@@ -22,7 +22,7 @@ FMHA_DEVICE void convert_dq(const QBlockParams& params) {
   };
   const bool empty[kLaneRows] = {is_empty(0), is_empty(1)};
 
-  // No tile has written the sums of a band that sees nothing.
+  // No tile has written the dq_accum of a q_block that sees nothing.
   Fragment<kChunkSide> sums = {};
   if (params.is_portable) {
     const float* source = problem.scratch.chunk(q_block.index, atom) + threadIdx.x;

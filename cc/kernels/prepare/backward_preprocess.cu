@@ -1,4 +1,5 @@
-// Starts a backward pass: writes what it needs of each query row, and clears its counts.
+// The backward preprocess kernel: writes each query row's lse and delta = dot(O, dO), and resets
+// the dQ semaphores and the tile counter.
 #include <cmath>
 
 #include "arch/vectors.cuh"
@@ -53,16 +54,16 @@ struct OutColumns<Element, float> {
   }
 };
 
-// out . out_gradient of each quad's row. All lanes call this.
+// dot(O, dO) of each quad's row. All lanes call this.
 //
-// Where one key has nearly all the weight, the output's high part is that key's value, and the
-// gradients are the tiny difference between this and its dP. So the tensor cores make both, and
+// Where one key has nearly all the probability, O's high part is that key's value, and the
+// gradients are the tiny difference between this and its dP. So the tensor cores compute both, and
 // round both alike.
 template <class Element, class Output, int kInFlight>
 FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool is_live) {
   const int size = problem.forward.value_size;
   const float unit = OutColumns<Element, Output>::unit(problem.forward);
-  float products[4] = {};  // Of the warp's eight outputs with its eight gradients.
+  float products[4] = {};  // Of the warp's eight rows of O with its eight of dO.
   float rest = 0.f;
   for (int first = 0; first < size; first += kInFlight * 32) {
     Vector<Element, 8> dout[kInFlight] = {};
@@ -137,13 +138,12 @@ __global__ void __launch_bounds__(kPreprocessThreads)
   const float product = row_product<Element, Output, kInFlight>(problem, index, is_live);
   const float delta = product - dlse;
 
-  // A row that sees nothing has weights of zero, whatever its gradients hold. Its lse may be a
-  // sink's.
+  // A row that sees nothing has a P of zero, whatever its gradients hold. Its lse may be a sink's.
   const bool is_empty = lse == -INFINITY || !problem.may_see_a_key(q_block.batch, token);
   bool is_nan = false;
   if (problem.confines_nan() && !is_empty) {
-    // A query that is not finite shows in its lse, but for a mod that saturates, or a sink with an
-    // output of zero.
+    // A query that is not finite shows in its lse, but for a score mod that saturates, or a sink
+    // with an output of zero.
     const bool may_hide = product == 0.f || (features_of(forward.options) & ScoreMod::kSaturating);
     is_nan = !isfinite(lse) || !isfinite(delta) ||
              (may_hide && !is_query_finite<Element>(forward, q_block, token));
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kPreprocessThreads)
     stats.seed = options.dropout.seeds ? options.dropout.seeds[head] : HeadSeed{};
     stats.slope = options.slopes ? options.slopes[head] : 0.f;
     stats.has_large_lse = has_large_lse, stats.has_rows_to_clear = has_rows_to_clear;
-    // On Hopper, clearing takes the first turn.
+    // On Hopper, clearing takes the first ticket.
     problem.scratch.dq_semaphore[q_block.index] = problem.clears_dq_accum && !params.is_portable;
     if (blockIdx.x == 0) *problem.scratch.tile_counter = 0;
   }

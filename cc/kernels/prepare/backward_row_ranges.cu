@@ -1,17 +1,18 @@
-// Turns a ragged batch's offsets into a range for each row, for the backward pass.
+// Turns varlen offsets into a range for each row, for the backward pass.
 #include "arch/block_scan.cuh"
 #include "kernels/prepare/instances.h"
 
 namespace fmha::prepare {
 namespace {
 
-// The grid is [blocks for each batch element, batch elements at a time].
+// The grid is [CTAs for each batch element, batch elements at a time].
 __global__ void __launch_bounds__(kMaxBlockThreads)
     backward_row_ranges(const __grid_constant__ BackwardProblem problem) {
   const ForwardProblem& forward = problem.forward;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   for (int element = blockIdx.y; element < forward.batch; element += gridDim.y) {
-    // Falling offsets would give turns that never come. They leave every row empty instead.
+    // Falling offsets would give tickets that are never reached. They leave every row empty
+    // instead.
     bool falls = false;
     for (int index = threadIdx.x; index < forward.sequences.value(); index += blockDim.x) {
       falls |= forward.span_at(element, index).falls();

@@ -12,14 +12,14 @@ struct PlanParams {
   PlannedTileScheduler scheduler;
 };
 
-// Makes the forward pass's plan, in one block.
+// Makes the split-KV plan, in one CTA.
 KernelImage plan_image(int sequences);
 
 // Fills in the `ranges` of a BackwardProblem, which is its parameter.
 KernelImage row_ranges_image();
 
 struct BlockBoundsParams {
-  static constexpr int kWarps = 4;  // Each takes a block of queries.
+  static constexpr int kWarps = 4;  // Each takes an M block.
 
   BackwardProblem problem;
   int block_m, block_n;
@@ -42,10 +42,10 @@ struct QBlockParams {
 
   BackwardProblem problem;
   FastDivmod query_heads, q_blocks_per_head, chunks_per_q_block;
-  FastDivmod row_threads;  // Those that add up the parts of a key and its value.
+  FastDivmod row_threads;  // Those that reduce the partials of one row of dK and dV.
   int q_blocks_per_step, dq_blocks;
 
-  // Then a thread's sums lie a block's width apart, not four side by side.
+  // If so, a thread's floats in dq_accum lie a CTA's width apart, not four side by side.
   bool is_portable;
 
   QBlockParams(const BackwardProblem& problem, int block_m, bool is_portable)
@@ -67,16 +67,16 @@ struct QBlockParams {
     return dq_blocks + ceil_div(key_rows() * row_threads.value(), kPostprocessThreads);
   }
 
-  // Only for a pass with parts, which has few.
+  // Only for a pass with dK and dV partials, which has few rows.
   FMHA_HOST_DEVICE int key_rows() const {
     return problem.forward.batch * problem.forward.keys * problem.forward.key_heads;
   }
 };
 
-// Fills in the statistics, and clears the counts.
+// Fills in the `QBlockStats`, and resets the semaphores and the tile counter.
 KernelImage preprocess_image(DataType input_type, DataType out_type, int value_size);
 
-// Turns the float32 sums and parts into gradients.
+// Turns dq_accum and the float32 partials into dQ, dK and dV.
 KernelImage postprocess_image(DataType input_type);
 
 }  // namespace fmha::prepare

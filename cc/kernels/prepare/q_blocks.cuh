@@ -1,4 +1,4 @@
-// Before and after a backward kernel, a block of threads takes one band of 64 query rows.
+// In the backward preprocess and postprocess kernels, a CTA takes one q_block of 64 query rows.
 #pragma once
 
 #include "arch/warp.cuh"

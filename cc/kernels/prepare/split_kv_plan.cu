@@ -1,4 +1,4 @@
-// Makes the forward pass's plan, in one block. core/scheduler/split_kv_plan.h says what it holds.
+// Makes the split-KV plan, in one CTA. core/scheduler/split_kv_plan.h says what it holds.
 #include "arch/block_scan.cuh"
 #include "kernels/prepare/instances.h"
 
@@ -56,7 +56,7 @@ class Planner {
   }
 
  private:
-  // Neighbours go to different warps, which shares them out evenly for weighing candidates.
+  // Neighbours go to different warps, which shares them out evenly for costing candidates.
   FMHA_DEVICE Sequence read_sequence(int round_start) const {
     const int index = round_start + lane_index() * block_warps() + threadIdx.x / kWarpSize;
     if (index >= problem_.sequence_count()) return {};
@@ -78,7 +78,7 @@ class Planner {
     return block_inclusive_scan(survey).total;
   }
 
-  // Each lane weighs one candidate, and the warps share the sequences.
+  // Each lane costs one candidate split length, and the warps share the sequences.
   FMHA_DEVICE int choose_split_blocks(const Survey& survey) const {
     static_assert(PlannedTileScheduler::kCandidates == kWarpSize);
     __shared__ SplitCost costs[kWarpSize][kWarpSize];
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 }  // namespace
 
 KernelImage plan_image(int sequences) {
-  // Few warps are quicker at barriers, and many at weighing candidates.
+  // Few warps are quicker at barriers, and many at costing candidates.
   constexpr int kWarpSequences = 8;
   const int warps = clamp(ceil_div(sequences, kWarpSequences), 1, kWarpSize);
   return image_of(&attention_plan, warps * kWarpSize);

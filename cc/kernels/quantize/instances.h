@@ -1,4 +1,4 @@
-// The kernel that rounds arrays to 8 bits.
+// The kernel that quantizes arrays to FP8 or INT8.
 #pragma once
 
 #include "core/problem/quantize_problem.h"
@@ -6,7 +6,7 @@
 
 namespace fmha::quantize {
 
-// It takes a block for each tile.
+// It takes a CTA for each tile.
 KernelImage image_for(DataType input_type, int size);
 
 }  // namespace fmha::quantize

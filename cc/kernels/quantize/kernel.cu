@@ -1,5 +1,5 @@
-// Rounds a tile of one head's rows to 8 bits. The tile waits in registers while its scale is found,
-// so memory is read once.
+// Quantizes a tile of one head's rows to FP8 or INT8. The tile waits in registers while its scale
+// is found, so memory is read once.
 #include "arch/vectors.cuh"
 #include "kernels/quantize/instances.h"
 

@@ -1,3 +1,4 @@
+// State spaces, memory hints and the operations of atomics.
 #include "ptx_emulator/instructions/access.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The tensor memory accelerator: copies of consecutive bytes, or of a tensor's boxes.
+// The tensor memory accelerator (TMA): copies of consecutive bytes, or of a tensor's boxes.
 //
 // A load's target holds garbage until it lands. A store reads its source when the program waits for
 // that, and writes when the program waits for all of it.

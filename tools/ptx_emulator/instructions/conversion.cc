@@ -1,4 +1,4 @@
-// cvt.
+// cvt: conversions between number types.
 #include <algorithm>
 #include <cfloat>
 
@@ -113,7 +113,7 @@ Execute convert(Statement& statement) {
   }
   const Type to = statement.take_type(), from = statement.take_type();
   const int rounding = statement.take_one_of({"rn", "rz", "rm", "rp"});
-  // The plain forms that main loops are made of get vectorised code.
+  // The plain forms that mainloops are made of get vectorised code.
   if (rounding <= 0 && statement.words.empty()) {
     if (!to.is_floating() && !from.is_floating()) return convert_integer(statement, to, from);
     if (to.is_floating() && from.is_floating() && to.bits + from.bits == 32 + 16) {

@@ -1,4 +1,4 @@
-// A warp's own matrix product, of 16 rows by 8 columns and 16 deep.
+// mma.sync: a warp's own MMA, with M = 16, N = 8 and K = 16.
 #include <array>
 
 #include "ptx_emulator/fault.h"
@@ -17,7 +17,7 @@ std::array<int, kCount> slots_of(const Operand& list) {
   return slots;
 }
 
-// A register of all lanes is 8 by 8 halves, or every other column of 8 by 8 sums.
+// A register of all lanes is 8 by 8 halves, or every other column of 8 by 8 accumulators.
 template <class Half>
 Execute multiply(const Statement& statement) {
   const auto results = slots_of<4>(statement[0]), lefts = slots_of<4>(statement[1]);

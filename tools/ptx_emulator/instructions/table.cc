@@ -1,3 +1,4 @@
+// Builds the instruction table, and looks up a statement's decoder.
 #include "ptx_emulator/instructions/table.h"
 
 #include "ptx_emulator/fault.h"

@@ -1,4 +1,4 @@
-// Warpgroup matrix products. Each warp computes its own 16 rows, when it waits for them.
+// WGMMA. Each warp computes its own 16 rows, when it waits for them.
 #include <algorithm>
 #include <cmath>
 #include <memory>
@@ -112,7 +112,7 @@ void read_left(Warp& warp, const Product& product, Column (&left)[kDepth]) {
 
 template <int kColumnStep, int kDepthStep>
 void multiply_group(const Column (&left)[kDepth], const float* right, Column* sums) {
-  constexpr int kAtOnce = 4;  // As many as keep the sums in the host's registers.
+  constexpr int kAtOnce = 4;  // As many as keep the accumulators in the host's registers.
   for (int first = 0; first < 8; first += kAtOnce) {
     Vector totals[2 * kAtOnce];
     for (int index = 0; index < 2 * kAtOnce; ++index) {
@@ -145,7 +145,7 @@ void multiply(Warp& warp, const Product& product, Column* sums) {
   }
 }
 
-// The 32 bytes of depth, in two halves that are each laid out like a 16-bit product's operands.
+// The 32 bytes of depth, in two halves that are each laid out like a 16-bit MMA's operands.
 template <class Byte>
 struct ByteOperands {
   Column left[2][kDepth];
@@ -242,7 +242,7 @@ void move_sums(Warp& warp, const std::vector<int>& slots, Column* sums) {
   }
 }
 
-// Consecutive products into the same registers keep their sums in columns.
+// Consecutive MMAs into the same registers keep their accumulators in columns.
 template <class Iterator>
 void finish_products(Warp& warp, Iterator entry, Iterator end) {
   Column sums[kMaxColumns];

@@ -6,7 +6,8 @@
 
 namespace fmha::score_mod {
 
-// Its derivative by the score is one. kernels/sm80/backward/alibi_gradient.cuh sums the slopes'.
+// Its derivative by the score is one. kernels/sm80/backward/alibi_gradient.cuh computes the slopes'
+// gradient.
 struct Alibi {
   static constexpr Feature kFeature = kAlibi;
   static constexpr bool kSaturates = false;

@@ -1,4 +1,4 @@
-// Adds a bias to scores, straight from global memory.
+// Adds a bias to scores, straight from global memory through registers.
 #pragma once
 
 #include "core/mask/pair_arrays.h"

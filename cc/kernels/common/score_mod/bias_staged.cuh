@@ -1,5 +1,5 @@
 // A 16-bit bias that goes through a warp's own shared memory, a block ahead of its use. It holds no
-// registers on the way, and `ldmatrix` hands it out as the scores lie.
+// registers on the way, and `ldmatrix` hands it out in the scores' layout.
 #pragma once
 
 #include "arch/cp_async.cuh"
@@ -53,7 +53,7 @@ class StagedBias {
 
   FMHA_DEVICE void start(const BiasArray& bias, const int64_t (&rows)[kLaneRows],
                          int first_key) const {
-    // Odd rows start with the other half of a panel, or two rows would share their banks.
+    // Odd rows start with the other half of a swizzle atom, or two rows would share their banks.
     const int own_chunk = opaque(threadIdx.x) % 8;
 #pragma unroll
     for (int group = 0; group < kKeys / 32; ++group) {

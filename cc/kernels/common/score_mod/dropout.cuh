@@ -35,7 +35,7 @@ class ForwardDropout {
     Bits::of_rows(kept_).clear_others(probs);
   }
 
-  // All three, for kernels that keep nothing between blocks.
+  // All three steps, for kernels that keep nothing between blocks.
   template <class Tile, class Probs>
   static FMHA_DEVICE void draw_and_drop(const LaneRows<Tile>& rows, int first_key, Probs& probs) {
     ForwardDropout dropper;

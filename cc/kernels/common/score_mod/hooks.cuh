@@ -1,4 +1,4 @@
-// What a score mod is: a step between the product QK and the mask, with its derivative.
+// What a score mod is: a step between the QK GEMM and the mask, with its derivative.
 //
 // A scale costs nothing inside a later FMA, so it travels beside the scores: logits are
 // `scores * factor`. A mod is a struct with these members:
@@ -23,7 +23,7 @@ struct ForwardHooks {
   // Reads what holds for a whole tile.
   template <class Tile>
   FMHA_DEVICE void look_up(const LaneRows<Tile>&) {}
-  // Starts a block's loads, under its product. `has_next` says that the block before follows.
+  // Starts a block's loads, under its QK GEMM. `has_next` says that the block before follows.
   FMHA_DEVICE void load(const ScoreOptions&, int /*first_key*/, bool /*has_next*/) {}
 };
 

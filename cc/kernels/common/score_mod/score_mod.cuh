@@ -1,4 +1,4 @@
-// The one way from scores to logits, and back, that every kernel family calls.
+// Score mods: the one way from scores to logits, and back, that every kernel family calls.
 //
 // It runs those of the mods below that a kernel declares and a call has. hooks.cuh says what a mod
 // is. Callers decide when each step runs, and how long its state stays in registers.
@@ -79,7 +79,7 @@ struct List {
       mods_.first_to_last(rows.problem.options, [&](auto, auto& mod) { mod.look_up(rows); });
     }
 
-    // This needs no scores, so it can run under their product.
+    // This needs no scores, so it can run under the QK GEMM.
     FMHA_DEVICE void load(const ScoreOptions& options, int first_key, bool has_next = false) {
       mods_.first_to_last(options,
                           [&](auto, auto& mod) { mod.load(options, first_key, has_next); });

@@ -1,4 +1,4 @@
-// A warp's 16 rows of a matrix in registers, as tensor cores lay them out.
+// MMA fragments: a warp's 16 rows of a matrix in registers, as tensor cores lay them out.
 //
 // Each lane holds part of two rows, eight apart; core/fragment_layout.h says which columns.
 #pragma once
@@ -40,7 +40,7 @@ FMHA_DEVICE float sum_of_pairs(float of_pair) {
   return of_pair + __shfl_xor_sync(kAllLanes, of_pair, 2);
 }
 
-// Float32, as products accumulate it.
+// A float32 MMA accumulator.
 template <int kColumns>
 struct Fragment {
   static constexpr int kSlots = kColumns / 4;
@@ -67,7 +67,7 @@ struct Fragment {
   }
 };
 
-// 16-bit, as products take their left operand. A word holds the slots 2 * pair and 2 * pair + 1.
+// A 16-bit A operand of an MMA. A word holds the slots 2 * pair and 2 * pair + 1.
 template <class Element, int kColumns>
 struct PackedFragment {
   static constexpr int kPairs = kColumns / 8, kSlots = 2 * kPairs;
@@ -92,7 +92,7 @@ struct PackedFragment {
   }
 };
 
-// The same in e4m3. A word holds four slots, which are not neighbours as products take them to be.
+// The same in e4m3. A word holds four slots, which are not neighbours as the MMA takes them to be.
 // So within each 16, the other operand must run in the order of the lanes' slots.
 template <int kColumns>
 struct Fp8Fragment {

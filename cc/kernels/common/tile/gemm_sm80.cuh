@@ -1,4 +1,4 @@
-// A warp's matrix products with mma.sync, which every GPU from compute capability 8.0 on has.
+// A warp's GEMMs with mma.sync, which every GPU from compute capability 8.0 on has.
 //
 // The right operand is in shared memory, and serves a few fragments of 16 rows at once. Its type
 // `Right` is `Element`, or one of 8 bits that is widened in registers.
@@ -8,7 +8,7 @@
 #include "kernels/common/tile/fragment.cuh"
 
 namespace fmha {
-// 16 rows by 8 columns, 16 deep.
+// One MMA with M = 16, N = 8 and K = 16.
 template <class Element>
 FMHA_DEVICE void mma_m16n8k16(float* acc, const uint32_t* left, uint32_t near, uint32_t far) {
 #define FMHA_MMA(TYPE)                                                       \
@@ -76,7 +76,7 @@ FMHA_DEVICE LanePlace<Matrix> left_rows(const Matrix& matrix, int row, int atom 
   return {matrix, row + lane % 16, atom * SwizzleAtom::kColumns + lane / 16 * 8};
 }
 
-// sums += left * right^T, with the rows of `right` from `first_row` on. For a `Right` of 8 bits,
+// acc += left * right^T, with the rows of `right` from `first_row` on. For a `Right` of 8 bits,
 // each 16 columns of `left` must have the even ones first.
 template <class Element, class Right, int kDepth, int kGroups, int kColumns, class Left,
           class Matrix>
@@ -106,8 +106,7 @@ FMHA_DEVICE void gemm_k_major(Fragment<kColumns> (&acc)[kGroups], LanePlace<Left
   }
 }
 
-// The same for a 16-bit `right`, 16 deep at a time, which holds half as much of `left` in
-// registers.
+// The same for a 16-bit `right`, K = 16 at a time, which holds half as much of `left` in registers.
 template <class Element, int kDepth, int kGroups, int kColumns, class Left, class Matrix>
 FMHA_DEVICE void gemm_k_major_shallow(Fragment<kColumns> (&acc)[kGroups], LanePlace<Left> left,
                                       const Matrix& right) {
@@ -129,9 +128,9 @@ FMHA_DEVICE void gemm_k_major_shallow(Fragment<kColumns> (&acc)[kGroups], LanePl
   }
 }
 
-// sums += left * right, with the columns of `right` from `first_column` on, which is a multiple of
-// `kColumns`. A `Right` of 8 bits leaves the sums in need of `restore_columns`. With
-// `kFirstRowsLast`, the order is that of `wgmma::mma_m16n8k16`.
+// acc += left * right, with the columns of `right` from `first_column` on, which is a multiple of
+// `kColumns`. A `Right` of 8 bits leaves `acc` in need of `restore_columns`. With `kFirstRowsLast`,
+// K runs backwards, as in `wgmma::gemm_rs`.
 template <class Right, bool kFirstRowsLast = false, class Element, int kGroups, int kColumns,
           int kDepth, class Matrix>
 FMHA_DEVICE void gemm_mn_major(Fragment<kColumns> (&acc)[kGroups],
@@ -148,7 +147,7 @@ FMHA_DEVICE void gemm_mn_major(Fragment<kColumns> (&acc)[kGroups],
   }
 }
 
-// sums += left^T * right, with both in shared memory. The rows of `acc` are the columns of `left`
+// acc += left^T * right, with both in shared memory. The rows of `acc` are the columns of `left`
 // from `first_row` on.
 template <class Element, int kGroups, int kColumns, class Left, class Right>
 FMHA_DEVICE void gemm_transposed_a(Fragment<kColumns> (&acc)[kGroups], const Left& left,

@@ -1,4 +1,4 @@
-// Hides scores.
+// Masks a row of scores to a range of columns.
 #pragma once
 
 #include <cmath>

@@ -1,9 +1,9 @@
-// The online softmax of a lane's two rows.
+// The online softmax of a lane's two rows, with a lazily updated row max.
 //
-// A row's weights are exp(scale * (score - peak)). The peak need not be the row's true maximum,
-// only near enough that no weight overflows. So it is found for the first block, and then left
-// alone until a block's weights come out too large. Most blocks thus skip the maximum, its
-// shuffles and the rescaling of the output, which are a third of the usual instructions.
+// P = exp(scale * (S - row max)). The row max need not be the true maximum, only near enough that P
+// does not overflow. So it is found for the first block, and then left stale until a block's P
+// comes out too large. Most blocks thus skip the maximum, its shuffles and the rescale of O, which
+// are a third of the usual instructions.
 #pragma once
 
 #include <cfloat>
@@ -17,8 +17,8 @@ namespace fmha {
 // What turns the accumulated output of a lane's `kept_row` into its results.
 struct RowSummary {
   float inverse_sum;  // 0 if the row is dead or saw no key.
-  // The sum of the weights as the product took them, if the kernel kept it. The output over this is
-  // a true mean of the values, so what they have in common cancels in the backward pass.
+  // The row sum of P as rounded for the PV GEMM, if the kernel kept it. The output over this is a
+  // true mean of the values, so what they have in common cancels in the backward pass.
   float rounded_sum;
   Lse lse;
 
@@ -27,12 +27,12 @@ struct RowSummary {
     rounded_sum = __fdividef(rounded_sum, factor);
   }
 
-  // One more logit, whose value is zero.
+  // An attention sink: one more logit, whose value is zero.
   FMHA_DEVICE void add_sink(float sink) {
     const Lse lse_max = max_lse(Lse{fmaxf(sink, -FLT_MAX)}, lse);
     const float of_keys = __expf(lse - lse_max), of_sink = __expf(Lse{sink} - lse_max);
     scale_output(of_keys == 0.f ? 0.f : __fdividef(of_keys, of_keys + of_sink));
-    // The backward pass finds the keys' share from `lse`, however small it is. The larger weight is
+    // The backward pass finds the keys' share from `lse`, however small it is. The larger term is
     // 1, or 0 without keys and sink. So the product is the smaller, and unlike fminf it keeps NaN.
     lse = lse_max + log1pf(of_keys * of_sink + (fmaxf(of_keys, of_sink) - 1.f));
   }
@@ -48,18 +48,18 @@ struct SharedFloat {
 // What finds `RowSummary::rounded_sum`.
 enum class RoundedSums {
   kNone,
-  kByLanes,    // Two more instructions for each weight.
-  kByProduct,  // The caller's, on the tensor cores.
+  kByLanes,    // Two more instructions for each entry of P.
+  kByProduct,  // The caller, with an MMA.
 };
 
 // With `kHasBias` a score may be any float: models hide keys with the lowest one. `Prob` is the
-// type to which weights are rounded. `Cell` holds the two numbers that are least used: it is a
-// float, or a `SharedFloat`.
+// type to which P is rounded. `Cell` holds the two numbers that are least used: it is a float, or a
+// `SharedFloat`.
 template <class Prob, bool kHasBias, RoundedSums kRoundedSums, class Cell = float>
 class OnlineSoftmax {
  public:
-  // A peak's weight is 2^kGain, for types that have little range below one. e4m3's leaves a sum of
-  // weights room to be 3.5 times the peak's.
+  // P at the row max is 2^kGain, for types that have little range below one. e4m3's gain leaves
+  // room for a sum of P to be 3.5 times that.
   static constexpr int kGain = std::is_same_v<Prob, E4m3>      ? 7
                                : std::is_same_v<Prob, Float16> ? 5
                                                                : 0;
@@ -71,8 +71,8 @@ class OnlineSoftmax {
   // The scale must be positive.
   FMHA_DEVICE void set_scale(float scale) { scale_log2_ = scale * kLog2OfE; }
 
-  // A dead row's peak is NaN. That fails every comparison, so whatever the row holds has no say in
-  // which path its warp takes, nor thereby in how its neighbours are rounded.
+  // A dead row's row max is NaN. That fails every comparison, so whatever the row holds has no say
+  // in which path its warp takes, nor thereby in how its neighbours are rounded.
   FMHA_DEVICE void reset(bool is_kept_row_live) { kept_max() = is_kept_row_live ? kNoMax : NAN; }
 
   // After this, `update` can stand in for `start`.
@@ -80,7 +80,7 @@ class OnlineSoftmax {
     row_sum_[0] = row_sum_[1] = rounded_sum() = 0.f, shift_[0] = shift_[1] = kNoMax;
   }
 
-  // Turns the first block's scores into weights, in place.
+  // Turns the first block's scores into P, in place.
   template <int kColumns>
   FMHA_DEVICE void start(Fragment<kColumns>& scores) {
     float row_max[kLaneRows];
@@ -113,8 +113,8 @@ class OnlineSoftmax {
   // For `RoundedSums::kByProduct`, before the next block's `update`.
   FMHA_DEVICE void add_rounded_sum(float of_pair) { rounded_sum() += of_pair; }
 
-  // A block weighed against the peaks as they are. If that fails for any lane, the block must go
-  // through `update`. The tests are on sums, which bound their terms.
+  // A block's P against the stale row max. If that fails for any lane, the block must go through
+  // `update`. The overflow tests are on row sums, which bound their terms.
   struct Attempt {
     float sums[kLaneRows];
     bool fails;
@@ -184,7 +184,7 @@ class OnlineSoftmax {
     // This keeps the rounded sums in the same basic block, where they fill the exponentials' gaps.
     if constexpr (kRoundedSums == RoundedSums::kByLanes)
       result.fails |= fmaxf(result.rounded_sums[0], result.rounded_sums[1]) > kMaxProb * 2;
-    // The lowest float, as a bias, would not overflow even against the lack of a peak.
+    // The lowest float, as a bias, would not overflow even against `kNoMax`.
     if (any_lane(result.fails | (kHasBias && lacks_row_max()))) return false;
     accept(result);
     return true;
@@ -199,10 +199,10 @@ class OnlineSoftmax {
         probs);
   }
 
-  // Then attempts are of no use.
+  // If so, attempts are of no use.
   FMHA_DEVICE bool lacks_row_max() const { return shift_[0] == kNoMax || shift_[1] == kNoMax; }
 
-  // Turns a block's scores into weights against new peaks, and rescales `out` to match.
+  // Turns a block's scores into P against an updated row max, and rescales `out` to match.
   template <int kColumns, class Sums>
   FMHA_DEVICE void update(Fragment<kColumns>& scores, Sums& out) {
     float old_max[kLaneRows], added[kLaneRows], rescale[kLaneRows];
@@ -220,7 +220,7 @@ class OnlineSoftmax {
     out.scale_rows(rescale);
   }
 
-  // `scale` is that of `set_scale`. The backward pass must find the same logit for the peak.
+  // `scale` is that of `set_scale`. The backward pass must find the same logit for the row max.
   FMHA_DEVICE RowSummary summarize(float scale) const {
     const float sum = sum_of_pairs(pair_sum(row_sum_));
     const float inverse_sum = __fdividef(1.f, sum);
@@ -235,14 +235,15 @@ class OnlineSoftmax {
   FMHA_DEVICE float& kept_max() { return row_max_; }
   FMHA_DEVICE float& rounded_sum() { return rounded_sum_; }
 
-  // Finite, so that differences of peaks are never inf - inf.
+  // Finite, so that differences of row maxima are never inf - inf.
   static constexpr float kNoMax = -FLT_MAX;
   static constexpr float kMaxE4m3 = 448.f;
-  // A weight that is nearly all of its row must be the peak, and so a power of two, or its rounding
-  // would outweigh the other keys in the gradients.
+  // An entry of P that is nearly all of its row must be at the row max, and so a power of two, or
+  // its rounding would outweigh the other keys in the gradients.
   static constexpr float kMaxProb = 1024 << kGain;
-  // score * scale - shift is one instruction, but the shift is a rounded peak * scale. Beyond this
-  // size the rounding shows in the exponent, and the peak is subtracted from the score instead.
+  // score * scale - shift is one instruction, but the shift is a rounded row max * scale. Beyond
+  // this size the rounding shows in the exponent, and the row max is subtracted from the score
+  // instead.
   static constexpr float kMaxShift = 4096.f;
 
   static FMHA_DEVICE float without_gain(float exponent, float unit = 1.f) {
@@ -268,10 +269,10 @@ class OnlineSoftmax {
     kept_max() = of_kept_row(row_max);
   }
 
-  // Where weights have little room above the peak, a flat row would keep passing it. So the peak
+  // Where P has little room above the row max, a flat row would keep passing it. So the row max
   // becomes the log-sum-exp of the quad's eight maxima, which are given less their largest. That is
-  // no more than the row's `lse`, so a weight that underflows is as small a share of the total. The
-  // margin is a whole number of bits, which keeps the largest weight exact.
+  // no more than the row's `lse`, so an entry that underflows is as small a share of the row sum.
+  // The margin is a whole number of bits, which keeps the largest entry exact.
   FMHA_DEVICE float margin_for(float even, float odd) const {
     const float sum = quad_sum(fast_exp2(even * scale_log2_) + fast_exp2(odd * scale_log2_));
     const float bits = rintf(__log2f(fmaxf(sum, 1.f)));  // NaN, without any key, gives 0.
@@ -314,8 +315,8 @@ class OnlineSoftmax {
 
   float scale_log2_;
   Cell row_max_;              // The kept row's, in units of the raw scores.
-  float shift_[kLaneRows];    // The peaks in the exponent's units.
-  float row_sum_[kLaneRows];  // Of this lane's weights only.
+  float shift_[kLaneRows];    // The row max in the exponent's units.
+  float row_sum_[kLaneRows];  // Of this lane's entries of P only.
   Cell rounded_sum_;          // The kept row's, over a pair of lanes.
 };
 

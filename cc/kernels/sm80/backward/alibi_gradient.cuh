@@ -1,4 +1,4 @@
-// A step's share of each query's `SlopeTerms`.
+// The ALiBi slopes' gradient: a step's share of each query's `SlopeTerms`.
 #pragma once
 
 #include "arch/atomics.cuh"
@@ -10,7 +10,7 @@ namespace fmha::sm80_backward {
 template <class Config>
 class SlopeSums {
  public:
-  // These are the sums of the warp's keys. Afterwards, all threads must meet.
+  // Sums over the warp's keys. All threads must sync before `add_to`.
   template <class Step>
   FMHA_DEVICE SlopeSums(SharedStorage<Config>& shared, const Step& step,
                         Fragment<kChunkSide>& probs, Fragment<kChunkSide>& dlogits)

@@ -24,7 +24,7 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kRemembersVisibleKeys = false,
                         kHasOneBranch = false;  // No register is left.
   static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
-  // Of the query gradient, that a warp computes at a time.
+  // The columns of dQ that a warp computes at a time.
   static constexpr int kDqColumns = kSize == 64 ? 32 : 64;
 
   using Tile =
@@ -45,12 +45,12 @@ struct SharedStorage {
   SmemTile<Config::kBlockN, Config::kSize> keys;
   SmemTile<Config::kBlockN, Config::kReadsValues ? Config::kSize : 8> values;
   typename Config::Strip strips[Config::kStages];
-  // They pass through here because the query gradient needs them transposed, and from all keys.
-  // Earlier in a step, a soft cap's derivatives may wait here.
+  // dS passes through here because the dQ GEMM needs it transposed, and from all keys. Earlier in a
+  // step, a soft cap's derivatives may wait here.
   SmemTile<Config::kBlockN, Config::kBlockM> ds;
   alignas(16) QBlockStats stats[2];
   // Registers are too scarce for these.
-  BackwardStep steps[2];  // Those of the statistics.
+  BackwardStep steps[2];  // The steps that `stats` belong to.
   uint32_t block_runs_begun;
   typename Config::Tile tiles[2];
   StepSources sources;

@@ -1,7 +1,7 @@
 // The portable backward kernel: persistent, with four warps of 16 keys that all load and compute.
 //
-// As on Hopper, scores have keys as rows. The query gradient is added from registers to cleared
-// sums.
+// As on Hopper, S is transposed, with keys as rows. dQ is added atomically from registers to a
+// cleared dq_accum.
 #pragma once
 
 #include "kernels/sm80/backward/mainloop.cuh"

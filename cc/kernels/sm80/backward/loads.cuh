@@ -27,7 +27,7 @@ FMHA_DEVICE StepSources sources_of(const BackwardProblem& problem, const Backwar
       tile.visibility.transposed().live_keys()};
 }
 
-// They belong to the next group of copies.
+// These loads join the next cp.async group.
 template <class Config>
 FMHA_DEVICE void load_keys_and_values(const ForwardProblem& problem, const BackwardTile& tile,
                                       SharedStorage<Config>& shared) {

@@ -49,7 +49,7 @@ class Mainloop {
   static constexpr int kStrips = Config::kStrips, kStripColumns = Config::kStripColumns;
   static constexpr int kStripAtoms = Config::Strip::kAtoms, kDqColumns = Config::kDqColumns;
 
-  // The warp's. It is worked out where it is needed, which spares a register.
+  // The warp's first key in the tile. It is worked out where it is needed, which spares a register.
   static FMHA_DEVICE int first_row() { return opaque(threadIdx.x) / kWarpSize * kWarpRows; }
 
   // What `BackwardSoftmax` needs to know.
@@ -103,7 +103,7 @@ class Mainloop {
     for (int strip = 0; strip < kStrips; ++strip) {
       const auto& dout = pipeline.take(kStrips + strip);
       if constexpr (Config::kComputesDv) {
-        PackedSquare kept[] = {probs};  // Anew for each strip, to spare its registers in between.
+        PackedSquare kept[] = {probs};  // Per strip, to spare registers in between.
         softmax.drop(kept[0]);
         gemm_mn_major<Element>(dv_[strip], kept, dout);
       }
@@ -141,8 +141,8 @@ class Mainloop {
     });
   }
 
-  // Where sums must repeat, tiles add to a band's one after another. All threads must meet in `add`
-  // before the first adds.
+  // For reproducible results, tiles add to a q_block's dq_accum in ticket order. In `add`, all
+  // threads must sync before the first of them adds.
   template <class Add>
   FMHA_DEVICE void in_ticket_order(const Tile& tile, const BackwardStep& place, Add add) {
     const int64_t q_block =

@@ -1,5 +1,5 @@
-// Feeds the steps of the portable backward kernel. A step's items are its queries, the output's
-// gradient and its queries again, each a strip of columns at a time.
+// The cp.async pipeline of the portable backward kernel. A step's items are Q, dO and Q again, each
+// a strip of columns at a time.
 #pragma once
 
 #include "kernels/sm80/backward/loads.cuh"
@@ -22,7 +22,7 @@ class StepLoader {
     announce(tile.first_step());
   }
 
-  // Its block is negative after the last. All threads have it once they have met.
+  // Its block is negative after the last. All threads have it once they have synced.
   FMHA_DEVICE const BackwardStep& next_step() const { return shared_.steps[opaque(parity_) ^ 1]; }
 
   FMHA_DEVICE BackwardStep find_next_step() {
@@ -113,8 +113,8 @@ class RingPipeline : public StepLoader<Config> {
   int stage_ = kAhead;  // The one in use.
 };
 
-// Where a strip holds whole rows, queries stay for their second use. They take turns in two
-// buffers, and the output's gradient has the third.
+// Where a strip holds whole rows, Q stays for its second use. It alternates between two buffers,
+// and dO has the third.
 template <class Config>
 class WholeRowPipeline : public StepLoader<Config> {
  public:
@@ -128,7 +128,7 @@ class WholeRowPipeline : public StepLoader<Config> {
   // This waits for all threads.
   FMHA_DEVICE const typename Config::Strip& take(int item) {
     if (item == 1) {
-      __syncthreads();  // Only to keep ptxas from starting the next products early, and spilling.
+      __syncthreads();  // Only to keep ptxas from starting the next MMAs early, and spilling.
       return this->shared_.strips[kDoutStage];
     }
     if (item == 0) {

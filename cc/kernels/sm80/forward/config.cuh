@@ -35,7 +35,7 @@ struct Config : FeaturesOf<kVariant> {
 
   using Tile = MaskedForwardTile<kWgTiles>;
   using Stored = std::conditional_t<kKeyBytes == 1, E4m3, Element>;
-  // `SmemTile` count in 16 bits.
+  // A `SmemTile` counts columns in 16 bits.
   using Queries = SmemTile<kWgTiles * kWgTileRows, kHeadSize>;
   using KeyBlock = SmemTile<kBlockN, kHeadSize * kKeyBytes / 2>;
   using ValueBlock = SmemTile<kIsMla ? 8 : kBlockN, kIsMla ? 8 : kValueSize * kKeyBytes / 2>;
@@ -45,9 +45,9 @@ template <class Config>
 struct SharedStorage {
   typename Config::Queries queries;
   typename Config::KeyBlock keys[Config::kStages];
-  typename Config::ValueBlock values[Config::kStages];  // Not used if the values are latent.
+  typename Config::ValueBlock values[Config::kStages];  // Not used with MLA.
 
-  // Where warps have the same rows, each puts its share of a block's products here.
+  // Where warps have the same rows, each puts its share of a block's S here.
   float4 products[Config::kIsWide ? 1 : Config::kBlockN / 8][kWarpSize];
   TileRow rows[Config::kWgTiles * Config::kWgTileRows];
   BlockRunFinder<Config::kWgTiles, Config::kBlockN> block_runs;

@@ -1,5 +1,5 @@
-// The portable forward kernel: persistent, with four warps that all load and compute. A few blocks
-// of threads share a multiprocessor, and fill each other's gaps.
+// The portable forward kernel: persistent, with four warps that all load and compute. A few CTAs
+// share an SM, and fill each other's gaps.
 #pragma once
 
 #include "kernels/sm80/forward/mainloop.cuh"

@@ -63,7 +63,7 @@ FMHA_DEVICE void widen_and_sort(DataType type, const uint4* source, uint32_t (&w
   }
 }
 
-// They belong to the next group of copies.
+// These loads join the next cp.async group.
 template <class Config>
 FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Config::Tile& tile,
                               SharedStorage<Config>& shared) {
@@ -92,8 +92,8 @@ FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Conf
   }
 }
 
-// Loads a stretch's blocks from the last to the first: keys, values, keys, and so on. It keeps all
-// buffers filling but the one in use.
+// Loads a block run's blocks from the last to the first: keys, values, keys, and so on. It keeps
+// all buffers filling but the one in use.
 template <class Config>
 class BlockLoader {
  public:
@@ -155,7 +155,7 @@ class BlockLoader {
     if (values || Config::kIsMla) --block_;
   }
 
-  // A block early, so that no copy waits for the table.
+  // A block early, so that no copy waits for the page table.
   FMHA_DEVICE void look_up_page(int block) {
     if (problem_.is_paged())
       page_ = problem_.pages.page_of(tile_.sequence, own_key(block), tile_.live_keys);

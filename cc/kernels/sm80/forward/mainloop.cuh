@@ -111,8 +111,8 @@ class Mainloop {
     }
   }
 
-  // After a failed attempt the products are made again, so the weights can take their registers.
-  // Both branches do that. Each is the form in which ptxas fits its head sizes without a spill.
+  // After a failed attempt S is recomputed, so that P can take its registers. Both branches do
+  // that. Each is the form in which ptxas fits its head sizes without a spill.
   FMHA_DEVICE void run_wide_block(BlockLoader<Config>& loader, const FastPath& kept, int block) {
     Probs probs[kWgTiles];
     const auto& keys = loader.keys_of(block);
@@ -140,7 +140,7 @@ class Mainloop {
     accumulate_pv(probs, loader.values_of(block));
   }
 
-  // Repeating the softmax of so few rows costs less than agreeing on its peaks.
+  // Repeating the softmax of so few rows costs less than agreeing on the row max.
   FMHA_DEVICE void run_narrow_block(BlockLoader<Config>& loader, const FastPath& fast_path,
                                     int block) {
     Fragment<kOwnKeys> own[1];
@@ -170,7 +170,8 @@ class Mainloop {
     gemm_mn_major<Stored, true>(out_, probs, values, share() * kOwnColumns);
   }
 
-  // The widest output leaves no registers to keep it beside options, or two slabs' residuals.
+  // The widest O leaves no registers to keep the `FastPath` beside options, or beside two wg_tiles'
+  // residuals.
   FMHA_DEVICE FastPath kept_or_found(const FastPath& kept) const {
     constexpr int kTightColumns = 256;  // They take 128 registers.
     constexpr bool kIsTight =

@@ -8,7 +8,7 @@ namespace fmha::sm80_forward {
 struct Params {
   ForwardProblem problem;
   PlannedTileScheduler scheduler;
-  int* tile_counter;  // After each block's first. It starts at zero.
+  int* tile_counter;  // Tiles claimed after each CTA's first. It starts at zero.
 };
 
 }  // namespace fmha::sm80_forward

@@ -12,7 +12,7 @@ using WgSchedule = Sm90BackwardVariant::WgSchedule;
 
 inline constexpr int kConsumerWGs = 2;  // Warpgroups.
 inline constexpr int kConsumerWarps = kConsumerWGs * kWarpgroupWarps;
-inline constexpr int kWriters = 2;  // Warps that add to the query gradient, a step each in turn.
+inline constexpr int kWriters = 2;  // Warps that add to dq_accum, in alternate steps.
 
 template <class ElementType, const Sm90BackwardVariant& kVariant>
 struct Config : FeaturesOf<kVariant> {
@@ -38,16 +38,17 @@ struct Config : FeaturesOf<kVariant> {
   using DoutBlock = SmemTile<kBlockM, kValueSize>;
   using DsTile = SmemTile<kBlockN, kBlockM>;
 
-  // Chunk c of a block's query gradient is its band c % kBands, and its panel c / kBands.
+  // Chunk c of an M block's dQ is its q_block c % kQBlocks, and its swizzle atom c / kQBlocks.
   static constexpr int kQBlocks = kBlockM / kChunkSide;
   static constexpr int kChunks = kQBlocks * Keys::kAtoms;
-  // The lean plan gives each chunk its own buffer, or its stash would wait for the copy of the
-  // chunk staged just before. That leaves room for only one buffer of dS.
+  // `WgSchedule::kLean` gives each chunk its own buffer, or its stash would wait for the copy of
+  // the chunk staged just before. That leaves room for only one buffer of dS.
   static constexpr int kDsStages = kWgSchedule == WgSchedule::kLean ? 1 : 2;
   static constexpr int kChunkBuffers = kWgSchedule == WgSchedule::kLean ? kChunks : kConsumerWGs;
-  // For the mask and a large lse together, which spares most steps a jump. It takes a register.
+  // One branch for the mask and a large lse together, which spares most steps a jump. It takes a
+  // register.
   static constexpr bool kHasOneBranch = !kVariant.always_has(kDropout);
-  // The others have no register left for it.
+  // Whether mask bits last from one head's step to the next. The others have no register for it.
   static constexpr bool kRemembersVisibleKeys =
       kQBlocks == 1 && (kHasBlockRuns || kWgSchedule == WgSchedule::kStaggered);
   static_assert(kChunkSide == SwizzleAtom::kColumns && kChunks >= kConsumerWGs &&
@@ -65,14 +66,14 @@ struct SharedStorage {
   typename Config::Values values;
   typename Config::QueryBlock queries[2];
   typename Config::DoutBlock dout[Config::kDoutStages];
-  // They pass through here because the query gradient needs them transposed, and from all keys.
+  // dS passes through here because the dQ GEMM needs it transposed, and from all keys.
   typename Config::DsTile ds[Config::kDsStages];
-  // Chunks of the query gradient, as the registers hold them. Chunk c is warpgroup c % 2's.
-  // Earlier in a step, stashed weights may wait here.
+  // Chunks of dQ, as the registers hold them. Chunk c is warpgroup c % 2's. Earlier in a step, a
+  // stashed P may wait here.
   float4 chunks[Config::kDqStages][Config::kChunkBuffers][kChunkElements / 4];
   QBlockStats stats[2][Config::kQBlocks];  // They come with the queries.
   typename Config::Tile tiles[2];
-  // From one role to the other, as the registers hold them.
+  // P, from the dV warpgroup to the dK one, as the registers hold it.
   float4
       probs[Config::kWgSchedule == WgSchedule::kRoles ? Config::kBlockM * Config::kBlockN / 4 : 1];
 

@@ -9,8 +9,8 @@
 
 namespace fmha::sm90_backward {
 
-// Says whether this tile is the first to write a block's sums, if any may be. It asks only once a
-// chunk is staged, so that those who then wait for it never wait long.
+// Says whether this tile is the first to write an M block's dq_accum, if any may be. It asks only
+// once a chunk is staged, so that those who then wait for it never wait long.
 FMHA_DEVICE bool claims_dq_accum(int* dq_semaphore, Barrier& staged, uint32_t phase) {
   constexpr int kClaimed = -1;
   if (semaphore_load(dq_semaphore) != 0) return false;
@@ -25,7 +25,8 @@ FMHA_DEVICE int64_t q_block_of(const BackwardProblem& problem, const BackwardTil
                                step.block * Config::kQBlocks);
 }
 
-// 0 if the tile overwrites the block's sums. Otherwise, for sums in order, the count to wait for.
+// 0 if the tile overwrites the M block's dq_accum. Otherwise, in a reproducible pass, the semaphore
+// value to wait for.
 template <class Config>
 FMHA_DEVICE int ticket_of(const BackwardProblem& problem, const typename Config::Tile& tile,
                           BackwardStep step, Barrier& staged, uint32_t phase) {
@@ -34,12 +35,12 @@ FMHA_DEVICE int ticket_of(const BackwardProblem& problem, const typename Config:
     return !claims_dq_accum(problem.scratch.dq_semaphore + q_block_of<Config>(problem, tile, step),
                             staged, phase);
   } else {
-    // Clearing has taken the first turn.
+    // Clearing has taken the first ticket.
     return tile.ticket_at(step.block, Config::kBlockM, Config::kBlockN) + problem.clears_dq_accum;
   }
 }
 
-// One thread adds a step's chunks to the sums in global memory, when its tile's turn has come.
+// One thread adds a step's chunks to dq_accum, once the semaphore reaches its tile's ticket.
 template <class Config>
 FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorage<Config>& shared,
                                     const typename Config::Tile& tile, BackwardStep step,
@@ -66,7 +67,7 @@ FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorag
     semaphore_store_after_tma(problem.scratch.dq_semaphore + q_block, ticket + 1);
 }
 
-// A step's round trips to L2 take longer than its products, so two threads take alternate steps.
+// A step's round trips to L2 take longer than its GEMMs, so two threads take alternate steps.
 template <class Config>
 FMHA_DEVICE void accumulate_dq(const Params& params, SharedStorage<Config>& shared, int writer) {
   PipelineState<kWriters> state;

@@ -1,4 +1,4 @@
-// The Hopper backward kernel: persistent, with one copying warpgroup and two that compute.
+// The Hopper backward kernel: persistent, with one producer warpgroup and two consumers.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>

@@ -1,4 +1,4 @@
-// The computing side of the Hopper backward kernel: the order of a step's parts under each plan.
+// The consumer mainloop of the Hopper backward kernel: a step's order under each `WgSchedule`.
 #pragma once
 
 #include "kernels/common/tile/backward/confinement.cuh"
@@ -50,7 +50,7 @@ class Mainloop {
     return Config::kHasBlockRuns ? any_lane(flag) : flag;
   }
 
-  // Other warps read these keys only for the query gradient, which waits for this warp's scores.
+  // Other warps read these keys only for dQ, which waits for this warp's dS.
   FMHA_DEVICE void saturate_own_rows() {
     using Element = typename Config::Element;
     const int first = step_.first_key_of_warp();
@@ -105,8 +105,8 @@ class Mainloop {
     softmax.multiply(dp, probs);
   }
 
-  // The query gradient is that of the step before, so neither warpgroup waits for the other's share
-  // of this one, and one's arithmetic can run under the other's products.
+  // dQ is that of the step before, so neither warpgroup waits for the other's dS of this one, and
+  // one's softmax can run under the other's GEMMs.
   template <bool kHasChunk>
   FMHA_DEVICE void staggered_step(Softmax softmax) {
     static_assert(Config::kChunks == kConsumerWGs);
@@ -116,7 +116,7 @@ class Mainloop {
     step_.issue_qk(scores);
     softmax.look_up(params_.scheduler);
     if constexpr (Config::kIsGeneral) {
-      // The options need registers, so the next product starts later.
+      // The options need registers, so the next GEMM starts later.
       softmax.draw_dropout();
       wgmma::wait<0>(scores.values);
       softmax.compute_probs(scores);
@@ -168,7 +168,7 @@ class Mainloop {
     probs.round_from(scores);
     ds.round_from(dp);
     wgmma::fence_operands(probs.words), wgmma::fence_operands(ds.words);
-    // The value gradient runs while the other warpgroup's dS is awaited.
+    // The dV GEMM runs while the other warpgroup's dS is awaited.
     step_.issue_dv(dv_, probs);
     step_.share_ds(ds);
     step_.wait_for_ds();
@@ -189,8 +189,7 @@ class Mainloop {
     step_.finish_chunks();
   }
 
-  // The two roles fall into step one product apart, so each one's arithmetic runs under the
-  // other's.
+  // The two roles settle one GEMM apart, so each one's softmax work runs under the other's GEMM.
   FMHA_DEVICE void step_for_dv(Softmax softmax) {
     StepScores scores;
     PackedScores probs;
@@ -232,7 +231,7 @@ class Mainloop {
     ds.round_from(dp);
     step_.share_ds(ds);
 
-    // The key gradient runs while the first chunk is staged.
+    // The dK GEMM runs while the first dQ chunk is staged.
     Chunk first, second;
     step_.wait_for_ds();
     step_.issue_dq(first, 1);

@@ -8,8 +8,8 @@
 namespace fmha::sm90_backward {
 
 struct Params {
-  CUtensorMap query, dout;  // A box is one panel of a block.
-  CUtensorMap key, value;   // A box is one panel of a tile.
+  CUtensorMap query, dout;  // A box is one swizzle atom of an M block.
+  CUtensorMap key, value;   // A box is one swizzle atom of a tile.
   BackwardProblem problem;
   BackwardTileScheduler scheduler;
 };

@@ -1,4 +1,4 @@
-// The copying side of the Hopper backward kernel. A step is one block of queries of one head.
+// The producer of the Hopper backward kernel. A step is one M block of one query head.
 #pragma once
 
 #include "arch/live_rows.cuh"
@@ -12,7 +12,7 @@ namespace fmha::sm90_backward {
 
 // It claims the next tile only when the last one's queries are on their way. A tile that was
 // claimed long before it starts would hold up those that add after it. Even the first comes from
-// the counter, so that no tile waits for a block that is not running yet.
+// the counter, so that no tile waits for a CTA that is not running yet.
 template <class Config>
 FMHA_DEVICE void schedule_and_load_queries(const Params& params, SharedStorage<Config>& shared) {
   const BackwardProblem& problem = params.problem;

@@ -1,4 +1,4 @@
-// Moves float32 fragments through shared memory, as the registers hold them.
+// Stashes float32 fragments in shared memory, as the registers hold them.
 #pragma once
 
 #include "kernels/common/tile/fragment.cuh"

@@ -1,7 +1,7 @@
-// The parts of one step of the backward pass, for one warpgroup and 64 keys.
+// The GEMMs and hand-overs of one backward step, for one consumer warpgroup and 64 keys.
 //
-// Scores are computed transposed, with keys as rows. The weights and the scores' gradient are then
-// already the left operands, in registers, that the value and key gradients need.
+// S is computed transposed, with keys as rows. P and dS are then already the A operands, in
+// registers, that the dV and dK GEMMs need.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -27,7 +27,7 @@ class Step {
   // Within the tile.
   FMHA_DEVICE int first_key_of_warp() const { return first_key_ + warp_ * kWarpRows; }
 
-  // Products. Each starts one batch.
+  // GEMMs. Each issues one commit group.
 
   FMHA_DEVICE void wait_for_queries() { shared_.query_pipeline.wait(state_); }
 
@@ -67,7 +67,7 @@ class Step {
   FMHA_DEVICE void release_queries() { shared_.query_pipeline.release(state_); }
   FMHA_DEVICE void release_dout() { shared_.dout_pipeline.release(dout_state()); }
 
-  // Once the warpgroup's share of a step's query gradient is staged.
+  // Once the warpgroup's share of a step's dQ is staged.
   FMHA_DEVICE void finish_chunks() {
     shared_.ds_pipeline.release(DsState(dq_state_));
     dq_state_.advance();
@@ -91,7 +91,7 @@ class Step {
     unstash<kProbQuads>(probs, strided(shared_.probs));
   }
 
-  // The weights that registers cannot hold, if any, wait where `chunk` will next be staged.
+  // What registers cannot hold of P, if anything, waits where `chunk` will next be staged.
   FMHA_DEVICE void stash_probs(const StepScores& probs, int chunk) {
     if constexpr (kStashedQuads > 0) wait_for_chunk_buffer(chunk);
     stash<kStashedQuads>(probs, chunk_buffer(chunk));
@@ -126,7 +126,7 @@ class Step {
 
   static constexpr int kProbQuads = Config::kBlockM / 8;
   // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of the
-  // general kernels, only that with two bands of queries needs any.
+  // general kernels, only that with two q_blocks in a step needs any.
   static constexpr int kStashedQuads = Config::kWgSchedule == WgSchedule::kLean ? 2
                                        : Config::kQBlocks > 1                   ? 8
                                                                                 : 0;
@@ -167,7 +167,7 @@ class Step {
   SharedStorage<Config>& shared_;
   const int first_key_, warp_;
   PipelineState<2> state_;
-  PipelineState<2> dq_state_;  // The step whose query gradient comes next, which may lag.
+  PipelineState<2> dq_state_;  // The step whose dQ comes next, which may lag.
 };
 
 }  // namespace fmha::sm90_backward

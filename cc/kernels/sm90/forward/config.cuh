@@ -28,8 +28,9 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kIsMla = kVariant.always_has(kMla);
   static constexpr bool kIs8Bit = kVariant.always_has(k8BitKv);
   static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
-  // Dropout changes the weights before their product, and the products of larger heads hide the
-  // lanes' additions. Three slabs with a plan have no register left.
+  // Whether an MMA computes the row sums of the rounded P. Dropout changes P before the PV GEMM,
+  // and the GEMMs of larger heads hide the lanes' additions. Three warpgroups with a plan have no
+  // register left.
   static constexpr bool kSumsByProduct = kKeepsResiduals && !kVariant.may_have(kDropout) &&
                                          kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
@@ -47,7 +48,7 @@ struct Config : FeaturesOf<kVariant> {
 
   // One producer warpgroup, which gives most of its registers to the consumers if there are
   // several. 8-bit kernels have a last one that transposes values.
-  static constexpr int kConsumerWGs = kIsMla ? 2 : kWgTiles;  // A latent slab takes two.
+  static constexpr int kConsumerWGs = kIsMla ? 2 : kWgTiles;  // An MLA tile takes two.
   static constexpr int kThreads = (1 + kConsumerWGs + kIs8Bit) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kIsMla ? 56 : kWgTiles == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kIs8Bit         ? 216
@@ -70,11 +71,11 @@ struct Config : FeaturesOf<kVariant> {
 
 // Announces tiles to the other warps, in a ring.
 //
-// Slots are never handed back. Every tile has a block, so the warp for keys is at most kKeyStages +
-// 1 tiles ahead of the slowest warp's products, and announcements, which wait for
+// Slots are never handed back. Every tile has a block, so the producer warp for K is at most
+// kKeyStages + 1 tiles ahead of the slowest warp's GEMMs, and announcements, which wait for
 // `next_tile_wanted`, one more. The slowest warp still needs the tile before, whose output it
-// writes before it releases more keys. That holds for both halves of a latent's output, since
-// either keeps a block of keys from being replaced.
+// writes before it releases more keys. That holds for both halves of MLA's output, since either
+// keeps a block of keys from being replaced.
 template <class Config>
 class TileQueue {
  public:
@@ -116,7 +117,7 @@ class TileQueue {
 // What only the 8-bit kernels have.
 template <class Config, bool kExists = Config::kIs8Bit>
 struct SharedStorage8Bit {
-  static constexpr bool kHasOAccum = Config::kValueSize <= 128;  // Or they are in global memory.
+  static constexpr bool kHasOAccum = Config::kValueSize <= 128;  // Or it is in global memory.
 
   SmemTile<Config::kValueSize, Config::kBlockN / 2> values[2];  // Transposed.
   float4 o_accum[kHasOAccum ? Config::kWgTiles * kWgTileRows * Config::kValueSize / 4 : 1];
@@ -138,7 +139,7 @@ struct SharedStorage {
 
   TileQueue<Config> tiles;
   TileRow rows[Config::kWgTiles][kWgTileRows];  // The same for all tiles. Registers are too scarce.
-  // Each slab has its own pipeline, so that its next queries load under the other slabs' products.
+  // Each warpgroup has its own pipeline, so that its next Q loads under the others' GEMMs.
   Pipeline<Config::kQueryStages> query_pipelines[Config::kWgTiles];
   Pipeline<Config::kKeyStages> key_pipeline, value_pipeline;
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;

@@ -1,4 +1,4 @@
-// The computing side of the 16-bit Hopper forward kernels: one warpgroup and its slab of 64 rows.
+// The consumer of the 16-bit Hopper forward kernels: one warpgroup and its tile of 64 rows.
 #pragma once
 
 #include "kernels/common/tile/forward/epilogue.cuh"
@@ -26,8 +26,8 @@ class Consumer {
   static constexpr int kBlockN = Config::kBlockN;
   static constexpr bool kHasOptions = Config::may_have(kAllOptions);
   static constexpr bool kIsGeneral = Config::kIsGeneral;
-  // A tile's first block mostly needs its rows' keys from the table. They load under its product
-  // where registers allow.
+  // A tile's first block mostly needs its rows' key ranges from the row table. They load under its
+  // QK GEMM where registers allow.
   static constexpr bool kReadsKeysEarly =
       Config::kHasBlockRuns && Config::kWgTiles < 3 && !kIsGeneral;
   static constexpr RoundedSums kRoundedSums = Config::kSumsByProduct    ? RoundedSums::kByProduct
@@ -35,7 +35,7 @@ class Consumer {
                                                                         : RoundedSums::kNone;
   static_assert(!kHasOptions || !Config::kEarlySoftmax);
 
-  // The steps of the stream.
+  // The steps that `Mainloop::run` calls.
 
   FMHA_DEVICE void start_first_tile() {
     Fragment<kBlockN> scores;
@@ -112,7 +112,8 @@ class Consumer {
 
   template <bool kMasked>
   FMHA_DEVICE void online_softmax(Fragment<kBlockN>& scores, int key) {
-    // Three slabs lack the registers to try a block that a table has masked.
+    // Three warpgroups lack the registers to try the stale row max on a block that a row table
+    // masks.
     constexpr bool kMayTry = !Config::kHasBlockRuns || Config::kWgTiles < 3;
     const bool worth_trying = !kMasked || (kMayTry && !any_lane(softmax_.lacks_row_max()));
     if constexpr (Config::kEarlySoftmax) {
@@ -130,7 +131,7 @@ class Consumer {
         if (softmax_.try_exponents(options_.alibi_exponents(scores, key), probs_)) return;
         options_.modify(scores, key);
       } else {
-        // Right before the exponentials, its arithmetic fills the gaps between them.
+        // Right before the exponentials, the score mod's arithmetic fills the gaps between them.
         if constexpr (!kMasked) options_.modify(scores, key);
         if (worth_trying && softmax_.try_stale_max(scores, probs_)) return;
       }
@@ -187,7 +188,7 @@ class Consumer {
     cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, Config::kWgTiles + mainloop_.wg_tile());
   }
 
-  // Products.
+  // GEMMs.
 
   template <int kKeys>
   FMHA_DEVICE void issue_qk_and_pv(Fragment<kKeys>& scores) {
@@ -244,7 +245,7 @@ class Consumer {
 
   const ForwardProblem& problem_;
   Mainloop<Config> mainloop_;
-  bool out_is_started_;  // A tile's first product overwrites the output, which saves clearing it.
+  bool out_is_started_;  // A tile's first PV GEMM overwrites O, which saves clearing it.
 
   PackedFragment<Element, kBlockN> probs_;
   Fragment<Config::kValueSize> out_;

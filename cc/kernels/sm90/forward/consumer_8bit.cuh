@@ -1,4 +1,4 @@
-// The computing side of the 8-bit Hopper forward kernels: one warpgroup and its slab of 64 rows.
+// The consumer of the FP8 and INT8 Hopper forward kernels: one warpgroup and its tile of 64 rows.
 #pragma once
 
 #include "arch/atomics.cuh"
@@ -8,16 +8,17 @@
 
 namespace fmha::sm90_forward {
 
-// The tensor cores cut each e4m3 product off 13 bits below the sum so far. So every few blocks the
-// sums go to float32 totals in memory, which only this thread touches. They then start again not
-// from zero but from the other side of it, which halves their size where values have a mean.
+// Two-level accumulation. The tensor cores truncate each FP8 product 13 bits below the accumulator.
+// So every few blocks it is flushed to the float32 `o_accum` in memory, which only this thread
+// touches. It then restarts not from zero but from the other side of it, which halves its size
+// where values have a mean.
 template <class Config>
 struct TwoLevelAccumulator {
   static constexpr int kThreads = Config::kWgTiles * kWarpgroupThreads;
-  static constexpr float kRestart = -0.75f;  // With -1, the sums of noise would keep growing.
+  static constexpr float kRestart = -0.75f;  // With -1, sums of noise would keep growing.
 
   Fragment<Config::kValueSize> recent;
-  // The totals count 1 - kRestart times, and have yet to get this rescaling.
+  // `o_accum` counts 1 - kRestart times, and has yet to get this rescale.
   float o_accum_rescale[kLaneRows];
   bool has_o_accum = false;
 
@@ -42,7 +43,7 @@ struct TwoLevelAccumulator {
       for (int group = 0; group < kGroups; ++group) o_accum[group * kThreads] = four_of(group);
     } else if (!SharedStorage8Bit<Config>::kHasOAccum &&
                !any_lane(o_accum_rescale[0] != 1.f || o_accum_rescale[1] != 1.f)) {
-      // Peaks seldom move, and then global memory need not be waited for.
+      // The row max seldom moves, and then an atomic add avoids waiting for global memory.
 #pragma unroll
       for (int group = 0; group < kGroups; ++group)
         red_add4(&o_accum[group * kThreads].x, four_of(group));
@@ -62,7 +63,7 @@ struct TwoLevelAccumulator {
     return {sums[0], sums[1], sums[2], sums[3]};
   }
 
-  // Calls `use` with each four recent sums plus their totals, if there are any.
+  // Calls `use` with each four floats of `recent` plus their `o_accum`, if there is one.
   template <class Use>
   FMHA_DEVICE void with_o_accum(const float4* o_accum, Use use) const {
 #pragma unroll
@@ -91,7 +92,7 @@ class Consumer8Bit {
   static constexpr int kKeys = Config::kBlockN;
   static constexpr bool kOAccumInSmem = SharedStorage8Bit<Config>::kHasOAccum;
   static constexpr int kBlocksBetweenFlushes = (kOAccumInSmem ? 768 : 1024) / kKeys;
-  static constexpr int kBlocksToFirstFlush = kBlocksBetweenFlushes / 2;  // Those start from zero.
+  static constexpr int kBlocksToFirstFlush = kBlocksBetweenFlushes / 2;  // It starts from zero.
   static_assert(ForwardProblem::kMaxKeysWithoutOAccum / kKeys < kBlocksToFirstFlush);
 
   struct Products {
@@ -132,7 +133,7 @@ class Consumer8Bit {
 
   FMHA_DEVICE void run_other_blocks() {
     auto fast_path = ScaledSoftmax<Config>::fast_path(place());
-    // A block ahead, so that no one waits for a scale.
+    // Loaded a block ahead, so that no one waits for a scale.
     const auto next_factor = [&] { return fast_path.factor_at(problem_, mainloop_.block() - 1); };
     float factor = next_factor();
 #pragma unroll 1
@@ -153,7 +154,7 @@ class Consumer8Bit {
         }
         softmax_.find_logits(place(), scores);
         softmax_.online_softmax(place(), scores, out_, probs_);
-        // That needed their registers.
+        // Found again, since the slow path needed their registers.
         fast_path = ScaledSoftmax<Config>::fast_path(place()), factor = next_factor();
       }
       if (++recent_blocks_ == kBlocksToFirstFlush + kBlocksBetweenFlushes)
@@ -218,7 +219,7 @@ class Consumer8Bit {
   const ForwardProblem& problem_;
   SharedStorage<Config>& shared_;
   Mainloop<Config> mainloop_;
-  // 0 until a tile's first has overwritten the sums. Then it counts to each flush.
+  // 0 until a tile's first block has overwritten the accumulator. Then it counts to each flush.
   int recent_blocks_;
   Fp8Fragment<kKeys> probs_;
   TwoLevelAccumulator<Config> out_;

@@ -1,8 +1,8 @@
-// The computing side of the Hopper kernel for latents, whose values are the start of their keys.
+// The consumer of the Hopper MLA kernel, whose values are the start of their keys.
 //
-// A slab's output fills the registers of two warpgroups, which keep half of its columns each. The
-// first also makes the weights, and hands them to the second. Shared memory holds only two blocks,
-// so each is finished and handed back before the next one is begun.
+// A 64-row tile's O fills the registers of two warpgroups, which keep half of its columns each. The
+// first also computes P, and hands it to the second. Shared memory holds only two blocks, so each
+// is finished and released before the next one is begun.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -91,7 +91,7 @@ class ConsumerMla {
     return scores;
   }
 
-  // This hands the block back. A tile's first overwrites the output.
+  // This releases the block's buffer. A tile's first block overwrites O.
   FMHA_DEVICE void accumulate_pv(Probs& probs, const float (&rescale)[kLaneRows], bool is_first) {
     if (any_lane(rescale[0] != 1.f || rescale[1] != 1.f)) out_.scale_rows(rescale);
     const auto values = wgmma::mn_major(shared_.keys, key_state_.stage(),

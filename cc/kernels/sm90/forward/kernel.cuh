@@ -1,4 +1,4 @@
-// The Hopper forward kernel: persistent, with one loading warpgroup and one to three that compute.
+// The Hopper forward kernel: persistent, with one producer warpgroup and one to three consumers.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>

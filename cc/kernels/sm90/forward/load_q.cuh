@@ -1,4 +1,4 @@
-// Loads the queries of the Hopper forward kernel, with one thread.
+// The producer's TMA loads of Q in the Hopper forward kernel, with one thread.
 #pragma once
 
 #include "arch/tma.cuh"
@@ -51,7 +51,7 @@ FMHA_DEVICE void load_queries(const typename Config::Params& params,
     if (!tile.exists()) return;
     const bool is_first = tile.starts_its_rows();
     const BoxOrigin origin = queries_at(params.problem, tile.place, tile.first_query);
-    // No one waits for this thread during later stretches, so the ring could otherwise lap it.
+    // No one waits for this thread during later block runs, so the ring could otherwise lap it.
     if constexpr (Config::kHasBlockRuns) shared.next_tile_wanted.arrive();
     if (!is_first) continue;
     load_q_tiles(params, shared, origin, state);

@@ -1,8 +1,8 @@
-// A computing warpgroup's way through the tiles and buffers of the Hopper forward kernel.
+// The mainloop of the Hopper forward kernel: a consumer warpgroup's way through tiles and buffers.
 //
-// In each of its turns at the tensor cores, a warpgroup issues the scores of one block and the
-// weighted values of the block before. Blocks form one stream across tiles, so a tile's last values
-// go with the next tile's first scores, and the tensor cores never drain.
+// Each time the ping-pong gives it the tensor cores, a warpgroup issues the QK GEMM of one block
+// and the PV GEMM of the block before. The loop runs on across tiles, so a tile's last PV goes with
+// the next tile's first QK, and the tensor cores never drain.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -42,25 +42,25 @@ class Mainloop {
     }
   }
 
-  // Where it stands.
+  // The current position.
 
   FMHA_DEVICE const Tile& tile() const { return *tile_; }
   FMHA_DEVICE int wg_tile() const { return wg_tile_; }
   FMHA_DEVICE int first_row() const { return first_row_; }
   FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[wg_tile_] + first_row_; }
-  // The one whose scores were issued last. It counts down to 0.
+  // The block whose QK GEMM was issued last. It counts down to 0.
   FMHA_DEVICE int block() const { return block_; }
   FMHA_DEVICE void advance() { --block_; }
   FMHA_DEVICE bool is_interior() const { return tile_->interior[wg_tile_].contains(block_); }
 
-  // Products.
+  // GEMMs.
 
   FMHA_DEVICE void wait_for_queries() { shared_.query_pipelines[wg_tile_].wait(query_state_); }
   FMHA_DEVICE auto& queries() { return shared_.queries[wg_tile_][query_state_.stage()]; }
   FMHA_DEVICE void ping_pong_sync() const { ping_pong_.sync(); }
   FMHA_DEVICE void ping_pong_arrive() const { ping_pong_.arrive(); }
 
-  // This takes a turn.
+  // This waits at the ping-pong barrier.
   template <class Scores>
   FMHA_DEVICE void issue_qk(Scores& scores) {
     shared_.key_pipeline.wait(key_state_);
@@ -115,7 +115,7 @@ class Mainloop {
     value_state_.advance();
   }
 
-  // The kept row's over a pair of lanes, in the block whose values were finished last.
+  // The kept row's sum of P over a pair of lanes, in the block whose PV GEMM finished last.
   FMHA_DEVICE float prob_sum() {
     return pair_sum(
         {prob_sums_.at(0, 0) + prob_sums_.at(0, 1), prob_sums_.at(1, 0) + prob_sums_.at(1, 1)});

@@ -1,5 +1,5 @@
-// Passes a slab's weights, and a factor for each row, from one warpgroup to another. Each lane gets
-// what its counterpart held, so the weights stay laid out as a product takes them from registers.
+// MLA's hand-over of P, and a factor for each row, from one warpgroup to the other. Each lane gets
+// what its counterpart held, so P stays laid out as a GEMM takes it from registers.
 #pragma once
 
 #include "arch/pipeline.cuh"
@@ -8,8 +8,8 @@
 
 namespace fmha::sm90_forward {
 
-// Whole warps call `send` and `receive`, which advance their cursor. Factors that come with weights
-// rescale the output so far. Those that come alone normalise it, and end the tile.
+// Whole warps call `send` and `receive`, which advance their pipeline state. Factors that come with
+// P rescale the output so far. Those that come alone normalise it, and end the tile.
 template <class Element, int kKeys>
 class Handover {
  public:

@@ -23,7 +23,7 @@ class BlockOptions {
       score_mod_.template get<score_mod::Bias>().stage_in(shared.biases[warp]);
   }
 
-  // This needs no scores, so it runs under their product. `scale` is positive.
+  // This needs no scores, so it runs under the QK GEMM. `scale` is positive.
   template <bool kStartsTile>
   FMHA_DEVICE void prepare(const Rows& rows, float scale, int block, int first_key) {
     if constexpr (Config::may_have(kScoreMods)) {

@@ -1,4 +1,4 @@
-// Loads a tile's keys or values from a pool of pages, with a whole warp.
+// Loads a tile's keys or values from a paged KV cache, with a whole warp.
 //
 // A block that is all live goes through TMA, if pages can be cut into boxes. Any other is gathered
 // row by row, with zeros for dead tokens. Both ways, a page outside the pool reads as zeros.
@@ -17,8 +17,8 @@ struct Pool {
   int size;
 };
 
-// Every lane arrives at a buffer's barrier. The table is read a block ahead: the warp has little
-// time to spare, and its latency would add to each block's.
+// Every lane arrives at a buffer's barrier. The page table is read a block ahead: the warp has
+// little time to spare, and its latency would add to each block's.
 template <class Block, class Tile, bool kReportsBadPages>
 class PageLoader {
  public:
@@ -69,7 +69,7 @@ class PageLoader {
   }
 
  private:
-  // Then registers are too few for the pages of two blocks.
+  // If so, registers are too few for the pages of two blocks.
   static constexpr bool kIsNarrow = Block::kAtoms == 1;
   static constexpr int kLaneKeys = Block::kRows / kWarpSize;
   static_assert(Block::kRows % kWarpSize == 0 && Block::kRows % Pages::kMaxBoxRows == 0);

@@ -9,11 +9,12 @@ namespace fmha::sm90_forward {
 
 template <class Scheduler>
 struct Params {
-  CUtensorMap query;       // A box is one panel of a slab.
-  CUtensorMap key, value;  // A box is one panel of a block, or of part of a page.
+  CUtensorMap query;       // A box is one swizzle atom of a wg_tile.
+  CUtensorMap key, value;  // A box is one swizzle atom of a block, or of part of a page.
   ForwardProblem problem;
   Scheduler scheduler;
-  int* tile_counter;  // After each block's first. It starts at zero, or is null if there are none.
+  // Tiles claimed after each CTA's first. It starts at zero. Null if there are none.
+  int* tile_counter;
 };
 
 }  // namespace fmha::sm90_forward

@@ -1,5 +1,5 @@
-// The loading side of the Hopper forward kernel: one warp each for keys, values and queries, so
-// that none waits behind another's full buffers. Blocks go from a tile's last to its first.
+// The producer of the Hopper forward kernel: one warp each for keys, values and queries, so that
+// none waits behind another's full buffers. Blocks go from a tile's last to its first.
 #pragma once
 
 #include "arch/live_rows.cuh"
@@ -16,7 +16,7 @@ template <class Config>
 FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
                                    SharedStorage<Config>& shared) {
   const ForwardProblem& problem = params.problem;
-  constexpr int kBlocksLeft = Config::kHasBlockRuns ? 5 : 1;  // A table takes long to survey.
+  constexpr int kBlocksLeft = Config::kHasBlockRuns ? 5 : 1;  // A row table is slow to survey.
   PipelineState<Config::kKeyStages> state;
 
   for (typename TileQueue<Config>::Position position;; position.advance()) {

@@ -1,8 +1,8 @@
 // The device side of the forward tile schedulers: claims tiles, and announces them to all warps.
 //
 // A tile is claimed only when the keys of the one before are nearly all on their way: the later,
-// the better the balance between multiprocessors. Without a plan the warp for keys does that too. A
-// plan takes longer to read, and gets the fourth warp.
+// the better the balance between SMs. Without a plan the producer warp for K does that too. A plan
+// takes longer to read, and gets the fourth warp.
 #pragma once
 
 #include "arch/tma.cuh"
@@ -63,7 +63,7 @@ FMHA_DEVICE void follow_plan(const typename Config::Params& params, SharedStorag
   }
 }
 
-// A whole warp. A tile's next stretch is ready before it is asked for.
+// A whole warp. A tile's next block run is ready before it is asked for.
 template <class Config>
 FMHA_DEVICE void follow_plan_in_block_runs(const typename Config::Params& params,
                                            SharedStorage<Config>& shared) {

@@ -1,5 +1,5 @@
-// Transposes blocks of e4m3 values, with a whole warpgroup: 8-bit products take operands only along
-// their depth. It also puts the keys in the order that a `Fp8Fragment` needs.
+// Transposes blocks of FP8 V, with a whole warpgroup: 8-bit WGMMAs take only K-major operands. It
+// also puts the keys in the order that a `Fp8Fragment` needs.
 #pragma once
 
 #include "arch/ldmatrix.cuh"

@@ -1,5 +1,5 @@
-// The loading warp's end of the pipeline of values. In a retry, it holds back each block that may
-// hide a key, until the values that are not finite have been cleared.
+// The producer's end of the V pipeline. In a retry, it holds back each block that may hide a key,
+// until the values that are not finite have been cleared.
 #pragma once
 
 #include "kernels/sm90/forward/config.cuh"

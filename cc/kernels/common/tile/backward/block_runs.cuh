@@ -1,4 +1,4 @@
-// Cuts the tiles of a masked or general kernel into stretches, with a whole warp.
+// Cuts the backward tiles of a masked or general kernel into block runs, with a whole warp.
 #pragma once
 
 #include "arch/atomics.cuh"
@@ -7,9 +7,9 @@
 
 namespace fmha {
 
-// Fills slot `count % 2` with the stretch after that in the other slot, of the same tile or of a
-// new one. A tile that nothing sees has one stretch, without blocks. `kWarps` each count a bias's
-// turn.
+// Fills slot `count % 2` with the block run after that in the other slot, of the same tile or of a
+// new one. A tile that nothing sees has one block run, without blocks. Each dbias ticket takes
+// `kWarps` arrivals at the semaphore.
 template <int kWarps, class Tile>
 FMHA_DEVICE void find_next_block_run(const BackwardProblem& problem,
                                      const BackwardTileScheduler& scheduler, Tile (&slots)[2],

@@ -1,6 +1,6 @@
-// Keeps NaN from the gradients of rows and keys that a mask parts from it. Their weights are zero,
-// but zero times NaN is NaN. So no operand of a product may hold one, and a row that has met one
-// spreads it through its weights instead: `QBlockStats::kNanShift`.
+// NaN confinement: keeps a NaN from the gradients of rows and keys that a mask separates from it.
+// Their P is zero, but zero times NaN is NaN. So no GEMM operand may hold one, and a row that has
+// met one spreads it through its P instead: see `QBlockStats::kNanShift`.
 #pragma once
 
 #include "arch/smem_tile.cuh"
@@ -10,7 +10,7 @@
 namespace fmha {
 
 // A whole warp, for its 16 keys or values. NaN becomes zero. Anything else beyond 2^100 saturates,
-// so that not even uninitialised memory overflows in a product. Returns whether it wrote.
+// so that not even uninitialised memory overflows in a GEMM. Returns whether it wrote.
 template <class Element, class Matrix>
 FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
   constexpr bool kIsHalf = std::is_same_v<Element, Float16>;
@@ -43,7 +43,7 @@ FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
   return true;
 }
 
-// A whole warp, for a block of queries or of the output's gradient, and its bands' statistics.
+// A whole warp, for an M block of Q or dO, and the statistics of its q_blocks.
 template <class Block>
 FMHA_DEVICE void clear_marked_rows(Block& block, const QBlockStats* q_blocks) {
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// Writes a warp's rows of the key and value gradients.
+// The backward epilogue: writes a warp's rows of dK and dV.
 #pragma once
 
 #include "core/dispatch/features.h"

@@ -1,4 +1,4 @@
-// Hides the pairs of a backward step that the mask leaves out.
+// Backward masking: hides the pairs of a step that the mask leaves out.
 #pragma once
 
 #include "kernels/common/tile/backward/warp_step.cuh"
@@ -44,7 +44,7 @@ class BackwardMask {
   }
 
  private:
-  // From the block's first.
+  // Counted from the M block's first query.
   template <class Step>
   static FMHA_DEVICE Range queries_of(const Step& step, int row) {
     return step.tile.queries_of(step.first_key() + row_in_warp(row)).from(step.first_token());

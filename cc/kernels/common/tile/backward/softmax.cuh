@@ -1,4 +1,4 @@
-// The arithmetic on one step's pairs: from scores to weights, and from the weights' gradient back.
+// The backward softmax of one step: from S to P, and from dP to dS.
 #pragma once
 
 #include "kernels/common/score_mod/dropout.cuh"
@@ -21,7 +21,7 @@ class BackwardSoftmax {
 
   FMHA_DEVICE const WarpStep<Config, Buffers>& step() const { return step_; }
 
-  // These two need no scores, so they run under a product.
+  // These two need no scores, so they run under a GEMM.
   FMHA_DEVICE void look_up(const BackwardTileScheduler& scheduler) {
     score_mod_.load(step_);
     if (!is_interior_) mask_.look_up(step_, scheduler);
@@ -44,7 +44,7 @@ class BackwardSoftmax {
         scores.at(row, slot) = fmaf(scores.at(row, slot), factor, -shift);
       });
     }
-    // The branches come after the shifts, so that those load under the product.
+    // The branches come after the shifts, so that those load under the QK GEMM.
     if (!Config::kHasOneBranch ||
         any_lane(!is_interior_ || has_large_lse(0) || has_large_lse(Config::kQBlocks - 1))) {
 #pragma unroll
@@ -57,19 +57,19 @@ class BackwardSoftmax {
     for (float& score : scores.values) score = fast_exp2(score);
   }
 
-  // Dropout's factor is left for the value gradient's store.
+  // Dropout's factor is left for dV's epilogue.
   FMHA_DEVICE void drop(PackedScores& probs) {
     if (has_dropout()) dropout_.drop(probs);
   }
 
-  // The gradient of the dropped weights becomes that of the scaled scores, in place.
-  // It takes the weights in float32: an offset of the keys would magnify their rounding in dQ.
+  // dP (of P after dropout) becomes dS, in place. It takes P in float32: an offset common to the
+  // keys would magnify P's rounding in dQ.
   FMHA_DEVICE void compute_ds(StepScores& dp, StepScores& probs) {
     compute_dlogits(dp, probs);
     differentiate_score_mod(dp);
   }
 
-  // Its two parts.
+  // The two halves of `compute_ds`.
 
   FMHA_DEVICE void differentiate_score_mod(StepScores& dlogits) {
     score_mod_.differentiate(step_, dlogits);
@@ -84,8 +84,8 @@ class BackwardSoftmax {
         });
       }
     };
-    // With one use of the weights after the branch, ptxas would put their exponentials off until
-    // then, and spill.
+    // With one use of P after the branch, ptxas would put its exponentials off until then, and
+    // spill.
     if (has_dropout()) {
       dropout_.drop(dp);
       subtract_and_multiply(step_.options().dropout.factor);
@@ -96,8 +96,8 @@ class BackwardSoftmax {
     }
   }
 
-  // `compute_dlogits` in two parts, for weights that may be stashed. With no branch between their
-  // loads and `multiply`, ptxas loads them a few at a time.
+  // `compute_dlogits` in two parts, for a P that may be stashed in shared memory. With no branch
+  // between its loads and `multiply`, ptxas loads it a few values at a time.
 
   FMHA_DEVICE void subtract_delta(StepScores& dp) {
     float factor = 1.f;
@@ -146,7 +146,7 @@ class BackwardSoftmax {
     }
   }
 
-  // Calls `visit` with each of the lane's pairs in a band, and one statistic of its query.
+  // Calls `visit` with each of the lane's pairs in a q_block, and one statistic of its query.
   template <class Visit>
   FMHA_DEVICE void for_each_slot(int q_block, float (QBlockStats::*field)[kChunkSide],
                                  Visit visit) {

@@ -1,4 +1,4 @@
-// Cuts the tiles of a masked or general kernel into stretches, with a whole warp.
+// Cuts the forward tiles of a masked or general kernel into block runs, with a whole warp.
 //
 // The warp has few registers and time to spare, so it keeps its work in shared memory.
 #pragma once
@@ -14,7 +14,7 @@ class BlockRunFinder {
  public:
   using Tile = MaskedForwardTile<kWgTiles>;
 
-  // Takes up a tile. It has at least one stretch, which may be a single hidden block.
+  // Takes up a tile. It has at least one block run, which may be a single hidden block.
   FMHA_DEVICE void start(int index, const PlanEntry& entry, const ForwardProblem& problem,
                          const PlannedTileScheduler& scheduler) {
     if (lane_index() == 0) {
@@ -39,7 +39,7 @@ class BlockRunFinder {
     for (int interval = 0; interval < intervals; ++interval) survey(interval, problem, scheduler);
   }
 
-  // Gives the tile's next stretch. `is_last` says whether to ask again.
+  // Gives the tile's next block run. `is_last` says whether to ask again.
   FMHA_DEVICE const Tile& next(const ForwardProblem& problem,
                                const PlannedTileScheduler& scheduler) {
     if (!problem.options.has_row_masks) return tile_;
@@ -52,7 +52,7 @@ class BlockRunFinder {
     if (problem.options.mask.words && !survey.left.empty()) {
       const auto kind_of = mask_block_kind(survey, problem, scheduler);
       block_run = last_block_run(survey.left, WarpSearch(), kind_of);
-      // A cell spans sequences, so a neighbour could decide how a block is rounded.
+      // A mask cell spans sequences, so a neighbour could decide how a block is rounded.
       if (problem.reproducible && !problem.is_dense()) block_run.interior = {};
       left = up_to_last_visible({0, block_run.blocks.begin}, WarpSearch(), kind_of);
     }
@@ -66,7 +66,7 @@ class BlockRunFinder {
     return tile_;
   }
 
-  // Without a table of rows, a tile is its only stretch.
+  // Without a row table, a tile is its only block run.
   FMHA_DEVICE void take_whole(int index, const PlanEntry& entry, const ForwardProblem& problem,
                               const PlannedTileScheduler& scheduler) {
     if (lane_index() == 0) {
@@ -77,7 +77,7 @@ class BlockRunFinder {
 
   FMHA_DEVICE const Tile& latest() const { return tile_; }
 
-  // Once a stretch has been passed on.
+  // Once a block run has been passed on.
   FMHA_DEVICE void mark_as_begun() {
     if (lane_index() == 0) tile_.is_first = false;
     __syncwarp();
@@ -87,11 +87,11 @@ class BlockRunFinder {
   struct Survey {
     Range live_keys;
     int first_key;  // Of block 0.
-    Range left;     // The blocks that no stretch has taken yet.
+    Range left;     // The blocks that no block run has taken yet.
     KeyBounds key_bounds[kWgTiles];
   };
 
-  // Returns how many parts are worth a survey, which takes longer than a short tile does.
+  // Returns how many key intervals are worth a survey, which takes longer than a short tile does.
   FMHA_DEVICE int glance_at_rows(const PlannedTileScheduler& scheduler) {
     const Range tokens = tile_.live_tokens(0, scheduler.tile_tokens);
     bool is_scattered = false, has_global_keys = false;
@@ -132,7 +132,7 @@ class BlockRunFinder {
     }
     if (lane_index() == 0) {
       Range keys = whole.any.from(tile_.first_key);
-      // Keys between the two parts may be dead.
+      // Keys between the two intervals may be dead.
       survey.live_keys = {keys.begin, interval == kGlobalKeys ? keys.end : bounds.end};
       keys.begin &= -key_alignment(problem);
       const KeyBlocks blocks =

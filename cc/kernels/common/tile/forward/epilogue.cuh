@@ -1,4 +1,4 @@
-// Normalises a warp's rows of a finished tile, and writes them with their log-sum-exp.
+// The forward epilogue: normalises a warp's rows of O, and writes them with their log-sum-exp.
 #pragma once
 
 #include "core/dispatch/features.h"
@@ -8,8 +8,8 @@
 
 namespace fmha {
 
-// What a result lacks of its sum over `RowSummary::rounded_sum`. As the remainder of a division, it
-// is exactly zero where one key has all the weight. All lanes make one.
+// What a rounded output lacks of acc / `RowSummary::rounded_sum`. As the remainder of a division,
+// it is exactly zero where one key has all the probability. All lanes make one.
 class OutputRemainder {
  public:
   FMHA_DEVICE OutputRemainder(const RowSummary& summary, int row) {
@@ -33,7 +33,7 @@ FMHA_DEVICE void store_lse(const Destination& destination, OutputRow row, Lse ls
   if (with_low && destination.lse_low) destination.lse_low[row.index] = lse.low;
 }
 
-// Writes sums * factor in 16 bits, and its remainder. All lanes call this.
+// Writes acc * factor in 16 bits, and its remainder. All lanes call this.
 template <class Element, int kColumns>
 FMHA_DEVICE void store_high_and_low(Element* high, Bfloat16* low, int columns,
                                     Fragment<kColumns>& acc, int row, float factor,
@@ -75,7 +75,7 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
     summary.inverse_sum = __fdividef(summary.inverse_sum, problem.out_scales[head()]);
   float factors[kLaneRows];
   spread_rows(summary.inverse_sum, factors);
-  // An empty row's output may be NaN, from a dead query or from zero weights on others' values.
+  // An empty row's output may be NaN, from a dead query or from a zero P times other rows' values.
   out.clear_rows({factors[0] == 0.f, factors[1] == 0.f});
   if constexpr (Config::may_have(kRowTable))
     ask_for_retry_unless_finite(problem.options.retry, out);

@@ -1,4 +1,4 @@
-// Hides what a lane's rows do not see of the block that starts at `first_key`.
+// Forward masking: hides what a lane's rows do not see of the block that starts at `first_key`.
 #pragma once
 
 #include "kernels/common/tile/forward/rows.cuh"

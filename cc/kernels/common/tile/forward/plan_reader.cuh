@@ -1,4 +1,4 @@
-// Claims tiles of a plan, and finds their entries.
+// Claims tiles of the split-KV plan, and finds their entries.
 #pragma once
 
 #include "arch/warp.cuh"

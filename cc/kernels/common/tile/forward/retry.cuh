@@ -1,5 +1,5 @@
-// Keeps a value that is not finite from the rows that a mask hides it from: their weights are zero,
-// but zero times NaN is NaN.
+// The retry launch: keeps a value that is not finite from the rows that a mask hides it from: their
+// P is zero, but zero times NaN is NaN.
 //
 // Looking at all values would slow every call. So a first launch only notes if any result is not
 // finite, and a second, which otherwise ends at once, does the work again with the steps below.
@@ -70,7 +70,7 @@ class ClearedValues {
     __syncwarp();
   }
 
-  // Makes NaN of the rows that gave any of these keys weight. All lanes call this.
+  // Makes NaN of the rows whose P is nonzero for any of these keys. All lanes call this.
   template <class Probs, int kColumns>
   FMHA_DEVICE void spoil(Probs& probs, Fragment<kColumns>& out) const {
     uint32_t seen[kLaneRows] = {};

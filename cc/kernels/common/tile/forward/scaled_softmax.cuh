@@ -1,8 +1,8 @@
-// Turns a warp's products into weights, where rows and keys may have scales of their own.
+// The online softmax from a warp's S to P, where rows and keys may have FP8 or INT8 scales.
 //
-// With such scales, peaks are kept as logits, so that they may have any sign. An interior block
-// without score options gets them with the exponent's own multiplication, and any other pays for
-// one more. Without them, logits are rounded just as the backward pass rounds them.
+// With such scales, the row max is kept as a logit, so that they may have any sign. An interior
+// block without score mods applies them in the exponent's own multiplication, and any other pays
+// for one more. Without them, logits are rounded just as the backward pass rounds them.
 #pragma once
 
 #include "kernels/common/score_mod/dropout.cuh"
@@ -12,7 +12,7 @@
 
 namespace fmha {
 
-// Stands in for sums, and notes what they are to be multiplied by.
+// Stands in for the O accumulator, and records how its rows are to be rescaled.
 struct RowFactors {
   float of_row[kLaneRows] = {1.f, 1.f};
 
@@ -41,7 +41,7 @@ class ScaledSoftmax {
     }
   };
 
-  // Which of a stretch's blocks may be weighed against the old peaks, and with what factors.
+  // Which blocks of a run may use the stale row max, and with what factors.
   struct FastPath {
     Range blocks;
     float scale;      // The tile's. With `kHasScales` it is among the rows' factors.
@@ -86,7 +86,7 @@ class ScaledSoftmax {
     return {is_open ? at.interior : Range{}, tile.scale, first_key, first_scale};
   }
 
-  // Whether a block that the shortcut has, if `is_open`, is worth an attempt.
+  // Whether a block, which is on the fast path if `is_open`, is worth an attempt.
   template <int kCount>
   static FMHA_DEVICE bool may_try(const ScaledSoftmax (&softmaxes)[kCount], bool is_open) {
     bool fails = !is_open;
@@ -95,8 +95,8 @@ class ScaledSoftmax {
     return !any_lane(fails);
   }
 
-  // Weighs a block of the shortcut against the old peaks, with its `factor`. If that fails, only
-  // `probs` has changed, and the block needs the two steps below.
+  // Computes a fast-path block's P against the stale row max, with its `factor`. If that fails,
+  // only `probs` has changed, and the block needs `find_logits` and `online_softmax`.
   template <class Probs>
   FMHA_DEVICE bool try_fast_path(float factor, Fragment<kKeys>& products, Probs& probs) {
     const auto result = attempt(factor, products, probs);
@@ -105,7 +105,7 @@ class ScaledSoftmax {
     return true;
   }
 
-  // The same for a few weighers, all or none.
+  // The same for several wg_tiles, all or none.
   template <int kCount, class Probs>
   static FMHA_DEVICE bool try_fast_path(ScaledSoftmax (&softmaxes)[kCount], float factor,
                                         Fragment<kKeys> (&products)[kCount],
@@ -123,7 +123,7 @@ class ScaledSoftmax {
     return true;
   }
 
-  // Products become masked logits, in place, but for the softmax's scale.
+  // S becomes masked logits, in place, but for the softmax's scale.
   FMHA_DEVICE void find_logits(const Place& at, Fragment<kKeys>& scores) const {
     const ScoreOptions& options = at.problem.options;
     const float scale = kHasScales ? 1.f : at.tile.scale;
@@ -148,7 +148,7 @@ class ScaledSoftmax {
     if (!any_lane(at.interior.contains(at.block))) mask(at, scores);
   }
 
-  // Logits become weights, and `out` is rescaled to match.
+  // Logits become P, and `out` is rescaled to match.
   template <class Sums, class Probs>
   FMHA_DEVICE void online_softmax(const Place& at, Fragment<kKeys>& scores, Sums& out,
                                   Probs& probs) {
@@ -251,7 +251,7 @@ class ScaledSoftmax {
     mask_by_position(at, at.first_key(), scores);
   }
 
-  // Weights take on their values' scales, in units that keep each row's largest so far in range.
+  // Folds V's scales into P, in units that keep each row's largest so far in range.
   FMHA_DEVICE void apply_value_scales(const Place& at, Fragment<kKeys>& probs,
                                       RowFactors& rescale) {
     constexpr float kMinUnit = 1e-30f;  // Never zero, which would stand for an empty row.
@@ -275,7 +275,7 @@ class ScaledSoftmax {
   }
 
   Softmax softmax_;
-  float factors_[kLaneRows];  // From a product to a logit, but for the scales of blocks of keys.
+  float factors_[kLaneRows];  // From S to a logit, but for the scales of blocks of keys.
   RowFactors units_;          // What the rows' outputs stand to be multiplied by.
 };
 
