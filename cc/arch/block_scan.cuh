@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-inline constexpr int kMaxBlockThreads = kWarpSize * kWarpSize;
+inline constexpr int kMaxCtaThreads = kWarpSize * kWarpSize;
 
 FMHA_DEVICE int block_warps() { return blockDim.x / kWarpSize; }
 

@@ -60,7 +60,7 @@ void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
   const int64_t parts = call.attribute<int32_t>("parts");
   problem->is_planned = parts >= 0;
   call.require(problem->is_planned || (problem->is_dense() && !problem->options.rows),
-               "offsets, pages and a table of rows need a plan");
+               "offsets, pages and a row table need a plan");
   call.require(parts * element_count(axes.split) * axes.group_heads <= kMaxSplitKvRows,
                "parts is too large");
   const auto words_for = [&](int64_t count) {

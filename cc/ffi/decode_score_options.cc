@@ -127,7 +127,7 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
       call.attribute<bool>("has_row_masks") || options.key_segments || options.mask.words;
 
   const bool is_plain = features_of(options) == 0 && !options.has_row_masks;
-  call.require(is_plain || options.rows, "masks and changes to scores need a table of rows");
+  call.require(is_plain || options.rows, "masks, score mods and dropout need a row table");
   call.require(problem->is_dense() || !(options.key_segments || options.bias.values),
                "only dense calls take key_segments or a bias");
 }

@@ -48,7 +48,7 @@ Status preprocess(const prepare::QBlockParams& params, int block_n, const Device
 
 Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream) {
   return launch(prepare::postprocess_image(params.problem.forward.input_type),
-                params.postprocess_blocks(), &params, stream);
+                params.postprocess_ctas(), &params, stream);
 }
 
 }  // namespace fmha

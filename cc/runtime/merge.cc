@@ -9,7 +9,7 @@ Status launch_merge(const MergeProblem& problem, cudaStream_t stream) {
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
   const merge::Params params = {problem, plan_merge(problem, device.num_sms)};
-  const dim3 grid(params.plan.row_blocks, params.plan.column_blocks);
+  const dim3 grid(params.plan.row_ctas, params.plan.column_ctas);
   return launch(merge::image_for(problem.part_type, params.plan), grid, &params, stream);
 }
 

@@ -71,10 +71,10 @@ std::vector<std::pair<int, int>> plan(ForwardProblem problem, const std::vector<
   return listed;
 }
 
-nb::list backward_tiles(const ForwardProblem& forward, int head_shares, int token_shares,
+nb::list backward_tiles(const ForwardProblem& forward, int head_splits, int token_splits,
                         int block_m, int block_n) {
   BackwardProblem problem{forward};
-  problem.splits = {head_shares, token_shares};
+  problem.splits = {head_splits, token_splits};
   const auto scheduler = BackwardTileScheduler::of(problem, block_m, block_n, kNumSms);
   nb::list tiles;
   for (int index = 0;; ++index) {

@@ -45,7 +45,7 @@ struct Kernel {
   std::vector<Parameter> parameters;
   size_t parameter_bytes = 0, local_bytes = 0;
   size_t dynamic_shared_start = 0;
-  int most_threads = 1024;
+  int max_threads = 1024;
 };
 
 // The entry `name` of a module. The kernel refers to `ptx`, which must outlive it.

@@ -14,7 +14,7 @@ namespace {
 
 // Enough for CTAs to race each other, and few enough to stay in the cache. More join them when all
 // of these wait.
-constexpr size_t kUsualResidents = 3;
+constexpr size_t kUsualResidentCtas = 3;
 // A loop may poll for a while and then go on by itself.
 constexpr int kIdleRoundsToGrow = 4, kIdleRoundsToGiveUp = 1000;
 
@@ -44,40 +44,40 @@ void check_shape(const Launch& launch) {
   if (blocks.count() == 0 || blocks.x >> 31 || blocks.y > 65535 || blocks.z > 65535) {
     fail("no grid has ", blocks.x, " by ", blocks.y, " by ", blocks.z, " blocks");
   }
-  if (launch.threads.count() == 0 || launch.threads.count() > launch.kernel.most_threads) {
+  if (launch.threads.count() == 0 || launch.threads.count() > launch.kernel.max_threads) {
     fail("the kernel cannot have ", launch.threads.count(), " threads");
   }
   if (capacity_for(launch) == 0) fail("the kernel asks for too much shared memory");
 }
 
-[[noreturn]] void report_deadlock(const std::list<Block>& residents) {
-  const size_t shown = std::min(residents.size(), kUsualResidents);
+[[noreturn]] void report_deadlock(const std::list<Block>& resident_ctas) {
+  const size_t shown = std::min(resident_ctas.size(), kUsualResidentCtas);
   std::string waits;
-  std::for_each_n(residents.begin(), shown,
+  std::for_each_n(resident_ctas.begin(), shown,
                   [&](const Block& block) { waits += block.describe_waits(); });
-  fail("deadlock (showing ", shown, " of ", residents.size(), " running blocks):", waits);
+  fail("deadlock (showing ", shown, " of ", resident_ctas.size(), " running blocks):", waits);
 }
 
 void run_blocks(const Launch& launch) {
   std::mt19937 random(launch.settings.seed);
-  std::list<Block> residents;
+  std::list<Block> resident_ctas;
   const int64_t count = launch.blocks.count();
   int64_t next = 0;
   const auto admit = [&] {
-    if (next == count || residents.size() == capacity_for(launch)) return false;
-    residents.emplace_back(launch, random).start(next++);
+    if (next == count || resident_ctas.size() == capacity_for(launch)) return false;
+    resident_ctas.emplace_back(launch, random).start(next++);
     return true;
   };
-  while (residents.size() < kUsualResidents && admit()) continue;
+  while (resident_ctas.size() < kUsualResidentCtas && admit()) continue;
 
-  for (int idle_rounds = 0; !residents.empty(); ++idle_rounds) {
-    for (Block& block : residents) {
+  for (int idle_rounds = 0; !resident_ctas.empty(); ++idle_rounds) {
+    for (Block& block : resident_ctas) {
       if (block.advance()) idle_rounds = 0;
       if (block.is_finished() && next < count) block.start(next++);
     }
-    residents.remove_if([](const Block& block) { return block.is_finished(); });
+    resident_ctas.remove_if([](const Block& block) { return block.is_finished(); });
     if (idle_rounds >= kIdleRoundsToGrow && admit()) idle_rounds = 0;
-    if (idle_rounds == kIdleRoundsToGiveUp) report_deadlock(residents);
+    if (idle_rounds == kIdleRoundsToGiveUp) report_deadlock(resident_ctas);
   }
 }
 

@@ -69,8 +69,8 @@ class Parser {
     while (tokens_.peek() != "{" && !tokens_.peek().empty()) {
       const std::string_view directive = tokens_.next();
       if (directive != ".maxntid" && directive != ".reqntid") continue;
-      kernel_.most_threads = tokens_.next_integer();
-      while (tokens_.accept(",")) kernel_.most_threads *= tokens_.next_integer();
+      kernel_.max_threads = tokens_.next_integer();
+      while (tokens_.accept(",")) kernel_.max_threads *= tokens_.next_integer();
     }
   }
 

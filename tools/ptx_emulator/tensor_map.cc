@@ -13,7 +13,7 @@ size_t TensorMap::box_bytes() const {
   return bytes;
 }
 
-std::vector<TensorMap::Piece> TensorMap::pieces(const Coordinates& origin, uint64_t shared_address,
+std::vector<TensorMap::Chunk> TensorMap::chunks(const Coordinates& origin, uint64_t shared_address,
                                                 const GlobalMemory& memory, Access access) const {
   constexpr int64_t kChunk = 16;
   const int64_t row_bytes = box[0] * element.bytes(), rows = box_bytes() / row_bytes;
@@ -26,8 +26,8 @@ std::vector<TensorMap::Piece> TensorMap::pieces(const Coordinates& origin, uint6
   const int64_t first = std::max<int64_t>(start, 0);
   const int64_t end = std::min(start + row_bytes, (last_indices[0] + int64_t{1}) * element.bytes());
 
-  std::vector<Piece> pieces;
-  pieces.reserve(box_bytes() / kChunk);
+  std::vector<Chunk> chunks;
+  chunks.reserve(box_bytes() / kChunk);
   for (int64_t row = 0; row < rows && first < end; ++row) {
     uint64_t row_address = address;
     bool is_inside = true;
@@ -40,11 +40,11 @@ std::vector<TensorMap::Piece> TensorMap::pieces(const Coordinates& origin, uint6
     uint8_t* const global = memory.locate(row_address + first, end - first, access);
     for (int64_t byte = first; byte < end; byte += kChunk) {
       const uint64_t place = swizzle(shared_address + row * row_bytes + byte - start, swizzle_span);
-      pieces.push_back({global + (byte - first), uint32_t(place - shared_address),
+      chunks.push_back({global + (byte - first), uint32_t(place - shared_address),
                         uint32_t(std::min(kChunk, end - byte))});
     }
   }
-  return pieces;
+  return chunks;
 }
 
 }  // namespace fmha::emulator

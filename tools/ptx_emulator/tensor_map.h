@@ -22,7 +22,7 @@ struct TensorMap {
   using Coordinates = std::array<int32_t, kMaxAxes>;
 
   // Up to 16 bytes of a box that lie within the tensor.
-  struct Piece {
+  struct Chunk {
     uint8_t* global;
     uint32_t shared_offset, bytes;
   };
@@ -37,7 +37,7 @@ struct TensorMap {
 
   size_t box_bytes() const;
   // The rest of the box loads as zeros, and is not stored.
-  std::vector<Piece> pieces(const Coordinates& origin, uint64_t shared_address,
+  std::vector<Chunk> chunks(const Coordinates& origin, uint64_t shared_address,
                             const GlobalMemory& memory, Access access) const;
 };
 

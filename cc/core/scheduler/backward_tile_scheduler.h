@@ -22,8 +22,8 @@ struct BackwardStep {
 
 struct BackwardTileScheduler {
   TileOrder order;
-  FastDivmod batch_columns, key_head_columns, token_shares;
-  int column_heads, share_blocks;  // The most that a tile goes through.
+  FastDivmod batch_columns, key_head_columns, token_splits;
+  int column_heads, split_blocks;  // The most that a tile goes through.
   DkvArrays results;
   // Taking one head after another keeps tiles that share dq_accum close in time, so it stays in L2.
   // But with unequal tiles, the shorter would catch up at each head and wait for the longer.
@@ -40,9 +40,9 @@ struct BackwardTileScheduler {
   }
 
   // Those of `blocks` that are in a column's token split.
-  FMHA_HOST_DEVICE Range share_of(Range blocks, int column) const {
-    const int first = token_shares.divmod(column).remainder * share_blocks;
-    const Range share = blocks.within({first, first + share_blocks});
+  FMHA_HOST_DEVICE Range split_of(Range blocks, int column) const {
+    const int first = token_splits.divmod(column).remainder * split_blocks;
+    const Range share = blocks.within({first, first + split_blocks});
     return {share.begin, max(share.begin, share.end)};
   }
 
@@ -115,7 +115,7 @@ struct alignas(16) BackwardTile {
     batch = batch_and_column.quotient;
     column = batch_and_column.remainder;
     key_head = scheduler.key_head_columns.divmod(column).quotient;
-    first_head = scheduler.token_shares.divmod(column).quotient * scheduler.column_heads;
+    first_head = scheduler.token_splits.divmod(column).quotient * scheduler.column_heads;
     gap_heads = key_head * problem.forward.query_gap;
     first_key = place.rank * block_n;
     scale = problem.forward.scales.at(batch);
@@ -138,7 +138,7 @@ struct alignas(16) BackwardTile {
     if (end_key <= first_key) return;
     const Range first = queries_of(first_key), last = queries_of(end_key - 1);
     if (!queries_of_key && last.end <= first.begin) return;
-    blocks = scheduler.share_of({first.begin / block_m, ceil_div(last.end, block_m)}, column);
+    blocks = scheduler.split_of({first.begin / block_m, ceil_div(last.end, block_m)}, column);
     // Unlike dead queries in the forward pass, dead keys would add to the others' results.
     if (end_key == first_key + block_n) {
       interior = KeyBlocks{}.inside({last.begin, first.end}, block_m);

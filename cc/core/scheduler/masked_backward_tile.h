@@ -36,7 +36,7 @@ struct MaskedBackwardTile : BackwardTile {
     if (!locate(index, problem, scheduler, kBlockN)) return;
     const ForwardProblem& forward = problem.forward;
     const ScoreOptions& options = forward.options;
-    left = scheduler.share_of(
+    left = scheduler.split_of(
         problem.block_bounds.hulls[int64_t{batch} * problem.block_bounds.key_tiles + rank()]
             .blocks(),
         column);

@@ -15,8 +15,8 @@ struct MergePlan {
   int vector;
   int parts_in_flight;  // Parts that a thread starts to load before it uses the first.
   int column_bits, part_bits;
-  int row_blocks, column_blocks;
-  int block_threads = kMergeThreads;
+  int row_ctas, column_ctas;
+  int cta_threads = kMergeThreads;
 
   struct Thread {
     int64_t row;  // May lie past the last.
@@ -24,8 +24,8 @@ struct MergePlan {
   };
 
   FMHA_HOST_DEVICE int part_lanes() const { return 1 << part_bits; }
-  FMHA_HOST_DEVICE int block_rows() const { return block_threads >> (column_bits + part_bits); }
-  FMHA_HOST_DEVICE int column_step() const { return (column_blocks << column_bits) * vector; }
+  FMHA_HOST_DEVICE int block_rows() const { return cta_threads >> (column_bits + part_bits); }
+  FMHA_HOST_DEVICE int column_step() const { return (column_ctas << column_bits) * vector; }
 
   FMHA_HOST_DEVICE Thread thread_at(int row_block, int column_block, int thread) const {
     const int column_lane = thread & ((1 << column_bits) - 1);
@@ -44,25 +44,25 @@ inline MergePlan plan_merge(const MergeProblem& problem, int num_sms) {
 
   const int parts = ceil_div<int64_t>(problem.parts, problem.groups.value());
   plan.parts_in_flight = parts <= 2 ? 2 : 4;
-  plan.column_blocks = 1;
+  plan.column_ctas = 1;
   // Threads with so little to do wait less for their CTA's last if it is small.
-  if (parts <= 2) plan.block_threads = 64;
+  if (parts <= 2) plan.cta_threads = 64;
 
   // With few rows, memory is kept busy by splitting their parts over more lanes. Once a row fills a
   // CTA, its columns go to several. Separate parts may be overwritten in place, which is safe only
   // while one CTA reads and writes a row's lse.
   const int64_t wanted_threads = int64_t{num_sms} * 384;
   const auto threads = [&] {
-    return int64_t{problem.rows} * plan.column_blocks << (plan.column_bits + plan.part_bits);
+    return int64_t{problem.rows} * plan.column_ctas << (plan.column_bits + plan.part_bits);
   };
   while (threads() < wanted_threads && plan.part_lanes() * plan.parts_in_flight < parts) {
     if (plan.block_rows() == 1) {
       if (plan.column_bits <= 1 || !problem.is_stacked) break;
-      --plan.column_bits, plan.column_blocks *= 2;
+      --plan.column_bits, plan.column_ctas *= 2;
     }
     ++plan.part_bits;
   }
-  plan.row_blocks = ceil_div(problem.rows, plan.block_rows());
+  plan.row_ctas = ceil_div(problem.rows, plan.block_rows());
   return plan;
 }
 

@@ -19,8 +19,8 @@ struct PlanHeader {
   int offsets_fall;     // Python rules that out but in 0.1.0's exports. All rows are then empty.
   int tile_counter[2];  // Tiles claimed after each CTA's first: by the launch, and by its retry.
   int needs_retry;
-  int has_bad_pages;    // A tile has met a page outside the pool.
-  int blocks_finished;  // CTAs of the combine kernel, counted only after a bad page.
+  int has_bad_pages;  // A tile has met a page outside the pool.
+  int ctas_finished;  // CTAs of the combine kernel, counted only after a bad page.
 };
 
 // One memory sector. The list ends with `kEndMarks` entries that have no KV splits.

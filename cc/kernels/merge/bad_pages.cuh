@@ -41,10 +41,10 @@ FMHA_DEVICE bool sees_a_bad_page(const ForwardProblem& problem, int sequence, co
 
 // All threads of the grid. The CTA that comes last does the work, so that it overwrites the
 // others'.
-FMHA_DEVICE void spoil_bad_sequences(const ForwardProblem& problem, int* blocks_finished) {
+FMHA_DEVICE void spoil_bad_sequences(const ForwardProblem& problem, int* ctas_finished) {
   __threadfence();
   __syncthreads();
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(blocks_finished, 1) == gridDim.x - 1)) return;
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(ctas_finished, 1) == gridDim.x - 1)) return;
   __threadfence();
   const int row_chunks = problem.value_size * bytes_of(problem.out_type) / sizeof(uint4);
   for (int sequence = warp_index(); sequence < problem.sequence_count();

@@ -61,10 +61,10 @@ __global__ void __launch_bounds__(kMergeThreads, kInFlight == 2 ? 4 : 3)
 template <class Element>
 KernelImage image_for(const MergePlan& plan) {
   constexpr int kWidest = 16 / sizeof(Element);
-  if (plan.vector == 1) return image_of(&merge_states<Element, 1, 4>, plan.block_threads);
+  if (plan.vector == 1) return image_of(&merge_states<Element, 1, 4>, plan.cta_threads);
   return image_of(plan.parts_in_flight == 2 ? &merge_states<Element, kWidest, 2>
                                             : &merge_states<Element, kWidest, 4>,
-                  plan.block_threads);
+                  plan.cta_threads);
 }
 
 }  // namespace

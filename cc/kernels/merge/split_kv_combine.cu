@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kMergeThreads, 3)
     combine_splits(params, header, offset);
   }
   if (header.has_bad_pages && params.problem.pages.spoils_bad_sequences) {
-    spoil_bad_sequences(params.problem, &params.scheduler.scratch.header->blocks_finished);
+    spoil_bad_sequences(params.problem, &params.scheduler.scratch.header->ctas_finished);
   }
 }
 

@@ -10,7 +10,7 @@ template <class Element>
 FMHA_DEVICE void convert_dq(const QBlockParams& params) {
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const auto [number, atom] = params.chunks_per_q_block.divmod(reversed_block(params.dq_blocks));
+  const auto [number, atom] = params.chunks_per_q_block.divmod(reversed_cta(params.dq_ctas));
   const QBlock q_block = q_block_at(params, number);
   const int first_token = q_block.first_token + threadIdx.x / kWarpSize * kWarpRows;
   const auto is_empty = [&](int row) {
@@ -61,7 +61,7 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   constexpr int kInFlight = 4;
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const int thread = (blockIdx.x - params.dq_blocks) * blockDim.x + threadIdx.x;
+  const int thread = (blockIdx.x - params.dq_ctas) * blockDim.x + threadIdx.x;
   const auto [row, in_row] = params.row_threads.divmod(thread);
   if (row >= params.key_rows()) return;
   const bool is_key = 8 * in_row < forward.head_size;
@@ -98,7 +98,7 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
 template <class Element>
 __global__ void __launch_bounds__(kWarpgroupThreads, 8)
     backward_postprocess(const __grid_constant__ QBlockParams params) {
-  if (blockIdx.x < params.dq_blocks) {
+  if (blockIdx.x < params.dq_ctas) {
     convert_dq<Element>(params);
   } else {
     reduce_dkv_partials<Element>(params);

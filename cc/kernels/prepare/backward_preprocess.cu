@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kPreprocessThreads)
     backward_preprocess(const __grid_constant__ QBlockParams params) {
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const QBlock q_block = q_block_at(params, reversed_block(gridDim.x));
+  const QBlock q_block = q_block_at(params, reversed_cta(gridDim.x));
   const int row = threadIdx.x / 4, token = q_block.first_token + row;
   if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index);
 

@@ -6,7 +6,7 @@ namespace fmha::prepare {
 namespace {
 
 // The grid is [CTAs for each batch element, batch elements at a time].
-__global__ void __launch_bounds__(kMaxBlockThreads)
+__global__ void __launch_bounds__(kMaxCtaThreads)
     backward_row_ranges(const __grid_constant__ BackwardProblem problem) {
   const ForwardProblem& forward = problem.forward;
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
@@ -34,6 +34,6 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 }  // namespace
 
-KernelImage row_ranges_image() { return image_of(&backward_row_ranges, kMaxBlockThreads); }
+KernelImage row_ranges_image() { return image_of(&backward_row_ranges, kMaxCtaThreads); }
 
 }  // namespace fmha::prepare

@@ -43,7 +43,7 @@ struct QBlockParams {
   BackwardProblem problem;
   FastDivmod query_heads, q_blocks_per_head, chunks_per_q_block;
   FastDivmod row_threads;  // Those that reduce the partials of one row of dK and dV.
-  int q_blocks_per_step, dq_blocks;
+  int q_blocks_per_step, dq_ctas;
 
   // If so, a thread's floats in dq_accum lie a CTA's width apart, not four side by side.
   bool is_portable;
@@ -55,16 +55,16 @@ struct QBlockParams {
         chunks_per_q_block(problem.scratch.chunks_per_q_block),
         row_threads((problem.forward.head_size + problem.forward.value_size) / 8),
         q_blocks_per_step(block_m / kChunkSide),
-        dq_blocks(blocks() * chunks_per_q_block.value()),
+        dq_ctas(blocks() * chunks_per_q_block.value()),
         is_portable(is_portable) {}
 
   int blocks() const {
     return problem.forward.batch * query_heads.value() * q_blocks_per_head.value();
   }
 
-  int postprocess_blocks() const {
-    if (problem.splits.parts() == 1) return dq_blocks;
-    return dq_blocks + ceil_div(key_rows() * row_threads.value(), kPostprocessThreads);
+  int postprocess_ctas() const {
+    if (problem.splits.parts() == 1) return dq_ctas;
+    return dq_ctas + ceil_div(key_rows() * row_threads.value(), kPostprocessThreads);
   }
 
   // Only for a pass with dK and dV partials, which has few rows.

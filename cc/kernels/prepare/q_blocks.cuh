@@ -12,7 +12,7 @@ struct QBlock {
 };
 
 // The last come first, since what the kernel before wrote last is still in L2.
-FMHA_DEVICE int reversed_block(int blocks) { return blocks - 1 - blockIdx.x; }
+FMHA_DEVICE int reversed_cta(int blocks) { return blocks - 1 - blockIdx.x; }
 
 // Neighbouring numbers are for neighbouring heads, whose rows lie side by side in memory.
 FMHA_DEVICE QBlock q_block_at(const QBlockParams& params, int number) {

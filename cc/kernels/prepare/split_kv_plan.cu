@@ -110,7 +110,7 @@ class Planner {
   // Appends a sequence for each thread. Their order within a class varies, but changes no result.
   FMHA_DEVICE void list_round(const Sequence& sequence, int split_blocks) {
     __shared__ int class_sizes[kWarpSize];
-    __shared__ Counts sorted[kMaxBlockThreads];
+    __shared__ Counts sorted[kMaxCtaThreads];
     const SequenceLoad& load = sequence.load;
     const bool is_listed = load.tiles > 0;
     const int num_splits = load.num_splits(split_blocks),
@@ -149,7 +149,7 @@ class Planner {
   Counts counts_{};
 };
 
-__global__ void __launch_bounds__(kMaxBlockThreads)
+__global__ void __launch_bounds__(kMaxCtaThreads)
     attention_plan(const __grid_constant__ PlanParams params) {
   Planner(params).run();
 }

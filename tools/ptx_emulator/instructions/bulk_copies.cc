@@ -12,12 +12,12 @@
 namespace fmha::emulator {
 namespace {
 
-using Piece = TensorMap::Piece;
+using Chunk = TensorMap::Chunk;
 
 struct Transfer {
   uint8_t* shared;
   size_t bytes;
-  std::vector<Piece> pieces;
+  std::vector<Chunk> chunks;
   Type element;
 };
 
@@ -50,7 +50,7 @@ Describe describe_box(Operand shared, Operand tensor, size_t rank, Access access
     const size_t bytes = map.box_bytes();
     return Transfer{
         warp.locate(Space::kShared, shared, lane, bytes, 128, Access::kWrite), bytes,
-        map.pieces(origin, warp.address_of(shared, lane), warp.block().launch().memory, access),
+        map.chunks(origin, warp.address_of(shared, lane), warp.block().launch().memory, access),
         map.element};
   };
 }
@@ -63,8 +63,8 @@ Execute load(Describe describe, Operand barrier_address) {
       std::memset(transfer.shared, kGarbage, transfer.bytes);
       warp.block().land_later([transfer = std::move(transfer), &barrier] {
         std::memset(transfer.shared, 0, transfer.bytes);
-        for (const Piece& piece : transfer.pieces) {
-          std::memcpy(transfer.shared + piece.shared_offset, piece.global, piece.bytes);
+        for (const Chunk& chunk : transfer.chunks) {
+          std::memcpy(transfer.shared + chunk.shared_offset, chunk.global, chunk.bytes);
         }
         barrier.expect_bytes(-static_cast<int64_t>(transfer.bytes));
       });
@@ -73,23 +73,23 @@ Execute load(Describe describe, Operand barrier_address) {
 }
 
 template <class Bits>
-void reduce(const Piece& piece, const uint8_t* source, const Combine& combine) {
-  for (size_t byte = 0; byte < piece.bytes; byte += sizeof(Bits)) {
-    const Bits value = combine(read_as<Bits>(piece.global + byte), read_as<Bits>(source + byte));
-    std::memcpy(piece.global + byte, &value, sizeof(Bits));
+void reduce(const Chunk& chunk, const uint8_t* source, const Combine& combine) {
+  for (size_t byte = 0; byte < chunk.bytes; byte += sizeof(Bits)) {
+    const Bits value = combine(read_as<Bits>(chunk.global + byte), read_as<Bits>(source + byte));
+    std::memcpy(chunk.global + byte, &value, sizeof(Bits));
   }
 }
 
 void write(const Transfer& transfer, const uint8_t* staged, const Combine& combine) {
   const int bytes = transfer.element.bytes();
-  for (const Piece& piece : transfer.pieces) {
-    const uint8_t* const source = staged + piece.shared_offset;
+  for (const Chunk& chunk : transfer.chunks) {
+    const uint8_t* const source = staged + chunk.shared_offset;
     if (!combine) {
-      std::memcpy(piece.global, source, piece.bytes);
+      std::memcpy(chunk.global, source, chunk.bytes);
     } else {
       (bytes == 2   ? reduce<uint16_t>
        : bytes == 4 ? reduce<uint32_t>
-                    : reduce<uint64_t>)(piece, source, combine);
+                    : reduce<uint64_t>)(chunk, source, combine);
     }
   }
 }

@@ -48,8 +48,8 @@ struct SharedFloat {
 // What finds `RowSummary::rounded_sum`.
 enum class RoundedSums {
   kNone,
-  kByLanes,    // Two more instructions for each entry of P.
-  kByProduct,  // The caller, with an MMA.
+  kByLanes,  // Two more instructions for each entry of P.
+  kByMma,    // The caller, with an MMA.
 };
 
 // With `kHasBias` a score may be any float: models hide keys with the lowest one. `Prob` is the
@@ -110,7 +110,7 @@ class OnlineSoftmax {
     }
   }
 
-  // For `RoundedSums::kByProduct`, before the next block's `update`.
+  // For `RoundedSums::kByMma`, before the next block's `update`.
   FMHA_DEVICE void add_rounded_sum(float of_pair) { rounded_sum() += of_pair; }
 
   // A block's P against the stale row max. If that fails for any lane, the block must go through
@@ -203,8 +203,8 @@ class OnlineSoftmax {
   FMHA_DEVICE bool lacks_row_max() const { return shift_[0] == kNoMax || shift_[1] == kNoMax; }
 
   // Turns a block's scores into P against an updated row max, and rescales `out` to match.
-  template <int kColumns, class Sums>
-  FMHA_DEVICE void update(Fragment<kColumns>& scores, Sums& out) {
+  template <int kColumns, class Accumulator>
+  FMHA_DEVICE void update(Fragment<kColumns>& scores, Accumulator& out) {
     float old_max[kLaneRows], added[kLaneRows], rescale[kLaneRows];
     spread_rows(row_max_, old_max);
     float row_max[] = {old_max[0], old_max[1]};

@@ -126,9 +126,10 @@ class Mainloop {
     }
   }
 
-  FMHA_DEVICE void finish_step(const Tile& tile, Pipeline<Config>& pipeline, const Square& dp) {
+  FMHA_DEVICE void finish_step(const Tile& tile, Pipeline<Config>& pipeline,
+                               const Square& ds_float) {
     PackedSquare ds[1];
-    ds[0].round_from(dp);
+    ds[0].round_from(ds_float);
     share(ds[0]);
     in_ticket_order(tile, pipeline.step(), [&](int64_t q_block) {
 #pragma unroll
@@ -172,13 +173,13 @@ class Mainloop {
     return 1 + (Config::kHasBlockRuns ? tile.first_key / Config::kBlockN : ticket_at(tile, block));
   }
 
-  FMHA_DEVICE void share(PackedSquare& dp) {
+  FMHA_DEVICE void share(PackedSquare& ds) {
     const uint32_t lane = opaque(lane_index()), own_row = first_row() + lane / 4;
 #pragma unroll
     for (int index = 0; index < kLaneRows * PackedSquare::kPairs; ++index) {
       const int row = index % kLaneRows, pair = index / kLaneRows;
       uint4& chunk = shared_.ds.chunk_at(own_row + 8 * row, 8 * pair);
-      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = dp.at(row, pair);
+      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = ds.at(row, pair);
     }
   }
 

@@ -48,7 +48,7 @@ struct SharedStorage {
   typename Config::ValueBlock values[Config::kStages];  // Not used with MLA.
 
   // Where warps have the same rows, each puts its share of a block's S here.
-  float4 products[Config::kIsWide ? 1 : Config::kBlockN / 8][kWarpSize];
+  float4 scores[Config::kIsWide ? 1 : Config::kBlockN / 8][kWarpSize];
   TileRow rows[Config::kWgTiles * Config::kWgTileRows];
   BlockRunFinder<Config::kWgTiles, Config::kBlockN> block_runs;
   RowSource key_source, value_source;

@@ -119,22 +119,22 @@ class Mainloop {
     const FastPath fast_path = kept_or_found(kept);
     bool may_try = Softmax::may_try(softmaxes_, fast_path.blocks.contains(block));
     if constexpr (Config::kHeadSize == 64) {
-      Fragment<kKeys> products[kWgTiles];
-      if (may_try) compute_qk(products, keys);
-      if (!may_try || !try_fast_path(fast_path, block, products, probs)) {
-        compute_qk(products, keys);
-        online_softmax(block, products, probs);
+      Fragment<kKeys> scores[kWgTiles];
+      if (may_try) compute_qk(scores, keys);
+      if (!may_try || !try_fast_path(fast_path, block, scores, probs)) {
+        compute_qk(scores, keys);
+        online_softmax(block, scores, probs);
       }
     } else {
 #pragma unroll 1
       for (;; may_try = false) {
-        Fragment<kKeys> products[kWgTiles];
-        compute_qk(products, keys);
+        Fragment<kKeys> scores[kWgTiles];
+        compute_qk(scores, keys);
         if (!any_lane(may_try)) {
-          online_softmax(block, products, probs);
+          online_softmax(block, scores, probs);
           break;
         }
-        if (try_fast_path(fast_path, block, products, probs)) break;
+        if (try_fast_path(fast_path, block, scores, probs)) break;
       }
     }
     accumulate_pv(probs, loader.values_of(block));
@@ -147,11 +147,11 @@ class Mainloop {
     compute_qk(own, loader.keys_of(block));
     put(own[0]);
     auto& values = loader.values_of(block);
-    Fragment<kKeys> products[] = {take()};
+    Fragment<kKeys> scores[] = {take()};
     Probs probs[1];
     if (!Softmax::may_try(softmaxes_, fast_path.blocks.contains(block)) ||
-        !try_fast_path(fast_path, block, products, probs)) {
-      online_softmax(block, products, probs);
+        !try_fast_path(fast_path, block, scores, probs)) {
+      online_softmax(block, scores, probs);
     }
     accumulate_pv(probs, values);
   }
@@ -179,29 +179,29 @@ class Mainloop {
     return kIsTight ? find_fast_path() : kept;
   }
 
-  FMHA_DEVICE void compute_qk(Fragment<kOwnKeys> (&products)[kWgTiles],
+  FMHA_DEVICE void compute_qk(Fragment<kOwnKeys> (&scores)[kWgTiles],
                               const typename Config::KeyBlock& keys) const {
 #pragma unroll
-    for (auto& wg_tile : products) wg_tile = {};
+    for (auto& fragment : scores) fragment = {};
     const auto queries = left_rows(shared_.queries, first_row());
     if constexpr (kWgTiles > 1) {
-      return gemm_k_major_shallow<Element, Config::kHeadSize>(products, queries, keys);
+      return gemm_k_major_shallow<Element, Config::kHeadSize>(scores, queries, keys);
     }
     if constexpr (Config::may_have(kInt8Query)) {
       if (problem_.key_type == DataType::kInt8) {
-        return gemm_k_major<Element, Int8, Config::kHeadSize>(products, queries, keys,
+        return gemm_k_major<Element, Int8, Config::kHeadSize>(scores, queries, keys,
                                                               share() * kOwnKeys);
       }
     }
-    gemm_k_major<Element, Stored, Config::kHeadSize>(products, queries, keys, share() * kOwnKeys);
+    gemm_k_major<Element, Stored, Config::kHeadSize>(scores, queries, keys, share() * kOwnKeys);
   }
 
   FMHA_DEVICE void put(const Fragment<kOwnKeys>& own) {
 #pragma unroll
     for (int group = 0; group < kOwnKeys / 8; ++group) {
       const float* const four = own.values + 4 * group;
-      shared_.products[share() * kOwnKeys / 8 + group][lane_index()] = {four[0], four[1], four[2],
-                                                                        four[3]};
+      shared_.scores[share() * kOwnKeys / 8 + group][lane_index()] = {four[0], four[1], four[2],
+                                                                      four[3]};
     }
   }
 
@@ -209,7 +209,7 @@ class Mainloop {
     Fragment<kKeys> all;
 #pragma unroll
     for (int group = 0; group < kKeys / 8; ++group) {
-      const float4 four = shared_.products[group][lane_index()];
+      const float4 four = shared_.scores[group][lane_index()];
       float* const values = all.values + 4 * group;
       values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
     }
@@ -217,17 +217,16 @@ class Mainloop {
   }
 
   FMHA_DEVICE bool try_fast_path(const FastPath& fast_path, int block,
-                                 Fragment<kKeys> (&products)[kWgTiles], Probs (&probs)[kWgTiles]) {
-    return Softmax::try_fast_path(softmaxes_, fast_path.factor_at(problem_, block), products,
-                                  probs);
+                                 Fragment<kKeys> (&scores)[kWgTiles], Probs (&probs)[kWgTiles]) {
+    return Softmax::try_fast_path(softmaxes_, fast_path.factor_at(problem_, block), scores, probs);
   }
 
-  FMHA_DEVICE void online_softmax(int block, Fragment<kKeys> (&products)[kWgTiles],
+  FMHA_DEVICE void online_softmax(int block, Fragment<kKeys> (&scores)[kWgTiles],
                                   Probs (&probs)[kWgTiles]) {
 #pragma unroll
     for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile) {
-      softmaxes_[wg_tile].find_logits(place(wg_tile, block), products[wg_tile]);
-      softmaxes_[wg_tile].online_softmax(place(wg_tile, block), products[wg_tile], out_[wg_tile],
+      softmaxes_[wg_tile].find_logits(place(wg_tile, block), scores[wg_tile]);
+      softmaxes_[wg_tile].online_softmax(place(wg_tile, block), scores[wg_tile], out_[wg_tile],
                                          probs[wg_tile]);
     }
   }

@@ -31,10 +31,10 @@ struct Config : FeaturesOf<kVariant> {
   // Whether an MMA computes the row sums of the rounded P. Dropout changes P before the PV GEMM,
   // and the GEMMs of larger heads hide the lanes' additions. Three warpgroups with a plan have no
   // register left.
-  static constexpr bool kSumsByProduct = kKeepsResiduals && !kVariant.may_have(kDropout) &&
-                                         kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
+  static constexpr bool kSumsByMma = kKeepsResiduals && !kVariant.may_have(kDropout) &&
+                                     kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
-  using Product =
+  using QkElement =
       std::conditional_t<kIs8Bit, std::conditional_t<kVariant.always_has(kInt8Query), Int8, E4m3>,
                          Element>;
   using Prob = std::conditional_t<kIs8Bit, E4m3, Element>;
@@ -83,8 +83,7 @@ class TileQueue {
   static constexpr int kBarriers = 8;
   static constexpr int kMinSlots = Config::kKeyStages + 3 + Config::kIsPlanned;
   // A power of two counts more cheaply, but the largest tiles must leave room for `row_summer`.
-  static constexpr int kSlots =
-      Config::kHasBlockRuns && Config::kSumsByProduct ? kMinSlots : kBarriers;
+  static constexpr int kSlots = Config::kHasBlockRuns && Config::kSumsByMma ? kMinSlots : kBarriers;
   static_assert(kMinSlots <= kSlots && kSlots <= kBarriers);
   using Position = PipelineState<kBarriers>;
 
@@ -145,7 +144,7 @@ struct SharedStorage {
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;
   ClearedValues<Config::kBlockN> cleared_values[Config::kKeyStages];
   // memcheck ignores its strides of zero, and wants as many bytes again after it.
-  std::conditional_t<Config::kSumsByProduct, wgmma::RowSummer<typename Config::Element>, char>
+  std::conditional_t<Config::kSumsByMma, wgmma::RowSummer<typename Config::Element>, char>
       row_summer;
   std::conditional_t<Config::kHasBlockRuns, BlockRunFinder<Config::kWgTiles, Config::kBlockN>, char>
       block_runs;

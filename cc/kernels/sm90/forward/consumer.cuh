@@ -30,7 +30,7 @@ class Consumer {
   // QK GEMM where registers allow.
   static constexpr bool kReadsKeysEarly =
       Config::kHasBlockRuns && Config::kWgTiles < 3 && !kIsGeneral;
-  static constexpr RoundedSums kRoundedSums = Config::kSumsByProduct    ? RoundedSums::kByProduct
+  static constexpr RoundedSums kRoundedSums = Config::kSumsByMma        ? RoundedSums::kByMma
                                               : Config::kKeepsResiduals ? RoundedSums::kByLanes
                                                                         : RoundedSums::kNone;
   static_assert(!kHasOptions || !Config::kEarlySoftmax);
@@ -210,12 +210,12 @@ class Consumer {
 
   FMHA_DEVICE void wait_pv() {
     mainloop_.wait_pv(out_, probs_);
-    if constexpr (Config::kSumsByProduct) softmax_.add_rounded_sum(mainloop_.prob_sum());
+    if constexpr (Config::kSumsByMma) softmax_.add_rounded_sum(mainloop_.prob_sum());
   }
 
   FMHA_DEVICE void wait_last_pv(RowSummary& summary) {
     mainloop_.wait_pv(out_, probs_);
-    if constexpr (Config::kSumsByProduct) summary.rounded_sum += sum_of_pairs(mainloop_.prob_sum());
+    if constexpr (Config::kSumsByMma) summary.rounded_sum += sum_of_pairs(mainloop_.prob_sum());
   }
 
   // Softmax.

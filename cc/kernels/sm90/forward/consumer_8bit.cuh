@@ -95,8 +95,8 @@ class Consumer8Bit {
   static constexpr int kBlocksToFirstFlush = kBlocksBetweenFlushes / 2;  // It starts from zero.
   static_assert(ForwardProblem::kMaxKeysWithoutOAccum / kKeys < kBlocksToFirstFlush);
 
-  struct Products {
-    static constexpr bool kAreIntegers = std::is_same_v<typename Config::Product, Int8>;
+  struct QkAccumulator {
+    static constexpr bool kAreIntegers = std::is_same_v<typename Config::QkElement, Int8>;
     using Number = std::conditional_t<kAreIntegers, int, float>;
 
     std::conditional_t<kAreIntegers, uint32_t, float> values[kKeys / 2];
@@ -110,22 +110,22 @@ class Consumer8Bit {
   };
 
   FMHA_DEVICE void start_first_tile() {
-    Products products;
+    QkAccumulator acc_s;
     mainloop_.wait_for_queries();
-    mainloop_.issue_qk(products);
+    mainloop_.issue_qk(acc_s);
     mainloop_.ping_pong_arrive();
-    Fragment<kKeys> scores = finish_scores<0>(products);
+    Fragment<kKeys> scores = finish_scores<0>(acc_s);
     first_block_softmax(scores, [] {});
     recent_blocks_ = 0;
   }
 
   // The next tile's first block also completes the output of `finished`.
   FMHA_DEVICE void switch_tile(const Tile& finished) {
-    Products products;
+    QkAccumulator acc_s;
     mainloop_.wait_for_queries();
-    issue_qk_and_pv(products);
+    issue_qk_and_pv(acc_s);
     const RowSummary summary = softmax_.summarize(problem_, finished);
-    Fragment<kKeys> scores = finish_scores<1>(products);
+    Fragment<kKeys> scores = finish_scores<1>(acc_s);
     first_block_softmax(scores, [&] { wait_pv(); });
     store(finished, summary);
     recent_blocks_ = 0;
@@ -138,19 +138,19 @@ class Consumer8Bit {
     float factor = next_factor();
 #pragma unroll 1
     while (mainloop_.block() > 0) {
-      Products products;
+      QkAccumulator acc_s;
       mainloop_.advance();
-      issue_qk_and_pv(products);
+      issue_qk_and_pv(acc_s);
       const float own_factor = factor;
       factor = next_factor();
       const bool is_open = any_lane(fast_path.blocks.contains(mainloop_.block()));
-      mainloop_.template wait_qk<1>(products);
-      Fragment<kKeys> scores = products.as_floats();
+      mainloop_.template wait_qk<1>(acc_s);
+      Fragment<kKeys> scores = acc_s.as_floats();
       wait_pv();
       if (!is_open || !softmax_.try_fast_path(own_factor, scores, probs_)) {
-        if constexpr (Products::kAreIntegers && !kOAccumInSmem) {
+        if constexpr (QkAccumulator::kAreIntegers && !kOAccumInSmem) {
           // The widest output leaves no room to keep the floats through an attempt.
-          wgmma::fence_operands(products.values), scores = products.as_floats();
+          wgmma::fence_operands(acc_s.values), scores = acc_s.as_floats();
         }
         softmax_.find_logits(place(), scores);
         softmax_.online_softmax(place(), scores, out_, probs_);
@@ -188,8 +188,8 @@ class Consumer8Bit {
     softmax_.online_softmax(place(), scores, unused, probs_);
   }
 
-  FMHA_DEVICE void issue_qk_and_pv(Products& products) {
-    mainloop_.issue_qk(products);
+  FMHA_DEVICE void issue_qk_and_pv(QkAccumulator& acc_s) {
+    mainloop_.issue_qk(acc_s);
     issue_pv();
     mainloop_.ping_pong_arrive();
   }
@@ -198,10 +198,10 @@ class Consumer8Bit {
   FMHA_DEVICE void wait_pv() { mainloop_.wait_pv(out_.recent, probs_); }
 
   template <int kRunning>
-  FMHA_DEVICE Fragment<kKeys> finish_scores(Products& products) {
-    mainloop_.template wait_qk<kRunning>(products);
+  FMHA_DEVICE Fragment<kKeys> finish_scores(QkAccumulator& acc_s) {
+    mainloop_.template wait_qk<kRunning>(acc_s);
     __syncwarp();
-    return products.as_floats();
+    return acc_s.as_floats();
   }
 
   FMHA_DEVICE float4* o_accum() const {

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     shared.rows[wg_tile][row_in_wg_tile] =
         params.scheduler.row_in_tile(wg_tile, row_in_wg_tile, params.problem.query_heads);
   }
-  if constexpr (Config::kSumsByProduct) {
+  if constexpr (Config::kSumsByMma) {
     if (warp == kWarpgroupWarps) shared.row_summer.fill();
   }
   start_after_first_warp<Config::kThreads>(warp);

@@ -68,9 +68,9 @@ class Mainloop {
     int query_buffer = wg_tile_ * Config::kQueryStages + query_state_.stage();
     if constexpr (Config::kHeadSize > 128 && (Config::kIsPlanned || Config::kKeepsResiduals))
       query_buffer = opaque(query_buffer);
-    wgmma::gemm_ss<typename Config::Product>(scores.values,
-                                             wgmma::k_major(shared_.queries[0], query_buffer),
-                                             wgmma::k_major(shared_.keys, key_state_.stage()));
+    wgmma::gemm_ss<typename Config::QkElement>(scores.values,
+                                               wgmma::k_major(shared_.queries[0], query_buffer),
+                                               wgmma::k_major(shared_.keys, key_state_.stage()));
   }
 
   template <int kRunning, class Scores>
@@ -92,7 +92,7 @@ class Mainloop {
     } else {
       const auto values = wgmma::mn_major(shared_.values, value_state_.stage());
       value_pipeline().wait(value_state_);
-      if constexpr (Config::kSumsByProduct) {
+      if constexpr (Config::kSumsByMma) {
         wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out,
                                 wgmma::row_sums_into(prob_sums_.values, shared_.row_summer));
       } else {
@@ -104,7 +104,7 @@ class Mainloop {
   template <class Probs>
   FMHA_DEVICE void wait_pv(Fragment<Config::kValueSize>& out, Probs& probs) {
     wgmma::wait<0>(out.values, probs.words);
-    if constexpr (Config::kSumsByProduct) wgmma::fence_operands(prob_sums_.values);
+    if constexpr (Config::kSumsByMma) wgmma::fence_operands(prob_sums_.values);
     if constexpr (Config::kMayRetry) {
       if (__builtin_expect(Config::is_retry(problem_.options), false)) {
         cleared_values()[value_state_.stage()].spoil(probs, out);
@@ -156,7 +156,7 @@ class Mainloop {
   PipelineState<Config::kIs8Bit ? 2 : Config::kKeyStages> value_state_;
   const Tile* tile_;
   int block_;
-  Fragment<8> prob_sums_;  // With `Config::kSumsByProduct`.
+  Fragment<8> prob_sums_;  // With `Config::kSumsByMma`.
 };
 
 }  // namespace fmha::sm90_forward

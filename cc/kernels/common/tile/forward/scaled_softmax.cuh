@@ -98,8 +98,8 @@ class ScaledSoftmax {
   // Computes a fast-path block's P against the stale row max, with its `factor`. If that fails,
   // only `probs` has changed, and the block needs `find_logits` and `online_softmax`.
   template <class Probs>
-  FMHA_DEVICE bool try_fast_path(float factor, Fragment<kKeys>& products, Probs& probs) {
-    const auto result = attempt(factor, products, probs);
+  FMHA_DEVICE bool try_fast_path(float factor, Fragment<kKeys>& scores, Probs& probs) {
+    const auto result = attempt(factor, scores, probs);
     if (__builtin_expect(any_lane(result.fails), false)) return false;
     softmax_.accept(result);
     return true;
@@ -108,13 +108,12 @@ class ScaledSoftmax {
   // The same for several wg_tiles, all or none.
   template <int kCount, class Probs>
   static FMHA_DEVICE bool try_fast_path(ScaledSoftmax (&softmaxes)[kCount], float factor,
-                                        Fragment<kKeys> (&products)[kCount],
-                                        Probs (&probs)[kCount]) {
+                                        Fragment<kKeys> (&scores)[kCount], Probs (&probs)[kCount]) {
     typename Softmax::Attempt attempts[kCount];
     bool fails = false;
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      attempts[index] = softmaxes[index].attempt(factor, products[index], probs[index]);
+      attempts[index] = softmaxes[index].attempt(factor, scores[index], probs[index]);
       fails |= attempts[index].fails;
     }
     if (any_lane(fails)) return false;
@@ -149,8 +148,8 @@ class ScaledSoftmax {
   }
 
   // Logits become P, and `out` is rescaled to match.
-  template <class Sums, class Probs>
-  FMHA_DEVICE void online_softmax(const Place& at, Fragment<kKeys>& scores, Sums& out,
+  template <class Accumulator, class Probs>
+  FMHA_DEVICE void online_softmax(const Place& at, Fragment<kKeys>& scores, Accumulator& out,
                                   Probs& probs) {
     softmax_.set_scale(softmax_scale(at.problem, at.tile));  // So that it holds no register.
     if constexpr (kHasScales) {
@@ -213,10 +212,10 @@ class ScaledSoftmax {
   };
 
   template <class Probs>
-  FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& products, Probs& probs) const {
+  FMHA_DEVICE auto attempt(float factor, Fragment<kKeys>& scores, Probs& probs) const {
     const auto exponent = [&](int row, int slot, float shift) {
       const float to_exponent = (kHasScales ? factors_[row] : 1.f) * kLog2OfE * factor;
-      return fmaf(products.at(row, slot), to_exponent, -shift);
+      return fmaf(scores.at(row, slot), to_exponent, -shift);
     };
     return softmax_.attempt(exponent, probs);
   }
