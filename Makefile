@@ -40,7 +40,7 @@ sanitize: memcheck racecheck initcheck
 
 memcheck: TOOL_FLAGS = --error-exitcode 1
 racecheck: TOOL_FLAGS = --kernel-name kns=fmha
-initcheck: TOOL_FLAGS = --kernel-name-exclude kns=backward_gradients --check-api-memory-access no
+initcheck: TOOL_FLAGS = --kernel-name-exclude kns=backward_postprocess --check-api-memory-access no
 # The fusions that XLA's autotuner picks may write through TMA, which this tool does not see.
 initcheck: export XLA_FLAGS += --xla_gpu_autotune_level=0
 

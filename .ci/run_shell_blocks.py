@@ -20,7 +20,7 @@ BUILT = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", "bui
 
 
 def commands() -> Iterator[str]:
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))):
         for block in re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text()):
             for line in re.split(r"(?<![|\\])\n", block.strip()):
                 yield re.sub(r" +# .*", "", line)

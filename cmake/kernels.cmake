@@ -41,9 +41,11 @@ add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)
 
-# Machine code for 8.0 also runs on 8.6 and 8.9. The driver compiles the PTX for later chips.
+# Machine code also runs on later chips of its major version. Driver 580 cannot compile this
+# compiler's PTX, so every chip that it knows gets machine code. The PTX is for chips after those.
 set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(kernels PRIVATE -arch=compute_80 -code=sm_80,sm_90,compute_80)
+target_compile_options(kernels PRIVATE -arch=compute_80
+                                       -code=sm_80,sm_90,sm_100,sm_110,sm_120,compute_80)
 
 foreach(library kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)

@@ -38,8 +38,9 @@ class LiveRowLoader {
     state_.advance();
     const Range rows = live.from(origin.token);
     const auto clear = [](uint4& chunk) { chunk = {}; };
-    target.change_rows(0, clamp(rows.begin, 0, Target::kRows), clear);
-    target.change_rows(clamp(rows.end, 0, Target::kRows), Target::kRows, clear);
+    const int lane = opaque(threadIdx.x) % kWarpSize;  // Producers have few registers.
+    target.change_rows(0, clamp(rows.begin, 0, Target::kRows), clear, lane);
+    target.change_rows(clamp(rows.end, 0, Target::kRows), Target::kRows, clear, lane);
     if (has_more) clear_more();
     fence_proxy_async();
     __syncwarp();

@@ -29,11 +29,11 @@ struct alignas(1024) SmemTile {
 
   // Applies `change` to every chunk of the rows [first_row, end_row), with all lanes of one warp.
   template <class Change>
-  FMHA_DEVICE void change_rows(int first_row, int end_row, Change change) {
+  FMHA_DEVICE void change_rows(int first_row, int end_row, Change change, int lane = lane_index()) {
 #pragma unroll 1
     for (int atom = 0; atom < kAtoms; ++atom) {
 #pragma unroll 1
-      for (int index = first_row * kRowChunks + lane_index(); index < end_row * kRowChunks;
+      for (int index = first_row * kRowChunks + lane; index < end_row * kRowChunks;
            index += kWarpSize) {
         change(chunks[atom][index / kRowChunks][index % kRowChunks]);
       }

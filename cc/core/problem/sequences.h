@@ -68,8 +68,8 @@ struct Pages {
 
   // A key outside `live` gets some entry of the sequence's table.
   FMHA_HOST_DEVICE int page_of(int sequence, int key, Range live) const {
-    const int entry = size.divmod(max(min(key, live.end - 1), 0)).quotient;
-    return table[int64_t{sequence} * table_width + entry];
+    const uint32_t entry = size.divmod(max(min(key, live.end - 1), 0)).quotient;
+    return (table + int64_t{sequence} * table_width)[entry];
   }
 
   FMHA_HOST_DEVICE int slot_of(int key) const { return size.divmod(key).remainder; }
@@ -78,9 +78,13 @@ struct Pages {
     return is_below(page, count) ? pool * count + page : kNone;
   }
 
-  FMHA_HOST_DEVICE int row_of(int pool, int page, int key, int head) const {
-    if (!is_below(page, count)) return kNone;
-    return (pool * count + page) * page_rows + slot_of(key) * slot_rows + head * head_rows;
+  FMHA_HOST_DEVICE int first_row(int pool, int head) const {
+    return pool * count * page_rows + head * head_rows;
+  }
+
+  // `first` is the head's `first_row`.
+  FMHA_HOST_DEVICE int row_of(int first, int page, int key) const {
+    return is_below(page, count) ? first + page * page_rows + slot_of(key) * slot_rows : kNone;
   }
 };
 

@@ -162,10 +162,12 @@ class BlockLoader {
   }
 
   FMHA_DEVICE void find_row() {
+    const Pages& pages = problem_.pages;
     const int key = own_key(block_);
-    row_ = problem_.is_paged() ? problem_.pages.row_of(0, page_, key, tile_.place.key_head) : key;
+    row_ = problem_.is_paged() ? pages.row_of(pages.first_row(0, tile_.place.key_head), page_, key)
+                               : key;
     const bool is_live = tile_.live_keys.contains(key);
-    if (is_live && row_ == Pages::kNone) *problem_.pages.saw_bad_page = true;
+    if (is_live && row_ == Pages::kNone) *pages.saw_bad_page = true;
     if (!is_live) row_ = Pages::kNone;
   }
 

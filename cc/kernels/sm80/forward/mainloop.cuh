@@ -120,8 +120,11 @@ class Mainloop {
     bool may_try = Softmax::may_try(softmaxes_, fast_path.blocks.contains(block));
     if constexpr (Config::kHeadSize == 64) {
       Fragment<kKeys> scores[kWgTiles];
-      if (may_try) compute_qk(scores, keys);
-      if (!may_try || !try_fast_path(fast_path, block, scores, probs)) {
+      const auto attempt = [&] {
+        compute_qk(scores, keys);
+        return try_fast_path(fast_path, block, scores, probs);
+      };
+      if (!may_try || !attempt()) {
         compute_qk(scores, keys);
         online_softmax(block, scores, probs);
       }

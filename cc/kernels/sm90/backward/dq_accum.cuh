@@ -51,7 +51,7 @@ FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorag
   if (ticket > 0)
     semaphore_wait_for_tma(problem.scratch.dq_semaphore + q_block, in_order ? ticket : 1);
   const int stage = writer % Config::kDqStages;
-#pragma unroll 1
+#pragma unroll
   for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
     shared.chunk_staged[writer][chunk].wait(phase);
     if (const int atom = chunk / Config::kQBlocks; atom < problem.scratch.chunks_per_q_block) {

@@ -35,6 +35,7 @@ class PageLoader {
     int first_key = tile_.blocks.first_key_of(block, Block::kRows);
     const auto look_up = [&](int key) { has_boxes ? look_up_boxes(key) : look_up_rows(key); };
     look_up(first_key);
+    const int first_row = pages_.first_row(pool_.index, tile_.place.key_head);
     bool saw_bad_page = false;
 #pragma unroll 1
     for (; block >= 0; after(), --block, first_key -= Block::kRows, state.advance()) {
@@ -52,8 +53,7 @@ class PageLoader {
       int rows[kLaneKeys];
 #pragma unroll
       for (int each = 0; each < kLaneKeys; ++each) {
-        const int row = pages_.row_of(pool_.index, page_[each], first_key + gathered_row(each),
-                                      tile_.place.key_head);
+        const int row = pages_.row_of(first_row, page_[each], first_key + gathered_row(each));
         const bool is_live = live.contains(gathered_row(each));
         rows[each] = is_live ? row : Pages::kNone;
         saw_bad_page |= is_live && row == Pages::kNone;

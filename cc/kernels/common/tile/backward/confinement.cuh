@@ -47,7 +47,7 @@ FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
 template <class Block>
 FMHA_DEVICE void clear_marked_rows(Block& block, const QBlockStats* q_blocks) {
 #pragma unroll 1
-  for (int row = lane_index(); row < Block::kRows; row += kWarpSize) {
+  for (uint32_t row = opaque(threadIdx.x) % kWarpSize; row < Block::kRows; row += kWarpSize) {
     const float shift = q_blocks[row / kChunkSide].shifts[stats_index(row % kChunkSide)];
     if (!QBlockStats::must_clear(shift)) continue;
 #pragma unroll 1

@@ -12,7 +12,10 @@ struct LaneRows {
   const Tile& tile;
   const TileRow* of_warp;
 
-  FMHA_DEVICE TileRow at(int row) const { return of_warp[row_in_warp(row)]; }
+  // `row_in_warp`, made opaque so that the address holds no register through the mainloop.
+  FMHA_DEVICE TileRow at(int row) const {
+    return of_warp[opaque(threadIdx.x) % kWarpSize / 4 + 8 * row];
+  }
   FMHA_DEVICE int token_of(int row) const { return tile.place.first_token + at(row).token; }
   FMHA_DEVICE int batch_head(int row) const { return tile.batch_head(problem, at(row)); }
   FMHA_DEVICE bool is_live(int row) const { return tile.visibility.is_live(token_of(row)); }
