@@ -7,6 +7,7 @@
 #include "kernels/common/tile/backward/softmax.cuh"
 #include "kernels/common/tile/gemm_sm80.cuh"
 #include "kernels/sm80/backward/alibi_gradient.cuh"
+#include "kernels/sm80/backward/dq_accum.cuh"
 #include "kernels/sm80/backward/pipeline.cuh"
 
 namespace fmha::sm80_backward {
@@ -119,7 +120,7 @@ class Mainloop {
     } else if constexpr (Config::kRole == Role::kDslopes) {
       softmax.compute_dlogits(dp[0], scores[0]);
       const SlopeSums<Config> sums(shared_, softmax.step(), scores[0], dp[0]);
-      in_ticket_order(tile, place, [&](int64_t) {
+      in_ticket_order<Config>(problem_, tile, place, [&](int64_t) {
         __syncthreads();
         sums.add_to(problem_, tile, place);
       });
@@ -131,46 +132,15 @@ class Mainloop {
     PackedSquare ds[1];
     ds[0].round_from(ds_float);
     share(ds[0]);
-    in_ticket_order(tile, pipeline.step(), [&](int64_t q_block) {
+    in_ticket_order<Config>(problem_, tile, pipeline.step(), [&](int64_t q_block) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         gemm_mn_major<Element>(dk_[strip], ds, pipeline.take(2 * kStrips + strip));
         if (const int end = (strip + 1) * kStripColumns; end % (2 * kDqColumns) == 0) {
-          accumulate_dq(q_block, end - 2 * kDqColumns);
+          accumulate_dq(problem_, shared_, q_block, end - 2 * kDqColumns);
         }
       }
     });
-  }
-
-  // For reproducible results, tiles add to a q_block's dq_accum in ticket order. In `add`, all
-  // threads must sync before the first of them adds.
-  template <class Add>
-  FMHA_DEVICE void in_ticket_order(const Tile& tile, const BackwardStep& place, Add add) {
-    const int64_t q_block =
-        problem_.q_block_index(tile.batch, tile.first_head + place.head, place.block);
-    const bool in_order = problem_.forward.reproducible;
-    if (in_order && opaque(threadIdx.x) == 0)
-      semaphore_wait(problem_.scratch.dq_semaphore + q_block, ticket_at(tile, place.block));
-    __syncwarp();
-    add(q_block);
-    if (in_order) {
-      __threadfence();
-      __syncthreads();
-      if (opaque(threadIdx.x) == 0)
-        semaphore_store(problem_.scratch.dq_semaphore + q_block, next_ticket_at(tile, place.block));
-    }
-  }
-
-  FMHA_DEVICE int ticket_at(const Tile& tile, int block) const {
-    if constexpr (Config::kHasBlockRuns) {
-      return tile.ticket_at(problem_.forward, block);
-    } else {
-      return tile.ticket_at(block, Config::kBlockM, Config::kBlockN);
-    }
-  }
-
-  FMHA_DEVICE int next_ticket_at(const Tile& tile, int block) const {
-    return 1 + (Config::kHasBlockRuns ? tile.first_key / Config::kBlockN : ticket_at(tile, block));
   }
 
   FMHA_DEVICE void share(PackedSquare& ds) {
@@ -180,23 +150,6 @@ class Mainloop {
       const int row = index % kLaneRows, pair = index / kLaneRows;
       uint4& chunk = shared_.ds.chunk_at(own_row + 8 * row, 8 * pair);
       reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = ds.at(row, pair);
-    }
-  }
-
-  // Here the warps are two by two: the squarer a warp's share, the less it reads. Each of its
-  // additions covers one cache line.
-  FMHA_DEVICE void accumulate_dq(int64_t q_block, int first_column) const {
-    const int warp = opaque(threadIdx.x) / kWarpSize;
-    const int first_query = warp % 2 * 2 * kWarpRows, column = first_column + warp / 2 * kDqColumns;
-    if (!any_lane(column < problem_.scratch.chunks_per_q_block * kChunkSide)) return;
-    Fragment<kDqColumns> terms[2] = {};
-    gemm_transposed_a<Element>(terms, shared_.ds, first_query, shared_.keys, column);
-    float* const dq_accum = problem_.scratch.chunk(q_block, 0) + column * kChunkSide +
-                            warp % 2 * 2 * kWarpSize + lane_index();
-#pragma unroll
-    for (int index = 0; index < kDqColumns; ++index) {
-      red_add_if(true, dq_accum + index / 2 * kWarpgroupThreads + index % 2 * kWarpSize,
-                 terms[index % 2].values[index / 2]);
     }
   }
 

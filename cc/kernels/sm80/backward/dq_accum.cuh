@@ -1,0 +1,69 @@
+// dQ accumulation: all warps add dS K from registers to the cleared float32 `dq_accum`.
+#pragma once
+
+#include "arch/atomics.cuh"
+#include "kernels/common/tile/gemm_sm80.cuh"
+#include "kernels/sm80/backward/config.cuh"
+
+namespace fmha::sm80_backward {
+
+template <class Config>
+FMHA_DEVICE int ticket_at(const BackwardProblem& problem, const typename Config::Tile& tile,
+                          int block) {
+  if constexpr (Config::kHasBlockRuns) {
+    return tile.ticket_at(problem.forward, block);
+  } else {
+    return tile.ticket_at(block, Config::kBlockM, Config::kBlockN);
+  }
+}
+
+template <class Config>
+FMHA_DEVICE int next_ticket_at(const BackwardProblem& problem, const typename Config::Tile& tile,
+                               int block) {
+  return 1 + (Config::kHasBlockRuns ? tile.first_key / Config::kBlockN
+                                    : ticket_at<Config>(problem, tile, block));
+}
+
+// For reproducible results, tiles add to a q_block's dq_accum in ticket order. In `add`, all
+// threads must sync before the first of them adds.
+template <class Config, class Add>
+FMHA_DEVICE void in_ticket_order(const BackwardProblem& problem, const typename Config::Tile& tile,
+                                 const BackwardStep& place, Add add) {
+  const int64_t q_block =
+      problem.q_block_index(tile.batch, tile.first_head + place.head, place.block);
+  const bool in_order = problem.forward.reproducible;
+  if (in_order && opaque(threadIdx.x) == 0)
+    semaphore_wait(problem.scratch.dq_semaphore + q_block,
+                   ticket_at<Config>(problem, tile, place.block));
+  __syncwarp();
+  add(q_block);
+  if (in_order) {
+    __threadfence();
+    __syncthreads();
+    if (opaque(threadIdx.x) == 0)
+      semaphore_store(problem.scratch.dq_semaphore + q_block,
+                      next_ticket_at<Config>(problem, tile, place.block));
+  }
+}
+
+// Here the warps are two by two: the squarer a warp's share, the less it reads. Each of its
+// additions covers one cache line.
+template <class Config>
+FMHA_DEVICE void accumulate_dq(const BackwardProblem& problem, const SharedStorage<Config>& shared,
+                               int64_t q_block, int first_column) {
+  constexpr int kDqColumns = Config::kDqColumns;
+  const int warp = opaque(threadIdx.x) / kWarpSize;
+  const int first_query = warp % 2 * 2 * kWarpRows, column = first_column + warp / 2 * kDqColumns;
+  if (!any_lane(column < problem.scratch.chunks_per_q_block * kChunkSide)) return;
+  Fragment<kDqColumns> terms[2] = {};
+  gemm_transposed_a<typename Config::Element>(terms, shared.ds, first_query, shared.keys, column);
+  float* const dq_accum = problem.scratch.chunk(q_block, 0) + column * kChunkSide +
+                          warp % 2 * 2 * kWarpSize + lane_index();
+#pragma unroll
+  for (int index = 0; index < kDqColumns; ++index) {
+    red_add_if(true, dq_accum + index / 2 * kWarpgroupThreads + index % 2 * kWarpSize,
+               terms[index % 2].values[index / 2]);
+  }
+}
+
+}  // namespace fmha::sm80_backward
