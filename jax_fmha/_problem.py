@@ -163,7 +163,7 @@ class Options:
 
 
 ROW_SUMS = ("logit_sums", "distances")
-"""What corrects the slopes' gradient: `SlopeTerms` in cc/core/backward_problem.h."""
+"""What corrects the slopes' gradient: `SlopeTerms` in cc/core/problem/backward_problem.h."""
 
 
 class Cotangents(NamedTuple):

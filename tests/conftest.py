@@ -114,7 +114,7 @@ def emulator(request):
 
 @pytest.fixture
 def emulated(monkeypatch, emulator):
-    """Makes implementation="cuda" run the kernels on the CPU, through the emulator of tests/cc."""
+    """Makes implementation="cuda" run the kernels on the CPU, through tools/ptx_emulator."""
     if not _on_cpu.handlers():
         pytest.skip("there are no kernels to emulate, because the build found no nvcc")
     monkeypatch.setattr(_extension, "platform_unsupported_reason", lambda platform: None)
@@ -170,7 +170,7 @@ def on_cpu_devices(request, emulator):
     """The implementations that can run on a mesh of eight CPU devices."""
     with jax.default_device(jax.devices("cpu")[0]):
         implementation = _implementation(request)
-        emulator(multiprocessors=4)  # Many small launches spend their time on idle blocks.
+        emulator(num_sms=4)  # Many small launches spend their time on idle blocks.
         yield implementation
 
 

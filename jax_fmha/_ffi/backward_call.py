@@ -126,7 +126,7 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
 
 
 def _in_order(dbias: jax.Array) -> jax.Array:
-    """Undoes the order of the columns of cc/core/backward_problem.h's `BiasGradient`."""
+    """Undoes the order of the columns of `DBias` in cc/core/problem/backward_problem.h."""
     *rows, columns = dbias.shape
     if columns == 1:
         return dbias
@@ -156,7 +156,7 @@ def _scratch(
         shape = scratch.row_ranges_shape(shared=shared, queries=queries, keys=keys)
         buffers.append(arrangement.scratch(shape, jnp.int32))
     if dkv_splits > 1:
-        shape = scratch.dkv_accum_shape(
+        shape = scratch.dkv_partials_shape(
             shared=shared, keys=keys, splits=dkv_splits, head_size=head_size, value_size=value_size
         )
         buffers.append(arrangement.scratch(shape, jnp.float32))

@@ -71,7 +71,7 @@ def in_whole_groups(array: jax.Array, axis: int, size: int) -> jax.Array:
 
 
 def packed_mask(mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gives the `MaskBits` of cc/core/pair_arrays.h: words `[*b, G, T, S / 32]`, and cells."""
+    """`MaskBits` of cc/core/mask/pair_arrays.h: words `[*b, G, T, S / 32]`, and cells."""
     mask = in_whole_groups(mask, -1, _WORD_BITS)
     bits = mask.reshape(*mask.shape[:-1], -1, _WORD_BITS).astype(jnp.uint32)
     words = (bits << indices(_WORD_BITS, bits.ndim).astype(jnp.uint32)).sum(-1, jnp.uint32)

@@ -1,7 +1,7 @@
 """The size of every scratch buffer, from shapes and flags alone.
 
 The GPU may be unknown until the program runs, so these suit any. Exported programs keep the sizes
-that they were lowered with, and the handlers check that they suffice.
+that they were lowered with, and the handlers check that they suffice (cc/ffi/scratch.h).
 
 A word has four bytes. Sizes are for one element of the axes that XLA may partition, which include
 the KV heads; the handlers pool them. `partitionable` counts those elements, and `shared` is the
@@ -109,7 +109,7 @@ def dkv_splits(
     return heads * (1 if reproducible else max(tokens, 1))
 
 
-def dkv_accum_shape(
+def dkv_partials_shape(
     *, shared: int, keys: int, splits: int, head_size: int, value_size: int
 ) -> tuple[int, int, int, int]:
     """Each split's float32 dK and dV. A single split needs none."""

@@ -91,6 +91,20 @@ def test_the_xla_implementation_is_linear_in_memory():
     assert scratch_bytes(2**17) < 2**30
 
 
+ATTRIBUTES = {
+    "window_left": np.int64(-1),
+    "window_right": np.int64(-1),
+    "scale": np.float32(1),
+    "optional_operands": np.uint32(0),
+    "first_query_position": np.int32(0),
+    "reproducible": False,
+    "parts": np.int32(-1),
+    "has_totals": False,
+    "has_row_masks": False,
+    "packing": np.int32(0),
+}
+
+
 @pytest.mark.parametrize(
     ("key_shape", "attributes", "message"),
     [
@@ -98,6 +112,8 @@ def test_the_xla_implementation_is_linear_in_memory():
         ((2, 1, 5, 8), {"optional_operands": np.uint32(1)}, "query_lengths is missing"),
         ((2, 1, 5, 8), {"optional_operands": np.uint32(1 << 30)}, "newer jax_fmha"),
         ((2, 1, 5, 8), {"scale": np.int32(1)}, "attribute scale"),
+        ((2, 1, 5, 8), {"soft_cap": np.int32(1)}, "attribute soft_cap"),
+        ((2, 1, 5, 8), {"soft_cap": np.float32(1)}, "need a row table"),
     ],
 )
 def test_the_handler_checks_its_call(kernels, key_shape, attributes, message):
@@ -107,10 +123,45 @@ def test_the_handler_checks_its_call(kernels, key_shape, attributes, message):
         jax.ShapeDtypeStruct((2, 1, 3, 1), "f4"),
         jax.ShapeDtypeStruct((2, 272), "i4"),
     ]
-    good = {"window_left": np.int64(-1), "window_right": np.int64(-1), "scale": np.float32(1)}
-    good |= {"optional_operands": np.uint32(0), "first_query_position": np.int32(0)}
-    good |= {"reproducible": False, "parts": np.int32(-1), "has_totals": False}
-    good |= {"packing": np.int32(0), "soft_cap": np.float32(0)}
     call = jax.ffi.ffi_call("jax_fmha_forward_v1", results)
     with pytest.raises(Exception, match=message):
-        jax.block_until_ready(call(query, key, key, **good | attributes))
+        jax.block_until_ready(call(query, key, key, **ATTRIBUTES | attributes))
+
+
+PAGES, SINKS, ROWS = 1 << 6, 1 << 7, 1 << 8
+
+
+def call_with_latents(query, latents, bits=0, *operands, **attributes):
+    """One token of 32 heads on one page, with options that the Python functions do not offer."""
+    results = [
+        jax.ShapeDtypeStruct((1, 1, 1, 32, 512), jnp.bfloat16),
+        jax.ShapeDtypeStruct((1, 1, 1, 32), "f4"),
+        jax.ShapeDtypeStruct((1, 272), "i4"),
+    ]
+    attributes |= {"optional_operands": np.uint32(PAGES | bits), "parts": np.int32(0)}
+    attributes |= {"packing": np.int32(4), "value_size": np.int32(512)}
+    attributes |= {"pages_have_heads_first": False}
+    table, lengths = jnp.zeros((1, 1, 1, 1), "i4"), jnp.full((1, 1, 1), 16, "i4")
+    call = jax.ffi.ffi_call("jax_fmha_forward_v1", results)
+    return jax.block_until_ready(
+        call(query, latents, table, lengths, *operands, **ATTRIBUTES | attributes)
+    )
+
+
+def test_a_feature_that_no_kernel_supports_is_refused_by_name(kernels):
+    query = jnp.zeros((1, 1, 1, 32, 576), jnp.bfloat16)
+    latents = jnp.ones((1, 1, 1, 16, 576), jnp.bfloat16)
+    rows = jnp.zeros((1, 1, 1, 12), "i4")
+    with pytest.raises(
+        Exception, match=r"no forward kernel supports a row table, a soft cap .*MLA"
+    ):
+        call_with_latents(query, latents, ROWS, rows, soft_cap=np.float32(30))
+
+
+def test_a_feature_that_one_family_lacks_goes_to_the_next(kernels):
+    """Hopper's MLA kernel has no sinks. Here a sink weighs as much as all 16 keys."""
+    query = jnp.zeros((1, 1, 1, 32, 576), jnp.bfloat16)
+    latents = jnp.ones((1, 1, 1, 16, 576), jnp.bfloat16)
+    out, lse, _ = call_with_latents(query, latents, SINKS, jnp.full((1, 1, 32), np.log(16), "f4"))
+    np.testing.assert_array_equal(out.astype("f4"), 0.5)
+    np.testing.assert_allclose(lse, np.log(32), rtol=1e-6)

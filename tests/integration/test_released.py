@@ -84,7 +84,7 @@ def test_a_saved_program_gives_its_outputs(kernels, name):
 
 @pytest.mark.parametrize("name", names_in("*_mesh.export"))
 def test_a_saved_program_on_a_mesh_gives_its_outputs(cpu_handlers, emulator, name):
-    emulator(multiprocessors=4)  # Many small launches spend their time on idle blocks.
+    emulator(num_sms=4)  # Many small launches spend their time on idle blocks.
     check_program(name)
 
 

@@ -182,7 +182,7 @@ def test_unknown_work_is_not_cut_into_a_second_wave():
 
 def test_a_lane_finds_its_lse_and_delta_four_at_a_time():
     for lane, slot in np.ndindex(4, 16):
-        index = _on_cpu.statistic_index(_on_cpu.column_of_slot(slot, lane))
+        index = _on_cpu.stats_index(_on_cpu.column_of_slot(slot, lane))
         assert index == slot // 4 * 16 + lane * 4 + slot % 4
 
 

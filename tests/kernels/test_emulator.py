@@ -116,7 +116,7 @@ def test_blocks_that_wait_for_later_ones_finish_only_if_all_fit(emulator):
     body = """red.global.add.u32 [%result], 1;
     SPIN: ld.acquire.gpu.global.u32 a, [%result]; setp.lt.u32 p, a, 8192; @p bra SPIN;"""
     assert run(body, blocks=8, threads=1024)[0] == 8192
-    emulator(multiprocessors=1)
+    emulator(num_sms=1)
     with pytest.raises(_on_cpu.Fault, match="deadlock"):
         run(body, blocks=8, threads=1024)
 
@@ -236,7 +236,7 @@ def test_a_box_is_added_only_within_its_tensor():
 @pytest.mark.parametrize("num_sms", [1, 5])
 @pytest.mark.parametrize("size", [64, 128, 192, 256])
 def test_few_sms_take_many_tiles(cpu_handlers, emulator, size, num_sms):
-    emulator(multiprocessors=num_sms)
+    emulator(num_sms=num_sms)
     inputs = attention_inputs((2,), 400, 500, (4, 2), (size, size), jnp.float16)
     options = {"is_causal": True, "key_value_seq_lengths": [500, 131]}
     test_attention.check("cuda", inputs, **options)

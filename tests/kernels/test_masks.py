@@ -197,7 +197,7 @@ def test_a_reproducible_sequence_ignores_its_neighbours_mask(kernels, size):
 
 
 def test_a_tile_with_more_block_runs_than_the_kernels_announce_ahead(kernels, emulator):
-    emulator(multiprocessors=2)
+    emulator(num_sms=2)
     mask = np.arange(5000) // 128 % 2 == 0
     check(kernels, attention_inputs((), 200, 5000, heads=(2, 2)), True, mask=mask)
     check(kernels, attention_inputs((), 5000, 200, heads=(1, 1)), mask=mask[:, None])

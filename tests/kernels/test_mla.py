@@ -49,7 +49,7 @@ def test_decoding(implementation, heads, tokens, page_size, cache_scale):
 @pytest.mark.parametrize(("dtype", "page_size"), [(jnp.bfloat16, 64), (jnp.float16, 24)])
 def test_every_variant_for_many_heads(kernels, emulator, dtype, page_size):
     """The row max climbs towards the first key, so both halves of O are rescaled many times."""
-    emulator(multiprocessors=3)
+    emulator(num_sms=3)
     lengths = [(1, keys) for keys in (1500, 0, 1, 64, 65, 300, *range(2, 14))]
     batch = Batch(lengths, (100, 1), (576, 576), dtype, spread=2)
     batch.query[..., 0], batch.key[:1500, 0, 0] = 16, np.linspace(90, 0, 1500)

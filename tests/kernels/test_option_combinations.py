@@ -45,7 +45,7 @@ def test_the_cases_reach_every_variant():
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize(("queries", "sizes", "score_mods"), VARIANT_CASES, ids=str)
 def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
-    emulator(multiprocessors=3)  # So that each takes several tiles.
+    emulator(num_sms=3)  # So that each takes several tiles.
     options = {
         "segment_ids": (runs([queries - queries // 3, queries // 3]), runs([610, 90])),
         "mask": random_mask((queries, 700), 128),

@@ -73,13 +73,13 @@ CASES = [
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("run", "size", "queries", "flag"), CASES)
 def test_every_variant(kernels, emulator, run, size, queries, flag, dtype):
-    emulator(multiprocessors=2)
+    emulator(num_sms=2)
     run(kernels, size, dtype, queries, 300, flag)
 
 
 def launched_variants():
     names = (
-        re.search(r"(portable_\w+?ward|sm90)\w*?_variants\d+(\w+?)E", each)
+        re.search(r"(sm80_\w+?ward|sm90)\w*?_variants\d+(\w+?)E", each)
         for each in _on_cpu.take_launches()
     )
     return {match.groups() for match in names if match}
@@ -91,13 +91,16 @@ def test_the_largest_problem_of_each_kernel_fits_each_gpu(
 ):
     """The emulator refuses too much shared memory, and Hopper's instructions."""
     monkeypatch.delenv("JAX_FMHA_KERNELS")
-    emulator(multiprocessors=1, capability=capability)
+    emulator(num_sms=1, capability=capability)
     _on_cpu.take_launches()
     for run, size, queries, flag in CASES:
         run("cuda", size, jnp.bfloat16, min(queries, 17), 30, flag)
     built = _extension.kernel_names().items()
     assert launched_variants() == {
-        (family, name) for family, names in built if "portable" in family for name in names
+        (family.replace("portable", "sm80"), name)
+        for family, names in built
+        if "portable" in family
+        for name in names
     }
 
 

@@ -61,7 +61,7 @@ def check(implementation, inputs, out_dtype=None, reproducible=False, **options)
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_every_variant(kernels, emulator, size, dtype, out_dtype):
     """Rows of the first tiles see enough keys for two flushes into o_accum."""
-    emulator(multiprocessors=2)
+    emulator(num_sms=2)
     keys = 2400 if size < 256 else 4400
     inputs = quantized(attention_inputs((), 130, keys, (2, 1), (size, size)), dtype)
     options = {"is_causal": True, "first_query_position": keys - 130, "reproducible": True}

@@ -80,7 +80,7 @@ def without_a_gpu(cpu_handlers, emulator, clock, little_noise, monkeypatch):
         window = None if row.left is None else (row.left, 0)
         return jax.nn.dot_product_attention(*inputs, is_causal=row.causal, local_window_size=window)
 
-    emulator(multiprocessors=2)
+    emulator(num_sms=2)
     monkeypatch.setattr(attention.Attention, "cudnn", stand_in)
     monkeypatch.setattr(timing, "require_gpu", lambda: None)
 

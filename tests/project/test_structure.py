@@ -1,4 +1,4 @@
-"""Imports and includes point one way, down the lists of docs/architecture.md."""
+"""Imports and includes point one way, down the lists of docs/internals/README.md."""
 
 import graphlib
 import re
@@ -19,7 +19,19 @@ PYTHON_LAYERS = [
     ["_xla"],
     ["_problem", "_varying", "_extension", "_integers"],
 ]
-CC_LAYERS = [["module"], ["ffi"], ["runtime"], ["kernels"], ["tile"], ["arch"], ["core"]]
+CC_LAYERS = [
+    ["module"],
+    ["ffi"],
+    ["runtime"],
+    ["kernels"],
+    ["kernels/common"],
+    ["arch"],
+    ["core/dispatch"],
+    ["core/scheduler"],
+    ["core/problem"],
+    ["core/mask"],
+    ["core"],
+]
 
 
 def python_imports():
@@ -53,18 +65,50 @@ def cc_includes():
 )
 def test_dependencies_point_down(read, layers):
     depths = {name: depth for depth, names in enumerate(layers) for name in names}
+
+    def depth_of(path):
+        return depths[max((name for name in depths if re.match(rf"{name}\b", path)), key=len)]
+
     graph = read()
     assert sum(map(len, graph.values())) > 100
     for user, files in graph.items():
         for used in files:
-            first, second = (depths[re.match(r"\w+", each)[0]] for each in (user, used))
-            assert first <= second, f"{user} uses {used}"
+            assert depth_of(user) <= depth_of(used), f"{user} uses {used}"
     graphlib.TopologicalSorter(graph).prepare()  # It raises on a cycle.
 
 
 def test_kernel_families_keep_apart():
+    family = re.compile(r"kernels/(?!common)(.+)/").match
     for user, files in cc_includes().items():
-        families = {
-            match[1] for each in (user, *files) if (match := re.match(r"kernels/(\w+)/", each))
-        }
+        families = {match[1] for each in (user, *files) if (match := family(each))}
         assert len(families) <= 1 or user.startswith("runtime/"), user
+
+
+def test_attention_kernels_include_no_host_code():
+    """A compiler at run time has neither the standard containers nor the launches."""
+    graph = cc_includes()
+    pending = [name for name in graph if name.endswith("/kernel.cuh")]
+    assert len(pending) == 4
+    seen = set()
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            pending += graph[name]
+    for name in seen:
+        source = (ROOT / "cc" / name).read_text()
+        assert not re.search(r"#include <(vector|string|sstream|map|cuda_runtime.*)>", source), name
+
+
+def test_the_soft_cap_is_only_where_the_walk_through_says():
+    page = (ROOT / "docs" / "internals" / "adding-an-option.md").read_text()
+    sources = [
+        *ROOT.glob("jax_fmha/_*/*.py"),
+        *ROOT.glob("jax_fmha/_*.py"),
+        *ROOT.glob("cc/**/*.*"),
+    ]
+    holders = {
+        str(path.relative_to(ROOT))
+        for path in sources
+        if re.search(r"(?i)soft_?cap", path.read_text()) and "_variants." not in path.name
+    }
+    assert holders == set(re.findall(r"(?m)^### \d+\. `(\S+)`", page))

@@ -1,0 +1,57 @@
+"""Python gives each call exactly the scratch that its handler asks for."""
+
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jax_fmha._ffi import scratch
+from tests import _on_cpu
+
+needed = _on_cpu.scratch
+counts, tokens = st.integers(1, 70), st.integers(1, 300) | st.integers(1, 10**9)
+head_sizes = st.integers(1, 72).map(lambda eighths: 8 * eighths)
+
+
+@given(counts, counts, st.integers(0, 2**20), counts, head_sizes)
+def test_forward(shared, sequences, parts, group_heads, value_size):
+    words = scratch.forward_words(
+        shared=shared,
+        sequences=sequences,
+        parts=parts,
+        group_heads=group_heads,
+        value_size=value_size,
+    )
+    assert words == needed.forward_words(shared * sequences, parts, group_heads, value_size)
+
+
+def test_o_accum():
+    def slots(keys):
+        return scratch.o_accum_slots(
+            partitionable=1, shared=1, queries=1, keys=keys, group_heads=1, max_head_size=256
+        )
+
+    assert scratch.O_ACCUM_SLOT_WORDS == needed.O_ACCUM_SLOT_WORDS
+    assert slots(needed.MAX_KEYS_WITHOUT_O_ACCUM) == 0 < slots(needed.MAX_KEYS_WITHOUT_O_ACCUM + 1)
+
+
+@given(counts, tokens, tokens, counts, counts, head_sizes, head_sizes)
+def test_backward(shared, queries, keys, group_heads, splits, head_size, value_size):
+    shapes = [
+        scratch.dq_accum_shape(
+            shared=shared, queries=queries, group_heads=group_heads, head_size=head_size
+        ),
+        scratch.block_bounds_shape(
+            shared=shared, queries=queries, keys=keys, group_heads=group_heads
+        ),
+        scratch.row_ranges_shape(shared=shared, queries=queries, keys=keys),
+        scratch.dkv_partials_shape(
+            shared=shared, keys=keys, splits=splits, head_size=head_size, value_size=value_size
+        ),
+    ]
+    assert list(map(math.prod, shapes)) == [
+        needed.dq_accum_words(shared, queries, group_heads, head_size),
+        needed.block_bounds_words(shared, queries, keys, group_heads),
+        needed.row_ranges_words(shared, queries, keys),
+        needed.dkv_partials_words(shared, keys, splits, head_size, value_size),
+    ]
