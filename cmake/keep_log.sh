@@ -4,4 +4,4 @@ for argument; do
   [ "$previous" = -o ] && log=$argument.log
   previous=$argument
 done
-"$@" 2>&1 | tee "$log" | sed -E '/^ptxas info +: (Compil|Function|Used|[0-9])|^ +0 bytes stack/d'
+"$@" 2>&1 | tee "$log" | sed -E '/^ptxas info +: (Compil|Function|Used|[0-9])|^ +[0-9]+ bytes stack/d'

@@ -1,4 +1,4 @@
-"""The emulator of tests/cc: the mistakes it catches, and schedules that only it can force."""
+"""The PTX emulator: the mistakes it catches, and schedules that only it can force."""
 
 import re
 
@@ -81,6 +81,13 @@ def test_a_mistake_is_reported_with_its_line(body, message):
 def test_a_deadlock_says_what_each_warp_waits_for(body, threads, wait):
     with pytest.raises(_on_cpu.Fault, match=f"(?s)deadlock.*{re.escape(wait)}"):
         run(body, threads=threads)
+
+
+@pytest.mark.parametrize(("row", "base"), [(3, 5), (1, 2**32 - 1), (-1, 7), (2**31 - 1, 2**40 - 9)])
+def test_a_carry_joins_the_halves_of_a_wide_sum(row, base):
+    body = f"""mov.b64 wide, {base}; mov.b64 {{a, b}}, wide; mov.b32 c, {row};
+    mad.lo.cc.s32 a, c, 256, a; madc.hi.s32 b, c, 256, b; st.global.v2.u32 [%result], {{a, b}};"""
+    assert run(body, threads=1).view(np.int64)[0] == base + 256 * row
 
 
 @pytest.mark.parametrize(

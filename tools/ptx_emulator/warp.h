@@ -69,6 +69,8 @@ class Warp {
 
   LaneMask lanes_where(const Operand& predicate);
 
+  PerLane<bool> carry{};  // Of the last instruction with `.cc`.
+
   // Memory. Both fail for bytes that are out of range or not aligned.
 
   uint8_t* locate(Space space, uint64_t address, int lane, size_t bytes, size_t alignment,

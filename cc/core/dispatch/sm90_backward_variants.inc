@@ -16,6 +16,7 @@ FMHA_VARIANT(d192_128,     192,  128, kPlain,                     64, WgSchedule
 FMHA_VARIANT(d192,         192,  192, kPlain,                     64, WgSchedule::kRoles,     2, 1)
 FMHA_VARIANT(d256,         256,  256, kPlain,                     64, WgSchedule::kRoles,     1, 1)
 FMHA_VARIANT(d64_masked,    64,   64, kMasked,                   128, WgSchedule::kStaggered, 2, 2)
+FMHA_VARIANT(d64_bias,      64,   64, kMasked | needs(kBias),    128, WgSchedule::kStaggered, 2, 2)
 FMHA_VARIANT(d64_general,   64,   64, kGeneral,                  128, WgSchedule::kStaggered, 2, 2)
 FMHA_VARIANT(d128_masked,  128,  128, kMasked,                    64, WgSchedule::kStaggered, 2, 2)
 FMHA_VARIANT(d128_dropout, 128,  128, kMasked | needs(kDropout),  64, WgSchedule::kStaggered, 2, 2)

@@ -21,9 +21,27 @@ Decoder arithmetic(Function function) {
   };
 }
 
+// mad.lo.cc and madc.hi, the two halves of a 64-bit sum.
+template <bool kIsHigh>
+Execute multiply_with_carry(Statement& statement) {
+  statement.require_one_of({kIsHigh ? "hi" : "lo"});
+  statement.require_one_of({"s32"});
+  return [target = statement[0], a = statement[1], b = statement[2], c = statement[3]](
+             Warp& warp, LaneMask lanes) {
+    for_each_lane(lanes, [&](int lane) {
+      const int64_t product = int64_t{int32_t(warp.get(a, lane))} * int32_t(warp.get(b, lane));
+      const uint64_t sum = uint32_t(kIsHigh ? product >> 32 : product) + warp.get(c, lane) +
+                           (kIsHigh && warp.carry[lane]);
+      if (!kIsHigh) warp.carry[lane] = sum >> 32;
+      warp.set(target, lane, sum);
+    });
+  };
+}
+
 // mul and mad.
 template <bool kAdds>
 Execute multiply(Statement& statement) {
+  if (kAdds && statement.take("cc")) return multiply_with_carry<false>(statement);
   enum { kLow, kHigh, kWide };
   const int part = statement.require_one_of({"lo", "hi", "wide"});
   return with_integer(statement.take_type(), [&](auto zero) {
@@ -63,6 +81,7 @@ void add_integer_instructions(InstructionTable& table) {
   add["sub"] = arithmetic<2>([](auto a, auto b) { return a - b; });
   add["mul"] = multiply<false>;
   add["mad"] = multiply<true>;
+  add["madc"] = multiply_with_carry<true>;
   add["div"] = arithmetic<2>([](auto a, auto b) { return quotient(a, b); });
   add["rem"] = arithmetic<2>([](auto a, auto b) { return a - quotient(a, b) * b; });
   add["min"] = arithmetic<2>([](auto a, auto b) { return std::min(a, b); });

@@ -51,6 +51,7 @@ FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorag
   if (ticket > 0)
     semaphore_wait_for_tma(problem.scratch.dq_semaphore + q_block, in_order ? ticket : 1);
   const int stage = writer % Config::kDqStages;
+  // As a loop, its counters would spill, and head size 256 would lose 4%.
 #pragma unroll
   for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
     shared.chunk_staged[writer][chunk].wait(phase);

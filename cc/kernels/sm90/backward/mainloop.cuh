@@ -115,7 +115,7 @@ class Mainloop {
     Chunk chunk;
     step_.issue_qk(scores);
     softmax.look_up(params_.scheduler);
-    if constexpr (Config::kIsGeneral) {
+    if constexpr (Config::may_have(kScoreMods)) {
       // The options need registers, so the next GEMM starts later.
       softmax.draw_dropout();
       wgmma::wait<0>(scores.values);

@@ -125,11 +125,12 @@ class Step {
   using DsState = PipelineState<Config::kDsStages>;
 
   static constexpr int kProbQuads = Config::kBlockM / 8;
-  // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of the
-  // general kernels, only that with two q_blocks in a step needs any.
+  // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of those
+  // with score mods, only the ones with two q_blocks in a step need any.
   static constexpr int kStashedQuads = Config::kWgSchedule == WgSchedule::kLean ? 2
-                                       : Config::kQBlocks > 1                   ? 8
-                                                                                : 0;
+                                       : Config::kQBlocks == 1                  ? 0
+                                       : Config::kIsGeneral                     ? 8
+                                                                                : 4;
   static_assert(kStashedQuads <= kChunkSide / 8);
 
   FMHA_DEVICE void wait_for_chunk_buffer(int chunk) {

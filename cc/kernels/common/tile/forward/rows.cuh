@@ -12,9 +12,10 @@ struct LaneRows {
   const Tile& tile;
   const TileRow* of_warp;
 
-  // `row_in_warp`, made opaque so that the address holds no register through the mainloop.
   FMHA_DEVICE TileRow at(int row) const {
-    return of_warp[opaque(threadIdx.x) % kWarpSize / 4 + 8 * row];
+    // Three consumers with a row table have no register to keep this address in.
+    constexpr bool kIsTight = std::is_same_v<Tile, MaskedForwardTile<3>>;
+    return of_warp[kIsTight ? opaque(threadIdx.x) % kWarpSize / 4 + 8 * row : row_in_warp(row)];
   }
   FMHA_DEVICE int token_of(int row) const { return tile.place.first_token + at(row).token; }
   FMHA_DEVICE int batch_head(int row) const { return tile.batch_head(problem, at(row)); }
