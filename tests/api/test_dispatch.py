@@ -1,5 +1,6 @@
 """Which implementation runs, and what is said when the kernels cannot."""
 
+import dataclasses
 import functools
 import types
 import warnings
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fmha import FallbackWarning, _extension, dot_product_attention
+from jax_fmha import FallbackWarning, _extension, _problem, dot_product_attention
+from jax_fmha._frontend import options
 from tests.support.programs import needs_kernels, run_python
 
 pytestmark = pytest.mark.usefixtures("fresh_warnings")
@@ -89,6 +91,15 @@ def test_the_xla_implementation_is_linear_in_memory():
 
     assert scratch_bytes(2**17) <= 8.1 * scratch_bytes(2**14)
     assert scratch_bytes(2**17) < 2**30
+
+
+@needs_kernels
+@pytest.mark.parametrize("field", dataclasses.fields(_problem.ScoreMod), ids=lambda each: each.name)
+def test_every_score_mod_reaches_the_custom_call(field, monkeypatch):
+    monkeypatch.setattr(options, "score_mod", lambda given: _problem.ScoreMod(**{field.name: 7.0}))
+    array = jax.ShapeDtypeStruct((8, 2, 64), jnp.bfloat16)
+    traced = jax.jit(lambda *inputs: dot_product_attention(*inputs)).trace(array, array, array)
+    assert f"{field.name} = 7.0" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 ATTRIBUTES = {

@@ -9,7 +9,7 @@
 #include "core/dispatch/forward_choice.h"
 #include "core/dispatch/sm90_backward_variants.h"
 #include "core/scheduler/backward_tile_scheduler.h"
-#include "core/scheduler/split_kv_plan.h"
+#include "core/scheduler/planned_tile_scheduler.h"
 
 namespace fmha::testing {
 

@@ -29,6 +29,7 @@ enum Feature : Features {
   kAlibi = 1 << 13,
   kAlibiGradient = 1 << 14,
   kDropout = 1 << 15,
+  kEndOfFeatures = 1 << 16,
 };
 
 // For errors, in the order of the bits.
@@ -37,6 +38,7 @@ inline constexpr const char* kFeatureNames[] = {
     "e4m3 queries", "int8 queries", "residuals",        "sinks", "a row table",
     "a soft cap",   "a bias",       "a float32 bias",   "ALiBi", "the ALiBi slopes' gradient",
     "dropout"};
+static_assert(1 << sizeof(kFeatureNames) / sizeof(char*) == kEndOfFeatures);
 
 // The score mods of kernels/common/score_mod/score_mod.cuh.
 inline constexpr Features kScoreMods = kSoftCap | kBias | kAlibi;

@@ -56,12 +56,6 @@ inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query | kRowT
 #include "core/dispatch/sm80_forward_variants.inc"
 #undef FMHA_VARIANT
 
-inline constexpr const Variant* kAll[] = {
-#define FMHA_VARIANT(NAME, ...) &NAME,
-#include "core/dispatch/sm80_forward_variants.inc"
-#undef FMHA_VARIANT
-};
-
 }  // namespace sm80_forward_variants
 
 namespace sm80_backward_variants {
@@ -74,12 +68,6 @@ inline constexpr Support kSlopes = kGeneral | needs(kAlibiGradient);
   inline constexpr Sm80BackwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};
 #include "core/dispatch/sm80_backward_variants.inc"
 #undef FMHA_VARIANT
-
-inline constexpr const Variant* kAll[] = {
-#define FMHA_VARIANT(NAME, ...) &NAME,
-#include "core/dispatch/sm80_backward_variants.inc"
-#undef FMHA_VARIANT
-};
 
 }  // namespace sm80_backward_variants
 

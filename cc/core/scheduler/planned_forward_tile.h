@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/scheduler/forward_tile.h"
-#include "core/scheduler/split_kv_plan.h"
+#include "core/scheduler/planned_tile_scheduler.h"
 
 namespace fmha {
 

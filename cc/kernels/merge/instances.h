@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/scheduler/merge_plan.h"
-#include "core/scheduler/split_kv_plan.h"
+#include "core/scheduler/planned_tile_scheduler.h"
 #include "kernels/kernel_image.h"
 
 namespace fmha::merge {

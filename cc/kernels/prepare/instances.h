@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problem/backward_problem.h"
-#include "core/scheduler/split_kv_plan.h"
+#include "core/scheduler/planned_tile_scheduler.h"
 #include "kernels/kernel_image.h"
 
 namespace fmha::prepare {

@@ -13,7 +13,7 @@ namespace fmha::score_mod {
 // Its derivative by the score is one, and the bias's own gradient is that of the logits.
 struct Bias {
   static constexpr Feature kFeature = kBias;
-  static constexpr bool kSaturates = false;
+  static constexpr bool kSaturates = false, kStashes = false;
 
   static FMHA_DEVICE float factor_after(const ScoreOptions&) { return 1.f; }
 

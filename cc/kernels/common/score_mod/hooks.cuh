@@ -5,6 +5,7 @@
 //
 //   kFeature               Its bit in core/dispatch/features.h.
 //   kSaturates             Whether it can make an infinite score finite.
+//   kStashes               Whether its backward pass keeps values in the step's dS buffer.
 //   factor_after(options)  The factor that it leaves.
 //   Forward<Config>        The hooks below, and `apply(options, scores, factor, first_key)`.
 //   Backward<Config>       The hooks below, and `apply(step, scores, factor)`.
@@ -27,7 +28,8 @@ struct ForwardHooks {
   FMHA_DEVICE void load(const ScoreOptions&, int /*first_key*/, bool /*has_next*/) {}
 };
 
-// Rows are keys. `Step` is a `WarpStep`.
+// Rows are keys. `Step` is a `WarpStep`. At large head sizes, one warpgroup runs `load` and `apply`
+// and another runs `differentiate`. So members do not reach the last: only the dS buffer does.
 struct BackwardHooks {
   template <class Step>
   FMHA_DEVICE void load(const Step&) {}

@@ -57,6 +57,7 @@ struct Chain<Config, Pass, Mod, Later...> {
 template <class... Mods>
 struct List {
   static_assert((Mods::kFeature | ...) == kScoreMods);
+  static_assert((Mods::kStashes + ...) <= 1, "The dS buffer has room for one mod's derivatives.");
 
   static constexpr Features kSaturating = (feature_if(Mods::kSaturates, Mods::kFeature) | ...);
 

@@ -8,7 +8,7 @@ namespace fmha::score_mod {
 
 struct SoftCap {
   static constexpr Feature kFeature = kSoftCap;
-  static constexpr bool kSaturates = true;
+  static constexpr bool kSaturates = true, kStashes = true;
 
   static FMHA_DEVICE float factor_after(const ScoreOptions& options) { return options.soft_cap; }
 

@@ -1,7 +1,7 @@
 // What the host passes to the portable forward kernel.
 #pragma once
 
-#include "core/scheduler/split_kv_plan.h"
+#include "core/scheduler/planned_tile_scheduler.h"
 
 namespace fmha::sm80_forward {
 

@@ -127,7 +127,8 @@ class Consumer {
       wait_pv();
     } else {
       wait_pv();
-      if constexpr (!kMasked && Config::always_has(kAlibi)) {
+      if constexpr (!kMasked && Config::always_has(kAlibi) &&
+                    !Config::may_have(kScoreMods & ~kAlibi)) {
         if (softmax_.try_exponents(options_.alibi_exponents(scores, key), probs_)) return;
         options_.modify(scores, key);
       } else {
