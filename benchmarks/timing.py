@@ -65,7 +65,7 @@ def median(timings: Sequence[Timing]) -> Timing:
 
 
 class Trace:
-    """Bursts in one profiler session, which is slow to start and to stop."""
+    """Bursts in one profiler trace, which is slow to start and to stop."""
 
     def __init__(self) -> None:
         self.timings: dict[str, list[Timing]] = collections.defaultdict(list)
@@ -121,7 +121,7 @@ def recording() -> Iterator[Trace]:
     trace.mark()  # Compiles it.
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            # The profiler drops events that its clock puts outside the session.
+            # The profiler drops events that its clock puts outside the trace.
             time.sleep(PAUSE_SECONDS / 2)
             trace.mark()
             yield trace
