@@ -5,12 +5,9 @@
 
 namespace fmha {
 
-// One IMAD.WIDE. From `mad.wide` ptxas makes three instructions, and from C++ up to five.
+// From 64-bit arithmetic in C++, the compiler makes up to five instructions.
 FMHA_DEVICE const char* row_address(const char* first, int row, int row_bytes) {
-  asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
-      " madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"
-      : "+l"(first)
-      : "r"(row), "r"(row_bytes));
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(row_bytes));
   return first;
 }
 

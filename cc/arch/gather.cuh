@@ -9,6 +9,16 @@
 
 namespace fmha {
 
+// `row_address` as one IMAD.WIDE, where ptxas would make three instructions of `mad.wide`. A gather
+// is bound by its one warp's instructions. The portable kernels are not, and lose 2% by this form.
+FMHA_DEVICE const char* fused_row_address(const char* first, int row, int row_bytes) {
+  asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
+      " madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"
+      : "+l"(first)
+      : "r"(row), "r"(row_bytes));
+  return first;
+}
+
 // The row of a gather that a lane's entry `index` of `source_rows` is for. Each row is thus known
 // to one of the eight lanes that copy it.
 FMHA_DEVICE int gathered_row(int index) {
@@ -48,7 +58,7 @@ FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
 #pragma unroll
     for (int step = 0; step < kAhead; ++step) {
       const int row = batch + step * kRowsAtOnce;
-      const char* const start = row_address(first, rows[step], row_bytes);
+      const char* const start = fused_row_address(first, rows[step], row_bytes);
       // Four rows on, the swizzle differs in one bit.
       const uint32_t address = (place ^ row % 8 * 16) + row * SwizzleAtom::kRowBytes;
 #pragma unroll

@@ -49,7 +49,11 @@ struct ScoreOptions {
     if (key_segments && row.is_scattered) {
 #pragma unroll 2
       for (int bit = 0; bit < 32; ++bit) {
-        if (bits >> bit & 1 && segments[first_key + bit] != row.segment) bits ^= 1u << bit;
+        // Joined by `&&`, these become a branch and not a predicated load.
+        const bool is_set = bits >> bit & 1;
+        int segment = row.segment;
+        if (is_set) segment = segments[first_key + bit];
+        if (segment != row.segment) bits ^= 1u << bit;
       }
     }
     return bits;
