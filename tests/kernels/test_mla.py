@@ -72,7 +72,7 @@ def test_every_variant_for_many_heads(kernels, emulator, dtype, page_size):
     batch.assert_attention((out, lse), scale=SCALE)
 
 
-@pytest.mark.parametrize(("heads", "family"), [(16, "portable"), (17, "sm90")])
+@pytest.mark.parametrize(("heads", "family"), [(16, "sm80"), (17, "sm90")])
 def test_hopper_has_a_kernel_for_over_16_rows(cpu_handlers, monkeypatch, heads, family):
     monkeypatch.delenv("JAX_FMHA_KERNELS", raising=False)
     batch, cache = latents([(1, 9)], heads, 16)
