@@ -1,4 +1,4 @@
-"""Measures the library beside cuDNN, and beside FlashAttention-3 where that is installed."""
+"""Measures the library beside cuDNN, and FlashAttention-3 and FlexAttention where installed."""
 
 import argparse
 import contextlib
@@ -13,13 +13,14 @@ from tqdm import tqdm
 
 from benchmarks import ceilings, worker
 from benchmarks.measurement import Result, summary
-from benchmarks.report import Run, write_docs
+from benchmarks.programmable import FLEX
+from benchmarks.report import PEERS, Run, write_docs
 from benchmarks.table import WORKLOADS
 
 MAX_FAILURES_IN_A_ROW = 4  # Each costs a new process, and so many have a common cause.
 
 
-def measure(pattern: str, save: Path | None) -> Run:
+def measure(pattern: str, without: list[str], save: Path | None) -> Run:
     workloads = [workload for workload in WORKLOADS if re.search(pattern, workload.name)]
     if not workloads:
         sys.exit(f"No workload matches {pattern!r}.")
@@ -30,7 +31,7 @@ def measure(pattern: str, save: Path | None) -> Run:
         for workload in (progress := tqdm(workloads, leave=False, disable=None)):
             progress.set_description(workload.name)
             try:
-                result, failures = process.run(worker.measure, workload.name), 0
+                result, failures = process.run(worker.measure, workload.name, without), 0
             except Exception as error:
                 result, failures = Result(problems=[summary(error)]), failures + 1
             run.results[workload.name] = result
@@ -45,6 +46,9 @@ def measure(pattern: str, save: Path | None) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for workloads")
+    parser.add_argument(
+        "--without", action="append", default=[], choices=(*PEERS, FLEX), help="leave out a peer"
+    )
     parser.add_argument("--save", type=Path, help="write the results to this JSON file")
     parser.add_argument("--load", type=Path, help="read saved results instead of measuring")
     parser.add_argument("--write-docs", action="store_true", help="update the tables and the chart")
@@ -56,7 +60,7 @@ def main() -> None:
         run = Run.load(arguments.load)
         print(*run.sections().values(), sep="\n\n")
     else:
-        run = measure(arguments.pattern, arguments.save)
+        run = measure(arguments.pattern, arguments.without, arguments.save)
         print(run.sections()["summary"])
     if arguments.write_docs:
         write_docs(run, Path(__file__).parent.parent / "docs")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.ceilings import COPY, MATMUL, READ
 from benchmarks.measurement import Result
+from benchmarks.programmable import FLEX, Programmable
 from benchmarks.table import WORKLOADS
 from benchmarks.workload import OURS, WITHOUT_OPTION, Workload
 
@@ -24,6 +25,8 @@ def _is_option(workload: Workload) -> bool:
 
 
 def _rivals(workload: Workload) -> tuple[str, ...]:
+    if isinstance(workload, Programmable):
+        return (FLEX,)
     return (WITHOUT_OPTION,) if _is_option(workload) else PEERS
 
 
@@ -70,11 +73,13 @@ class Run:
     def sections(self) -> dict[str, str]:
         """The generated parts of the page, by the name of their markers."""
         options = [each for each in self.workloads() if _is_option(each)]
-        others = [each for each in self.workloads() if not _is_option(each)]
+        programmable = [each for each in self.workloads() if isinstance(each, Programmable)]
+        others = [each for each in self.workloads() if _rivals(each) == PEERS]
         return {
             "summary": self._summary(others),
             "workloads": self._table(others, *PEERS, "Over the best peer"),
             "options": self._table(options, "Without the option", "Share of that speed"),
+            "programmable": self._table(programmable, FLEX, "Ratio"),
         }
 
     def _table(self, workloads: list[Workload], *last_columns: str) -> str:

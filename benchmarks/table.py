@@ -1,5 +1,6 @@
 """The workloads."""
 
+from benchmarks import programmable
 from benchmarks.attention import Attention
 from benchmarks.merge import Merge
 from benchmarks.options import PairBias, costs
@@ -93,4 +94,5 @@ WORKLOADS: tuple[Workload, ...] = (
     Merge(2, 16384),
     Merge(8, 4096),
     Merge(128, 64),
+    *programmable.ROWS.values(),
 )

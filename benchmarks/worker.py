@@ -1,11 +1,12 @@
 """Measures in another process, since a CUDA error or a crash spoils the one that it happens in."""
 
+import dataclasses
 import importlib.metadata
 import multiprocessing
 import os
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax
 from benchmarks import measurement, timing
 from benchmarks.table import WORKLOADS
 
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 240  # FlexAttention compiles its kernels within this time.
 
 
 class Worker:
@@ -51,11 +52,13 @@ def describe_machine() -> tuple[str, str]:
     found = {
         each.name.replace("_", "-"): each.version for each in importlib.metadata.distributions()
     }
-    names = ("jax", "nvidia-cudnn-cu13", "fa3-fwd", "flash-attn3-jax")
+    names = ("jax", "nvidia-cudnn-cu13", "fa3-fwd", "flash-attn3-jax", "torch")
     versions = ", ".join(f"{name} {found[name]}" for name in names if name in found)
     return jax.devices()[0].device_kind, versions
 
 
-def measure(name: str) -> measurement.Result:
+def measure(name: str, without: Collection[str] = ()) -> measurement.Result:
     [workload] = [each for each in WORKLOADS if each.name == name]
-    return measurement.measure(workload.prepare())
+    case = workload.prepare()
+    calls = {contender: call for contender, call in case.calls.items() if contender not in without}
+    return measurement.measure(dataclasses.replace(case, calls=calls))
