@@ -25,6 +25,7 @@ add_library(
   cc/ffi/decode_merge.cc
   cc/ffi/decode_quantize.cc
   cc/ffi/decode_scales.cc
+  cc/ffi/decode_score_function.cc
   cc/ffi/decode_score_options.cc)
 target_include_directories(decoding PUBLIC cc)
 target_compile_options(decoding PUBLIC -Wno-unknown-pragmas) # cc/core/ has nvcc's.
@@ -40,25 +41,40 @@ if(CMAKE_CUDA_COMPILER)
   else()
     include(cmake/kernels.cmake)
   endif()
+
+  set(embedded_headers ${CMAKE_BINARY_DIR}/embedded_headers.cc)
+  file(GLOB_RECURSE headers CONFIGURE_DEPENDS cc/*.h cc/*.cuh cc/*.inc)
+  add_custom_command(
+    OUTPUT ${embedded_headers}
+    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/embed_headers.py
+            ${CUTLASS_INCLUDE_DIR} ${embedded_headers}
+    DEPENDS cmake/embed_headers.py ${headers}
+    VERBATIM)
+
   # The launches, which the tests link too.
   add_library(
     runtime STATIC
     cc/runtime/backward_steps.cc
     cc/runtime/device.cc
     cc/runtime/merge.cc
+    cc/runtime/nvrtc/compiled_kernel.cc
+    cc/runtime/nvrtc/compiler.cc
+    cc/runtime/nvrtc/disk_cache.cc
     cc/runtime/quantize.cc
     cc/runtime/registry.cc
+    cc/runtime/score_function.cc
     cc/runtime/sm80_backward.cc
     cc/runtime/sm80_forward.cc
     cc/runtime/sm90_backward.cc
     cc/runtime/sm90_forward.cc
-    cc/runtime/tensor_map.cc)
+    cc/runtime/tensor_map.cc
+    ${embedded_headers})
   target_include_directories(runtime SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_link_libraries(runtime PUBLIC kernels)
+  target_link_libraries(runtime PUBLIC kernels ${CMAKE_DL_LIBS})
   target_compile_options(runtime PRIVATE -Wno-unknown-pragmas)
 
   nanobind_add_module(_kernels STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE cc/module.cc
-                      cc/ffi/handlers.cc cc/runtime/staging.cc)
+                      cc/ffi/handlers.cc cc/runtime/nvrtc/architecture.cc cc/runtime/staging.cc)
   target_link_libraries(_kernels PRIVATE decoding runtime)
   if(JAX_FMHA_KERNELS_FROM)
     # CMake adds the CUDA runtime only to targets for which it compiles CUDA itself.

@@ -6,6 +6,7 @@
 
 #include "ffi/handlers.h"
 #include "runtime/launches.h"
+#include "runtime/nvrtc/compiler.h"
 
 namespace nb = nanobind;
 
@@ -19,6 +20,7 @@ NB_MODULE(_kernels, module) {
     }
     return capsules;
   });
+  module.def("locate_nvrtc", fmha::locate_nvrtc);
   module.def("kernel_names", [] {
     fmha::KernelNames names = fmha::attention_kernel_names();
     names["merge"] = std::vector<std::string>{"float16", "bfloat16", "float32"};

@@ -33,6 +33,7 @@ add_library(
   cc/kernels/merge/kernel.cu
   cc/kernels/prepare/backward_block_bounds.cu
   cc/kernels/prepare/backward_postprocess.cu
+  cc/kernels/prepare/block_lists.cu
   cc/kernels/prepare/split_kv_plan.cu
   cc/kernels/prepare/backward_row_ranges.cu
   cc/kernels/prepare/backward_preprocess.cu
@@ -50,6 +51,7 @@ target_compile_options(kernels PRIVATE -arch=compute_80
 foreach(library kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)
   target_include_directories(${library} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+  # cc/runtime/nvrtc/compiler.cc repeats these options.
   # NDEBUG in every build type: an assertion is a call, and a call makes ptxas serialise wgmma.
   target_compile_definitions(${library} PRIVATE NDEBUG CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
   target_compile_options(${library} PRIVATE --expt-relaxed-constexpr --ftz=true)

@@ -1,6 +1,7 @@
 """Loads the compiled module, and registers its handlers with XLA."""
 
-import importlib
+import importlib.metadata
+from pathlib import Path
 from types import ModuleType
 
 import jax
@@ -27,11 +28,23 @@ def _load() -> tuple[ModuleType | None, str | None]:
         return None, f"jax_fmha's CUDA kernels failed to load ({error})"
 
 
+def locate_nvrtc(module: ModuleType) -> None:
+    """Points a compiled module at pip's NVRTC, which is not on the dynamic loader's path."""
+    try:
+        package = importlib.metadata.distribution("nvidia-cuda-nvrtc")
+    except importlib.metadata.PackageNotFoundError:
+        return
+    library = Path(str(package.locate_file("nvidia/cu13/lib/libnvrtc.so.13")))
+    if library.exists():
+        module.locate_nvrtc(str(library.absolute()), package.version)
+
+
 _module, _load_failure = _load()
 
 for _target in TARGETS:
     jax.ffi.register_ffi_target_as_batch_partitionable(_target)
 if _module is not None:
+    locate_nvrtc(_module)
     for _target, _handler in _module.handlers().items():
         jax.ffi.register_ffi_target(_target, _handler, platform="CUDA")
 

@@ -26,6 +26,8 @@ from tests.support import selection
 jax.config.update("jax_num_cpu_devices", 8)
 for target, handler in _on_cpu.handlers().items():
     jax.ffi.register_ffi_target(target, handler, platform="cpu")
+if _on_cpu.handlers():
+    _extension.locate_nvrtc(_on_cpu)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -52,7 +54,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """On the CPU, the tests' time goes into tracing, lowering and compiling."""
+    if not os.environ.get("JAX_FMHA_CACHE_DIR"):
+        # Workers start after this, and so share their compiled kernels.
+        kernels = tempfile.TemporaryDirectory(prefix="jax_fmha_kernels")
+        config.add_cleanup(kernels.cleanup)
+        os.environ["JAX_FMHA_CACHE_DIR"] = kernels.name
+    # On the CPU, the tests' time goes into tracing, lowering and compiling.
     if jax.config.jax_platforms != "cpu":
         return
     gc.set_threshold(50_000)

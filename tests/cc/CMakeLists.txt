@@ -15,7 +15,8 @@ install(TARGETS _on_cpu LIBRARY DESTINATION tests)
 
 if(TARGET kernels)
   # The product's own launches and kernels, with a stand-in where the CUDA runtime would be.
-  target_sources(_on_cpu PRIVATE handlers.cc ${emulator_source}/stand_in/runtime.cc
+  target_sources(_on_cpu PRIVATE compiler_bindings.cc handlers.cc
+                                 ${emulator_source}/stand_in/runtime.cc
                                  ${emulator_source}/stand_in/tensor_maps.cc)
   target_link_libraries(_on_cpu PRIVATE runtime)
   set_target_properties(_on_cpu PROPERTIES CUDA_RUNTIME_LIBRARY None)

@@ -6,6 +6,7 @@ namespace fmha::testing {
 NB_MODULE(_on_cpu, module) {
   module.def("handlers", cpu_handlers);
   bind_emulator(module);
+  bind_compiler(module);
   bind_core(module);
 }
 

@@ -10,6 +10,8 @@ std::vector<std::string> take_launches() { return {}; }
 
 nanobind::dict cpu_handlers() { return {}; }
 
+void bind_compiler(nanobind::module_&) {}
+
 void emulate_plan(const ForwardProblem&, const PlannedTileScheduler&, size_t) {
   throw std::runtime_error("the tests were built without nvcc");
 }

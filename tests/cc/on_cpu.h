@@ -43,6 +43,7 @@ void emulate_plan(const ForwardProblem& problem, const PlannedTileScheduler& sch
                   size_t scratch_words);
 
 void bind_emulator(nanobind::module_& module);
+void bind_compiler(nanobind::module_& module);
 void bind_core(nanobind::module_& module);
 
 }  // namespace fmha::testing

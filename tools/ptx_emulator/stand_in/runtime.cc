@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -19,8 +20,8 @@ namespace {
 using namespace fmha::emulator;
 
 struct Function {
-  const void* fat_binary;
-  const char* name;
+  const void* image;  // A fat binary, or the PTX of a kernel that was compiled at run time.
+  std::string name;
   std::optional<Kernel> kernel;  // Parsed at its first launch.
   bool needs_hopper = false;
   bool is_loaded = false;
@@ -30,6 +31,7 @@ struct Function {
 struct Registry {
   std::mutex mutex;
   std::unordered_map<const void*, Function> functions;
+  std::list<char> handles;  // Their addresses stand for the kernels of libraries.
   std::set<std::string> launched;
 };
 
@@ -53,8 +55,10 @@ cudaError_t catching_faults(Action action) {
 }
 
 // A fat binary has its size in its second eight bytes, and holds the PTX as a C string.
-std::string_view ptx_in(const void* fat_binary) {
-  const auto* const start = static_cast<const char*>(fat_binary);
+std::string_view ptx_in(const void* image) {
+  constexpr uint32_t kFatBinaryMark = 0xba55ed50;
+  const auto* const start = static_cast<const char*>(image);
+  if (read_as<uint32_t>(start) != kFatBinaryMark) return start;
   const std::string_view contents(start + 16, read_as<uint64_t>(start + 8));
   const size_t first = contents.find(".version ");
   if (first == contents.npos) fail("the kernel was compiled without uncompressed PTX");
@@ -65,7 +69,7 @@ const Kernel& kernel_for(const void* address, size_t shared_bytes) {
   const std::lock_guard lock(registry().mutex);
   Function& function = registry().functions.at(address);
   if (!function.kernel) {
-    const std::string_view ptx = ptx_in(function.fat_binary);
+    const std::string_view ptx = ptx_in(function.image);
     function.kernel = load_kernel(ptx, function.name);
     function.needs_hopper = ptx.find(".target sm_90a") != ptx.npos;
   }
@@ -143,6 +147,20 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
     if (std::strcmp(name, "cuTensorMapEncodeTiled") != 0) fail("unknown driver function ", name);
     *function = reinterpret_cast<void*>(fmha::testing::encode_tiled);
   });
+}
+
+// A library is its PTX, which the caller keeps.
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption*, void**,
+                                unsigned, cudaLibraryOption*, void**, unsigned) {
+  *library = static_cast<cudaLibrary_t>(const_cast<void*>(code));
+  return cudaSuccess;
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  const std::lock_guard lock(registry().mutex);
+  *kernel = reinterpret_cast<cudaKernel_t>(&registry().handles.emplace_back());
+  registry().functions[*kernel] = {library, name};
+  return cudaSuccess;
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* address) {
