@@ -36,8 +36,8 @@ def relative(xp: Any, table: Any, score: Any, b: Any, h: Any, q: Any, k: Any) ->
 def t5(xp: Any, table: Any, score: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
     """On each side, 8 buckets of one distance and 8 that widen up to a distance of 128."""
     distance = xp.abs(k - q)
-    # Without the half, the rounding of the logarithm would decide the powers of two.
-    far = 8 + xp.log2((distance + 0.5) / 8) * 2
+    # Powers of two are exactly on an edge, where the logarithm's rounding must not decide.
+    far = 8 + xp.log2((distance + 0.01) / 8) * 2
     far = far.astype(jnp.int32) if xp is jnp else far.to(xp.int32)
     bucket = xp.where(distance < 8, distance, xp.clip(far, 8, 15))
     return score + table[h, bucket + xp.where(k > q, 16, 0)]
@@ -150,7 +150,7 @@ class Programmable(Attention):
         calls: dict[str, Call | TorchCall] = {
             OURS: Call(self.step, self.block_mask(array), array, *inputs)
         }
-        if importlib.util.find_spec("torch"):
+        if has_torch():
             calls[FLEX] = TorchCall(Flex(self), [array, *inputs])
 
         def exact() -> Any:
@@ -204,6 +204,10 @@ class Programmable(Attention):
 
         out = jax.lax.map(some_rows, k.reshape(-1, math.gcd(self.tokens, REFERENCE_ROWS)))
         return out.reshape(self.tokens, *out.shape[2:]).swapaxes(0, 1)
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 class Flex:
