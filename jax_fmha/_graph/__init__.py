@@ -1,13 +1,15 @@
 """Users' score and mask functions, traced into graphs."""
 
 from jax_fmha._graph.graph import MOVES, Graph, Step, is_float, is_narrow_float, map_broadcast
-from jax_fmha._graph.roles import MASK_ROLES, SCORE_ROLES, dependence, joined
-from jax_fmha._graph.tracing import trace, trace_arrays
+from jax_fmha._graph.roles import MASK_ROLES, SCORE_ROLES, Dependences, dependence, joined
+from jax_fmha._graph.tracing import Builder, trace, trace_arrays
 
 __all__ = [
     "MASK_ROLES",
     "MOVES",
     "SCORE_ROLES",
+    "Builder",
+    "Dependences",
     "Graph",
     "Step",
     "dependence",

@@ -23,9 +23,12 @@ MOVES = frozenset(
         "transpose",
         "rev",
         "broadcast_in_dim",
+        "take",
     }
 )
 """Steps whose result holds only elements of their first input, or a fill value."""
+
+_KEEP_WIDTH = MOVES | {"concatenate", "convert_element_type", "select_n", "stop_gradient"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +36,7 @@ class Step:
     """A primitive's equation, or one of these, which have no primitive:
 
     - "constant": `value` is a NumPy array without axes.
+    - "take": the first input's row that the second gives, which is in range.
     - "custom_jvp": `call` is a `Graph` of the inputs. `rule` takes them and the tangents of the
       floats among them, and gives the tangents of the float outputs.
     - "custom_vjp": the same, but `rule` goes from the outputs' cotangents to the inputs'.
@@ -110,8 +114,7 @@ class Graph:
             return values[value].astype(np.float32) if is_narrow else values[value]
 
         for step in self.steps_for(wanted, known):
-            keeps_width = step.name in MOVES or step.name == "convert_element_type"
-            operands = [(wide if keeps_width else narrow)(value) for value in step.inputs]
+            operands = list(map(wide if step.name in _KEEP_WIDTH else narrow, step.inputs))
             values.update(zip(step.outputs, _run(step, vary_together(*operands)), strict=True))
         return [(wide if widen else narrow)(value) for value in wanted]
 
@@ -256,6 +259,9 @@ def _while(
 
 _OWN_STEPS: Mapping[str, Callable[..., Sequence[jax.Array]]] = {
     "constant": lambda value: [jnp.asarray(value)],
+    "take": lambda array, row: [
+        lax.dynamic_index_in_dim(array, row, keepdims=False, allow_negative_indices=False)
+    ],
     "custom_jvp": _custom_jvp,
     "custom_vjp": _custom_vjp,
     "scan": _scan,

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_fmha._graph.graph import Graph, Step
 
@@ -28,26 +30,65 @@ class _Affine(NamedTuple):
         return _Affine(self.q + other.q, self.kv + other.kv, self.rest | other.rest)
 
 
+class Dependences:
+    """Works out `dependence` step by step, also for a graph that is still being built."""
+
+    def __init__(self, types: Sequence[jax.ShapeDtypeStruct], roles: Sequence[str]) -> None:
+        self._types = types
+        self._found = {value: frozenset({role}) for value, role in enumerate(roles)}
+        self._forms = {
+            value: _Affine(int("q" in each), int("kv" in each), each - _POSITIONS)
+            for value, each in self._found.items()
+        }
+        self._constants: dict[int, np.ndarray] = {}
+
+    def __getitem__(self, value: int) -> frozenset[str]:
+        return self._found.get(value, frozenset())
+
+    def add(self, step: Step) -> None:
+        if step.name == "constant":
+            self._constants[step.outputs[0]] = step.params["value"]
+        needs = joined(*(self[value] for value in step.inputs))
+        form = self._affine_form(step)
+        if form and needs >= _POSITIONS and form.q == -form.kv and not form.rest & _POSITIONS:
+            needs = form.rest | {"distance"}
+        self._found.update(dict.fromkeys(step.outputs, needs))
+        if form and step.name not in _COMPARISONS:
+            self._forms[step.outputs[0]] = form
+
+    def _affine_form(self, step: Step) -> _Affine | None:
+        """That of the result, or for a comparison that of the difference of its sides."""
+        numbers = step.inputs if step.name in _COMPARISONS else (*step.inputs, *step.outputs)
+        dtypes = [self._types[value].dtype for value in numbers]
+        if not all(
+            jnp.issubdtype(each, jnp.signedinteger) and each.itemsize >= 4 for each in dtypes
+        ):
+            return None
+        forms = [self._forms.get(value, _Affine(0, 0, self[value])) for value in step.inputs]
+        if step.name == "convert_element_type":
+            return forms[0]
+        if step.name == "neg":
+            return forms[0].times(-1)
+        if step.name == "add":
+            return forms[0].plus(forms[1])
+        if step.name == "sub" or step.name in _COMPARISONS:
+            return forms[0].plus(forms[1].times(-1))
+        if step.name == "mul":
+            for value, other in zip(step.inputs, reversed(forms), strict=True):
+                if value in self._constants:
+                    return other.times(int(self._constants[value]))
+        return None
+
+
 def dependence(graph: Graph, roles: Sequence[str]) -> list[frozenset[str]]:
     """For each value, the roles of the arguments that it depends on.
 
     "distance" stands in place of "q" and "kv" if they matter only through `q - kv`. Such a value
     can be evaluated at any pair with that distance. It never comes together with either.
     """
-    found = {value: frozenset(roles[value : value + 1]) for value in range(graph.input_count)}
-    forms = {
-        value: _Affine(int("q" in each), int("kv" in each), each - _POSITIONS)
-        for value, each in found.items()
-    }
+    found = Dependences(graph.types, roles)
     for step in graph.steps:
-        needs = joined(*(found[value] for value in step.inputs))
-        form = _affine_form(graph, step, [forms[value] for value in step.inputs])
-        if form and needs >= _POSITIONS and form.q == -form.kv and not form.rest & _POSITIONS:
-            needs = form.rest | {"distance"}
-        if form is None or step.name in _COMPARISONS:
-            form = _Affine(0, 0, needs)
-        found.update(dict.fromkeys(step.outputs, needs))
-        forms.update(dict.fromkeys(step.outputs, form))
+        found.add(step)
     return [found[value] for value in range(len(graph.types))]
 
 
@@ -57,24 +98,3 @@ def joined(*dependences: frozenset[str]) -> frozenset[str]:
     return (
         union - {"distance"} | _POSITIONS if "distance" in union and union & _POSITIONS else union
     )
-
-
-def _affine_form(graph: Graph, step: Step, forms: Sequence[_Affine]) -> _Affine | None:
-    """That of the result, or for a comparison that of the difference of its sides."""
-    numbers = step.inputs if step.name in _COMPARISONS else (*step.inputs, *step.outputs)
-    dtypes = [graph.types[value].dtype for value in numbers]
-    if not all(jnp.issubdtype(each, jnp.signedinteger) and each.itemsize >= 4 for each in dtypes):
-        return None
-    if step.name == "convert_element_type":
-        return forms[0]
-    if step.name == "neg":
-        return forms[0].times(-1)
-    if step.name == "add":
-        return forms[0].plus(forms[1])
-    if step.name == "sub" or step.name in _COMPARISONS:
-        return forms[0].plus(forms[1].times(-1))
-    if step.name == "mul":
-        for value, other in zip(step.inputs, reversed(forms), strict=True):
-            if (factor := graph.constant(value)) is not None:
-                return other.times(int(factor))
-    return None

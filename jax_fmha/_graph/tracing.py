@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.typing import DTypeLike
 
-from jax_fmha._graph.graph import Graph, Step, is_float, needed_steps
+from jax_fmha._graph.graph import Graph, Step, is_float, is_narrow_float, needed_steps
 
 _CALLS = frozenset(
     {"jit", "closed_call", "call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
@@ -46,7 +46,7 @@ def trace_arrays(
 
 
 def _flatten(jaxpr: Any, *, keeps_rules: bool = True) -> tuple[Graph, list[Any]]:
-    builder = _Builder(keeps_rules)
+    builder = Builder(keeps_rules=keeps_rules)
     arguments = [builder.new_value(each.aval) for each in _open(jaxpr).invars]
     outputs = builder.inline(jaxpr, arguments)
     steps = needed_steps(builder.steps, outputs)
@@ -87,15 +87,16 @@ def _renumbered(
     )
 
 
-class _Builder:
+class Builder:
     """Collects steps, and makes equal ones only once."""
 
-    def __init__(self, keeps_rules: bool) -> None:
+    def __init__(self, *, keeps_rules: bool) -> None:
         self.keeps_rules = keeps_rules
         self.types: list[jax.ShapeDtypeStruct] = []
         self.steps: list[Step] = []
         self.captured: dict[int, tuple[int, Any]] = {}  # By the array's identity.
         self.constants: dict[int, np.ndarray] = {}
+        self.producers: dict[int, Step] = {}
         self.results: dict[Hashable, tuple[int, ...]] = {}
 
     def new_value(self, aval: Any) -> int:
@@ -125,7 +126,16 @@ class _Builder:
         if step.operation not in self.results:
             outputs = self.results[step.operation] = tuple(map(self.new_value, avals))
             self.steps.append(dataclasses.replace(step, outputs=outputs))
+            self.producers.update(dict.fromkeys(outputs, self.steps[-1]))
         return self.results[step.operation]
+
+    def copy(self, step: Step, inputs: Sequence[int], avals: Sequence[Any]) -> Sequence[int]:
+        if step.name == "constant":
+            return [self.constant(step.params["value"], avals[0].dtype)]
+        return self.add(step.name, step.primitive, step.params, inputs, avals)
+
+    def graph(self, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
+        return _renumbered(self.types, inputs, needed_steps(self.steps, outputs), outputs)
 
     def inline(self, jaxpr: Any, inputs: Sequence[int]) -> list[int]:
         constants = [self.capture(array) for array in getattr(jaxpr, "consts", ())]
@@ -175,6 +185,11 @@ class _Builder:
         source, target = self.types[inputs[0]].dtype, equation.params["new_dtype"]
         if source == target:
             return inputs
+        before = self.producers.get(inputs[0])
+        if before and before.name == "convert_element_type" and source == np.float32:
+            (original,) = before.inputs
+            if is_narrow_float(target) and self.types[original].dtype == target:
+                return [original]
         # NumPy does not saturate floats that it makes integers of.
         if inputs[0] in self.constants and (is_float(target) or not is_float(source)):
             with np.errstate(over="ignore"):

@@ -1,0 +1,507 @@
+"""Rewrites a score function's graph so that what cannot be hoisted works on scalars alone.
+
+It asks of each step where one element of its result comes from. So `table[h][q - k]` reads one
+element of `table`, and no row is ever made for it.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_fmha._ffi.score_layout import Layout
+from jax_fmha._ffi.score_ops import Axis, UnsupportedError
+from jax_fmha._ffi.score_primitives import ELEMENTWISE
+from jax_fmha._graph import SCORE_ROLES, Builder, Dependences, Graph, Step, is_float, joined
+
+MAX_UNROLLED = 256
+_SMALL = 2**18  # Elements that XLA makes in the time that a launch takes anyway.
+_MAX_STEPS = 20_000
+
+_Index = tuple[int, ...]  # For each axis, an int32 value of the new graph that is in range.
+
+_CUSTOM = frozenset({"custom_jvp", "custom_vjp"})
+_FOLDED: Mapping[str, Callable[..., Any]] = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "lt")
+}
+_REDUCTIONS: Mapping[str, Callable[..., jax.Array]] = {
+    "reduce_sum": lax.add,
+    "reduce_prod": lax.mul,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+    "reduce_xor": lax.bitwise_xor,
+}
+
+
+def scalarized(graph: Graph, layout: Layout, *, keeps_rules: bool) -> Graph:
+    """Without `keeps_rules`, only the steps that can be hoisted keep custom derivatives."""
+    target = _Target(layout)
+    inputs = [target.new_value(each) for each in graph.types[: graph.input_count]]
+    source = _Source(graph, target, inputs, keeps_rules)
+    return target.graph(inputs, [source.whole(value) for value in graph.outputs])
+
+
+class _Target(Builder):
+    """The new graph."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(keeps_rules=True)
+        self.layout = layout
+        self._needs = Dependences(self.types, SCORE_ROLES)
+        self._seen = 0
+
+    def needs(self, value: int) -> frozenset[str]:
+        for step in self.steps[self._seen :]:
+            self._needs.add(step)
+        self._seen = len(self.steps)
+        if self._seen > _MAX_STEPS:
+            raise UnsupportedError(f"takes more than {_MAX_STEPS} operations on scalars")
+        return self._needs[value]
+
+    def axis(self, *values: int) -> Axis | None:
+        return self.layout.axis_for(joined(*map(self.needs, values)))
+
+    def one(self, function: Callable[..., jax.Array], *values: int) -> int:
+        return self.call(function, *values)[0]
+
+    def number(self, value: int) -> int:
+        return self.constant(value, np.int32)
+
+    def known(self, value: int) -> int | None:
+        return int(self.constants[value]) if value in self.constants else None
+
+    def indices(self, shape: Sequence[int]) -> list[_Index]:
+        return [tuple(map(self.number, each)) for each in np.ndindex(*shape)]
+
+    def weighted_sum(self, terms: Iterable[tuple[int, int]], offset: int = 0) -> int:
+        """Of values and factors. Terms along one axis are added first, to be hoisted as one."""
+        groups: dict[Axis | None, list[int]] = {axis: [] for axis in (*Axis, None)}
+        for value, factor in terms:
+            if (known := self.known(value)) is not None:
+                offset += known * factor
+            else:
+                term = value if factor == 1 else self.one(lax.mul, value, self.number(factor))
+                groups[self.axis(value)].append(term)
+        if offset or not any(groups.values()):
+            groups[Axis.NONE].append(self.number(offset))
+        return self.total(lax.add, [self.total(lax.add, each) for each in groups.values() if each])
+
+    def total(self, function: Callable[..., jax.Array], values: Iterable[int]) -> int:
+        return functools.reduce(functools.partial(self.one, function), values)
+
+    def ravel(self, index: _Index, shape: Sequence[int]) -> int:
+        return self.weighted_sum(
+            (each, math.prod(shape[at + 1 :])) for at, each in enumerate(index)
+        )
+
+    def unravel(self, flat: int, shape: Sequence[int]) -> _Index:
+        if (known := self.known(flat)) is not None:
+            return tuple(self.number(int(each)) for each in np.unravel_index(known, shape))
+        index = []
+        for at, size in enumerate(shape):
+            value = self.one(lax.div, flat, self.number(math.prod(shape[at + 1 :])))
+            index.append(self.one(lax.rem, value, self.number(size)))
+        return tuple(index)
+
+    def clamped(self, start: int, last: int) -> int:
+        """An integer of any type, as an int32 from 0 to `last`."""
+        if (known := self.known(start)) is not None or last == 0:
+            return self.number(min(max(known or 0, 0), last))
+        if self.types[start].dtype.itemsize < 4:
+            start = self.one(lambda x: x.astype(np.int32), start)
+        low, high = (self.constant(each, self.types[start].dtype) for each in (0, last))
+        return self.one(lambda *x: lax.clamp(*x).astype(np.int32), low, start, high)
+
+    def choice(self, index: int, count: int, case: Callable[[int], int]) -> int:
+        if (known := self.known(index)) is not None:
+            return case(known)
+        return self.one(lax.select_n, index, *map(case, range(count)))
+
+    def read(self, array: int, index: _Index) -> int:
+        """One element, by a "take" from a vector."""
+        shape = self.types[array].shape
+        known = [self.known(each) for each in index]
+        starts = [each or 0 for each in known]
+        limits = [size if at is None else at + 1 for at, size in zip(known, shape, strict=True)]
+        moving = [axis for axis, at in enumerate(known) if at is None]
+        index, shape = tuple(index[axis] for axis in moving), tuple(shape[axis] for axis in moving)
+        if math.prod(shape) >= 2**31:
+            raise UnsupportedError(
+                f"indexes an array of shape {shape}, with 2**31 elements or more"
+            )
+        array = self.one(lambda x: lax.slice(x, starts, limits).reshape(shape), array)
+        if not index:
+            return array
+
+        # Each head first gets its own slice, unless heads that share one would copy too much.
+        first = [axis for axis, each in enumerate(index) if self.axis(each) == Axis.NONE]
+        rows = math.prod(shape[axis] for axis in first)
+        copies = self.layout.copies(joined(*(self.needs(index[axis]) for axis in first)))
+        if copies > rows and copies * math.prod(shape) // rows > _SMALL:
+            first = []
+        stages = [first, [axis for axis in range(len(index)) if axis not in first]]
+        stages = [axes for axes in stages if axes]
+        sizes = [math.prod(shape[axis] for axis in axes) for axes in stages]
+        order = list(itertools.chain(*stages))
+        array = self.one(lambda x: x.transpose(order).reshape(sizes), array)
+        for axes in stages:
+            row = self.ravel(tuple(index[axis] for axis in axes), [shape[axis] for axis in axes])
+            kind = self.types[array]
+            result = jax.ShapeDtypeStruct(kind.shape[1:], kind.dtype)
+            (array,) = self.add("take", None, {}, [array, row], [result])
+        return array
+
+    def elementwise(self, step: Step, operands: Sequence[int], dtype: Any) -> int:
+        constants = [self.constants.get(each) for each in operands]
+        source = self.types[operands[-1]].dtype
+        if step.name == "select_n" and constants[0] is not None:
+            return operands[1 + min(max(int(constants[0]), 0), len(operands) - 2)]
+        is_integer = jnp.issubdtype(source, jnp.integer)
+        if step.name in _FOLDED and is_integer and all(each is not None for each in constants):
+            with np.errstate(over="ignore"):
+                return self.constant(_FOLDED[step.name](*constants), dtype)
+        if self.axis(*operands) is None:
+            if step.name in ("add", "sub") and is_float(dtype) and dtype.itemsize >= 4:
+                return self._sum(*operands, is_difference=step.name == "sub")
+            is_pair = {self.axis(each) for each in operands} == {Axis.QUERY, Axis.KEY}
+            if step.name in ("eq", "ne") and is_integer and source.itemsize == 8 and is_pair:
+                equal = self.one(_equal_by_halves, *operands)
+                return equal if step.name == "eq" else self.one(lax.bitwise_not, equal)
+        return self.copy(step, operands, [jax.ShapeDtypeStruct((), dtype)])[0]
+
+    def _sum(self, left: int, right: int, *, is_difference: bool) -> int:
+        """Makes `x + (a + b)` of `(x + a) + b` if that saves a table.
+
+        Other parentheses stay, as `score + (sums[q] - sums[k])` needs them for its precision.
+        """
+        if is_difference:
+            if self.axis(right) is None or right in self.constants:
+                return self.one(lax.sub, left, right)
+            right = self.one(lax.neg, right)
+        for outer, term in ((left, right), (right, left)):
+            step = self.producers.get(outer)
+            if step and step.name == "add" and self.axis(outer) is None:
+                for kept, other in (step.inputs, step.inputs[::-1]):
+                    if self._share_a_table(other, term):
+                        return self.one(lax.add, kept, self.one(lax.add, other, term))
+        return self.one(lax.add, left, right)
+
+    def _share_a_table(self, one: int, other: int) -> bool:
+        """Whether their sum's table is no larger than the larger of theirs."""
+        needs = self.needs(one), self.needs(other)
+        return self.axis(one, other) is not None and joined(*needs) in needs
+
+
+def _equal_by_halves(x: jax.Array, y: jax.Array) -> jax.Array:
+    """IDs from NumPy have 64 bits in x64 mode, and tables only 32."""
+    return (x.astype(np.uint32) == y.astype(np.uint32)) & (
+        (x >> 32).astype(np.uint32) == (y >> 32).astype(np.uint32)
+    )
+
+
+@dataclasses.dataclass
+class _Source:
+    """A graph that is being rewritten. Its `inputs`, and all results, are values of the new one."""
+
+    graph: Graph
+    target: _Target
+    inputs: Sequence[int]
+    keeps_rules: bool
+
+    def __post_init__(self) -> None:
+        self._wholes = dict(enumerate(self.inputs))
+        self._elements: dict[tuple[int, _Index], int] = {}
+        self._inlined: dict[Step, _Source] = {}
+        self._needs = {value: self.target.needs(each) for value, each in self._wholes.items()}
+        for step in self.graph.steps:
+            needs = joined(*(self._needs[value] for value in step.inputs))
+            self._needs.update(dict.fromkeys(step.outputs, needs))
+            # Going through the scalars in order keeps the recursion shallow.
+            for value in step.outputs:
+                if not self._shape(value):
+                    self._needs[value] = self.target.needs(self.element(value, ()))
+
+    def whole(self, value: int) -> int:
+        if value not in self._wholes:
+            step, shape = self.graph.producers[value], self._shape(value)
+            if not shape:
+                self._wholes[value] = self.element(value, ())
+            elif self._axis(value) is not None or self._stays(step):
+                self._copy(step)
+            else:
+                elements = [self.element(value, each) for each in self._unrolled(step, shape)]
+                stack = self.target.one(lambda *x: jnp.stack(x).reshape(shape), *elements)
+                self._wholes[value] = stack
+        return self._wholes[value]
+
+    def element(self, value: int, index: _Index) -> int:
+        zero = self.target.number(0)
+        sizes = self._shape(value)
+        index = tuple(zero if size == 1 else at for at, size in zip(index, sizes, strict=True))
+        if (value, index) not in self._elements:
+            self._elements[value, index] = self._element(value, index)
+        return self._elements[value, index]
+
+    def _shape(self, value: int) -> tuple[int, ...]:
+        return self.graph.types[value].shape  # type: ignore[no-any-return]
+
+    def _axis(self, value: int) -> Axis | None:
+        return self.target.layout.axis_for(self._needs[value])
+
+    def _stays(self, step: Step) -> bool:
+        return step.name in _CUSTOM and self.keeps_rules
+
+    def _unrolled(self, step: Step, shape: Sequence[int]) -> list[_Index]:
+        if not 0 < math.prod(shape) <= MAX_UNROLLED:
+            raise UnsupportedError(f"uses {step.name} on {math.prod(shape)} elements for each pair")
+        return self.target.indices(shape)
+
+    def _copy(self, step: Step) -> None:
+        types = [self.graph.types[value] for value in step.outputs]
+        results = self.target.copy(step, [self.whole(value) for value in step.inputs], types)
+        self._wholes.update(zip(step.outputs, results, strict=True))
+
+    def _element(self, value: int, index: _Index) -> int:
+        if step := self.graph.producers.get(value):
+            if rule := self._rule(step, value, index):
+                return rule(step, value, index)
+            if self._axis(value) is None and not self._stays(step):
+                raise UnsupportedError(f"uses {step.name}")
+            if value not in self._wholes:
+                self._copy(step)
+        return self.target.read(self._wholes[value], index) if index else self._wholes[value]
+
+    def _rule(self, step: Step, value: int, index: _Index) -> Callable[..., int] | None:
+        """None if it is better, or only possible, to read the step's whole result."""
+        axis, size = self._axis(value), math.prod(self._shape(value))
+        is_moving = any(self.target.known(each) is None for each in index)
+        is_cheap = axis == Axis.NONE and (size <= _SMALL or not self._needs[value])
+        if is_moving and is_cheap and not self._only_selects(step):
+            return None
+        if step.name in ELEMENTWISE:
+            ranks = {len(self._shape(each)) for each in step.inputs}
+            is_same_size = step.name != "bitcast_convert_type" or ranks == {len(index)}
+            return self._elementwise if is_same_size else None
+        if step.name in _CUSTOM:
+            return None if axis is not None or self.keeps_rules else self._custom
+        if step.name in _REDUCTIONS or step.name == "dot_general":
+            contraction = self._dot if step.name == "dot_general" else self._reduce
+            return (
+                contraction if axis is None or (axis != Axis.NONE and size > MAX_UNROLLED) else None
+            )
+        if step.name in ("pad", "concatenate", "stack") and is_moving and axis is not None:
+            return None
+        return getattr(self, f"_from_{step.name}", None)
+
+    def _only_selects(self, step: Step) -> bool:
+        """Whether following the step back costs no arithmetic for each pair."""
+        return step.name in ("squeeze", "transpose", "broadcast_in_dim", "iota") or (
+            step.name == "dynamic_slice"
+            and all(
+                size in (1, whole)
+                for size, whole in zip(
+                    step.params["slice_sizes"], self._shape(step.inputs[0]), strict=True
+                )
+            )
+        )
+
+    def _broadcast(self, value: int, index: _Index) -> int:
+        return self.element(value, index if self._shape(value) else ())
+
+    def _elementwise(self, step: Step, value: int, index: _Index) -> int:
+        operands = [self._broadcast(each, index) for each in step.inputs]
+        return self.target.elementwise(step, operands, self.graph.types[value].dtype)
+
+    def _custom(self, step: Step, value: int, index: _Index) -> int:
+        call = step.params["call"]
+        if step not in self._inlined:
+            inputs = [self.whole(each) for each in step.inputs]
+            self._inlined[step] = _Source(call, self.target, inputs, self.keeps_rules)
+        return self._inlined[step].element(call.outputs[step.outputs.index(value)], index)
+
+    def _reduce(self, step: Step, value: int, index: _Index) -> int:
+        (operand,), axes = step.inputs, step.params["axes"]
+        places = self._unrolled(step, [self._shape(operand)[axis] for axis in axes])
+        terms = [self.element(operand, _merged(index, axes, place)) for place in places]
+        return self._accumulated(_REDUCTIONS[step.name], terms, value)
+
+    def _dot(self, step: Step, value: int, index: _Index) -> int:
+        summed, shared = step.params["dimension_numbers"]
+        batch = len(shared[0])
+        middle = len(self._shape(step.inputs[0])) - len(summed[0])
+        free = index[batch:middle], index[middle:]
+        dtype = self.graph.types[value].dtype
+        wide = jnp.promote_types(dtype, np.float32) if is_float(dtype) else dtype
+        terms = []
+        for place in self._unrolled(
+            step, [self._shape(step.inputs[0])[each] for each in summed[0]]
+        ):
+            factors = [
+                self.element(each, _merged(own, (*common, *axes), (*index[:batch], *place)))
+                for each, own, common, axes in zip(step.inputs, free, shared, summed, strict=True)
+            ]
+            terms.append(self.target.one(lambda x, y: x.astype(wide) * y.astype(wide), *factors))
+        return self._accumulated(jnp.add, terms, value)
+
+    def _accumulated(self, function: Callable[..., Any], terms: Sequence[int], value: int) -> int:
+        """Narrow floats are rounded only at the end, as XLA does."""
+        dtype = self.graph.types[value].dtype
+        wide = jnp.promote_types(dtype, np.float32) if is_float(dtype) else dtype
+        return self.target.one(
+            lambda *x: functools.reduce(function, (each.astype(wide) for each in x)).astype(dtype),
+            *terms,
+        )
+
+    def _from_iota(self, step: Step, value: int, index: _Index) -> int:
+        dtype = self.graph.types[value].dtype
+        return self.target.one(lambda x: x.astype(dtype), index[step.params["dimension"]])
+
+    def _from_broadcast_in_dim(self, step: Step, value: int, index: _Index) -> int:
+        axes = step.params["broadcast_dimensions"]
+        return self.element(step.inputs[0], tuple(index[axis] for axis in axes))
+
+    def _from_squeeze(self, step: Step, value: int, index: _Index) -> int:
+        axes = step.params["dimensions"]
+        zeros = [self.target.number(0)] * len(axes)
+        return self.element(step.inputs[0], _merged(index, axes, zeros))
+
+    def _from_transpose(self, step: Step, value: int, index: _Index) -> int:
+        return self.element(step.inputs[0], _merged((), step.params["permutation"], index))
+
+    def _from_reshape(self, step: Step, value: int, index: _Index) -> int:
+        source, shape = self._shape(step.inputs[0]), self._shape(value)
+        order = step.params["dimensions"] or range(len(source))
+        sizes = [source[axis] for axis in order]
+        if [size for size in sizes if size != 1] == [size for size in shape if size != 1]:
+            kept = (at for at, size in zip(index, shape, strict=True) if size != 1)
+            index = tuple(self.target.number(0) if size == 1 else next(kept) for size in sizes)
+        else:
+            index = self.target.unravel(self.target.ravel(index, shape), sizes)
+        return self.element(step.inputs[0], _merged((), order, index))
+
+    def _from_rev(self, step: Step, value: int, index: _Index) -> int:
+        mirrored = list(index)
+        for axis in step.params["dimensions"]:
+            last = self._shape(value)[axis] - 1
+            mirrored[axis] = self.target.weighted_sum([(index[axis], -1)], last)
+        return self.element(step.inputs[0], tuple(mirrored))
+
+    def _from_slice(self, step: Step, value: int, index: _Index) -> int:
+        strides = step.params["strides"] or [1] * len(index)
+        axes = zip(index, strides, step.params["start_indices"], strict=True)
+        moved = tuple(self.target.weighted_sum([(at, stride)], start) for at, stride, start in axes)
+        return self.element(step.inputs[0], moved)
+
+    def _from_split(self, step: Step, value: int, index: _Index) -> int:
+        axis, moved = step.params["axis"], list(index)
+        start = int(sum(step.params["sizes"][: step.outputs.index(value)]))
+        moved[axis] = self.target.weighted_sum([(index[axis], 1)], start)
+        return self.element(step.inputs[0], tuple(moved))
+
+    def _from_unstack(self, step: Step, value: int, index: _Index) -> int:
+        row = self.target.number(step.outputs.index(value))
+        return self.element(step.inputs[0], _merged(index, [step.params["axis"]], [row]))
+
+    def _from_stack(self, step: Step, value: int, index: _Index) -> int:
+        axis = step.params["axis"]
+        rest = index[:axis] + index[axis + 1 :]
+        return self.target.choice(
+            index[axis], len(step.inputs), lambda at: self.element(step.inputs[at], rest)
+        )
+
+    def _from_concatenate(self, step: Step, value: int, index: _Index) -> int:
+        axis = step.params["dimension"]
+        ends = list(itertools.accumulate(self._shape(each)[axis] for each in step.inputs))
+        rest = index[:axis] + index[axis + 1 :]
+
+        def case(at: int) -> int:
+            part = next(number for number, end in enumerate(ends) if at < end)
+            place = self.target.number(at - [0, *ends][part])
+            return self.element(step.inputs[part], _merged(rest, [axis], [place]))
+
+        if self.target.known(index[axis]) is None:
+            self._unrolled(step, ends[-1:])
+        return self.target.choice(index[axis], ends[-1], case)
+
+    def _from_pad(self, step: Step, value: int, index: _Index) -> int:
+        operand, filler = step.inputs
+        places = []
+        for at, size, (low, _, between) in zip(
+            index, self._shape(operand), step.params["padding_config"], strict=True
+        ):
+            if (known := self.target.known(at)) is None:
+                raise UnsupportedError("indexes the result of pad")
+            place, remainder = divmod(known - int(low), int(between) + 1)
+            if remainder or not 0 <= place < size:
+                return self.element(filler, ())
+            places.append(self.target.number(place))
+        return self.element(operand, tuple(places))
+
+    def _from_take(self, step: Step, value: int, index: _Index) -> int:
+        array, row = step.inputs
+        if self._axis(array) is None:
+            return self.element(array, (self.element(row, ()), *index))
+        self._copy(step)
+        return self.target.read(self._wholes[value], index)
+
+    def _from_dynamic_slice(self, step: Step, value: int, index: _Index) -> int:
+        operand, *starts = step.inputs
+        elements = {axis: self.element(each, ()) for axis, each in enumerate(starts)}
+        return self._in_window(operand, step.params["slice_sizes"], elements, index)
+
+    def _in_window(
+        self, operand: int, sizes: Sequence[int], starts: Mapping[int, int], offsets: _Index
+    ) -> int:
+        index = list(offsets)
+        for axis, start in starts.items():
+            first = self.target.clamped(start, self._shape(operand)[axis] - sizes[axis])
+            index[axis] = self.target.weighted_sum([(first, 1), (offsets[axis], 1)])
+        return self.element(operand, tuple(index))
+
+    def _from_gather(self, step: Step, value: int, index: _Index) -> int:
+        (operand, indices), target = step.inputs, self.target
+        numbers, sizes = step.params["dimension_numbers"], step.params["slice_sizes"]
+        batch = tuple(at for axis, at in enumerate(index) if axis not in numbers.offset_dims)
+        starts = {
+            axis: self.element(indices, (*batch, target.number(column)))
+            for column, axis in enumerate(numbers.start_index_map)
+        }
+        offsets = _merged(
+            tuple(index[axis] for axis in numbers.offset_dims),
+            (*numbers.operand_batching_dims, *numbers.collapsed_slice_dims),
+            [batch[axis] for axis in numbers.start_indices_batching_dims]
+            + [target.number(0)] * len(numbers.collapsed_slice_dims),
+        )
+        result, mode = self._in_window(operand, sizes, starts, offsets), step.params["mode"]
+        dtype = self.graph.types[value].dtype
+        fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+        if not starts or mode == lax.GatherScatterMode.CLIP or not (fills or is_float(dtype)):
+            return result
+
+        def in_range(axis: int, start: int) -> int:
+            limits = jnp.iinfo(target.types[start].dtype)
+            last = min(self._shape(operand)[axis] - sizes[axis], limits.max)
+            return target.one(lambda x: (x >= 0) & (x <= last), start)
+
+        is_valid = target.total(lax.bitwise_and, itertools.starmap(in_range, starts.items()))
+        if fills:
+            outside = target.constant(step.params["fill_value"], dtype)
+        else:  # An index out of range is clamped, but its gradient is dropped.
+            outside = target.one(lax.stop_gradient, result)
+        return target.one(lax.select, is_valid, result, outside)
+
+
+def _merged(rest: _Index, axes: Sequence[int], values: Sequence[int]) -> _Index:
+    """An index with `values` at `axes`, and `rest` elsewhere."""
+    given, others = dict(zip(axes, values, strict=True)), iter(rest)
+    return tuple(given[at] if at in given else next(others) for at in range(len(rest) + len(axes)))
