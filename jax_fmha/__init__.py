@@ -10,6 +10,7 @@ from jax_fmha._jax.operation import FallbackWarning
 from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME
 from jax_fmha._quantized import Quantized
 from jax_fmha.attention import dot_product_attention
+from jax_fmha.block_mask import BlockMask, and_masks, create_block_mask, or_masks
 from jax_fmha.cache import check_metadata, write_pages
 from jax_fmha.cascade import CascadeLevel, cascade_attention
 from jax_fmha.packed import packed_kv_attention, packed_qkv_attention
@@ -25,18 +26,22 @@ __version__ = "0.1.0"
 __all__ = [
     "EXPORT_DISABLED_CHECKS",
     "RESIDUAL_NAME",
+    "BlockMask",
     "CascadeLevel",
     "FallbackWarning",
     "Quantized",
     "alibi_slopes",
+    "and_masks",
     "cascade_attention",
     "check_metadata",
+    "create_block_mask",
     "dot_product_attention",
     "from_zigzag",
     "merge_state",
     "merge_states",
     "merge_states_across",
     "multi_item_ranges",
+    "or_masks",
     "packed_kv_attention",
     "packed_qkv_attention",
     "paged_attention",

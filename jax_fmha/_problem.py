@@ -1,12 +1,15 @@
 """The operations' operands and options after they are checked, as every back end takes them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jax_fmha._graph import Graph, is_narrow_float
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 
@@ -18,6 +21,17 @@ class Scales:
 
     values: jax.Array
     block_tokens: int = dataclasses.field(metadata={"static": True})
+
+
+class Blocks(NamedTuple):
+    """A mask as blocks of 128 query rows by 128 keys. Indices clamp, so a size of 1 broadcasts.
+
+    An entry of the table is 0 for a hidden block, 1 for a full one, and otherwise 2 more than the
+    block's index in `words`. There the lowest bit is the first key. Padding pairs hold anything.
+    """
+
+    table: jax.Array  # int32[*b, G, query blocks, key blocks]
+    words: jax.Array  # uint32[*b, G, C, rows, 4]; rows is min(T, 128), or 1 if all are alike.
 
 
 class Inputs(NamedTuple):
@@ -52,6 +66,17 @@ class Inputs(NamedTuple):
     sinks: jax.Array | None = None  # float[*b, G]
     dropout_seeds: jax.Array | None = None  # uint32[*b, G, 2]
 
+    # What score_mod and mask_mod close over, each as [*b, *its own shape].
+    score_arrays: tuple[jax.Array, ...] = ()
+    mask_arrays: tuple[jax.Array, ...] = ()
+    # Their b and h. These are data, so each device sees its own however they are sharded.
+    batch_index: jax.Array | None = None  # int32[*b]
+    head_index: jax.Array | None = None  # int32[*b, G]
+    first_key_position: jax.Array | None = None  # int32[*b]; added to their q_idx and kv_idx.
+    # A BlockMask. If there is a mask_mod too, that takes the query's row for q_idx and alone
+    # defines the mask, and these are its first round.
+    mask_blocks: Blocks | None = None
+
     query_scales: Scales | None = None  # float32[*b, blocks, G]
     key_scales: Scales | None = None  # float32[*b, blocks]
     value_scales: Scales | None = None  # float32[*b, blocks]
@@ -71,19 +96,6 @@ class Inputs(NamedTuple):
         return self.key.dtype.itemsize == 1
 
     @property
-    def has_row_masks(self) -> bool:
-        """Whether rows differ in more than their positions."""
-        return any(
-            each is not None
-            for each in (self.query_segments, self.range_starts, self.global_keys, self.mask)
-        )
-
-    @property
-    def confines_nan(self) -> bool:
-        """Whether rows and keys may lie side by side that must not spoil each other."""
-        return not self.is_dense or self.has_row_masks or self.bias is not None
-
-    @property
     def sequences(self) -> int:
         return 1 if self.query_offsets is None else self.query_offsets.shape[-1] - 1
 
@@ -100,6 +112,29 @@ class Inputs(NamedTuple):
     def batch_shape(self) -> tuple[int, ...]:
         shapes = (array.shape[: self.batch_rank] for array in jax.tree.leaves(self))
         return np.broadcast_shapes(*shapes)
+
+    @property
+    def differentiable(self) -> dict[str, Any]:
+        """The arrays that may have gradients, by the names that gradients and tangents go by."""
+        arrays = {name: getattr(self, name) for name in _DIFFERENTIABLE}
+        arrays |= {captured_name(index): each for index, each in enumerate(self.score_arrays)}
+        return {name: each for name, each in arrays.items() if each is not None}
+
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Inputs":
+        """Replaces some of `differentiable`."""
+        captured = enumerate(self.score_arrays)
+        return self._replace(
+            score_arrays=tuple(arrays.get(captured_name(index), each) for index, each in captured),
+            **{name: each for name, each in arrays.items() if name in _DIFFERENTIABLE},
+        )
+
+
+_DIFFERENTIABLE = ("query", "key", "value", "scale", "bias", "slopes", "sinks")
+_CAPTURED = "score_arrays."
+
+
+def captured_name(index: int) -> str:
+    return f"{_CAPTURED}{index}"
 
 
 class Residuals(NamedTuple):
@@ -131,6 +166,7 @@ class ScoreMod:
     """The static options that change scores. Those that are arrays are in `Inputs`."""
 
     soft_cap: float | None = None
+    function: Graph | None = None  # Of score, b, h, q_idx, kv_idx and `Inputs.score_arrays`.
 
     @property
     def is_identity(self) -> bool:
@@ -153,6 +189,8 @@ class Options:
     packing: Packing = None
     latent_value_size: int | None = None  # MLA: the values are so many first columns of the keys.
     has_low_parts: bool = False  # Then the results are all of `Residuals`.
+    mask_mod: Graph | None = None  # Of b, h, q_idx, kv_idx and `Inputs.mask_arrays`.
+    has_equal_offsets: bool = False  # Whether a ragged call is known to be self-attention.
 
     @property
     def has_out_low(self) -> bool:
@@ -160,6 +198,25 @@ class Options:
 
     def value_size(self, inputs: Inputs) -> int:
         return inputs.value.shape[-1] if self.latent_value_size is None else self.latent_value_size
+
+    @property
+    def has_functions(self) -> bool:
+        return self.score_mod.function is not None or self.mask_mod is not None
+
+    def has_row_masks(self, inputs: Inputs) -> bool:
+        """Whether rows differ in more than their positions."""
+        of_rows = inputs.query_segments, inputs.range_starts, inputs.global_keys
+        of_pairs = inputs.mask, inputs.mask_blocks, self.mask_mod
+        return any(each is not None for each in (*of_rows, *of_pairs))
+
+    def hides_pairs(self, inputs: Inputs) -> bool:
+        """Whether a mask or a logit of -inf may hide keys that the windows and lengths do not."""
+        may_be_infinite = inputs.bias is not None or self.score_mod.function is not None
+        return may_be_infinite or self.has_row_masks(inputs)
+
+    def confines_nan(self, inputs: Inputs) -> bool:
+        """Whether rows and keys may lie side by side that must not spoil each other."""
+        return not inputs.is_dense or self.hides_pairs(inputs)
 
 
 ROW_SUMS = ("logit_sums", "distances")
@@ -183,21 +240,40 @@ class Request:
     """Which gradients are needed."""
 
     options: Options
-    names: tuple[str, ...]  # Fields of `Inputs`.
-    bias_summed_axes: tuple[int, ...]  # Batch axes, counted from the last.
+    names: tuple[str, ...]  # Keys of `Inputs.differentiable`.
+    # For each name, the batch axes that its gradient is summed along, counted from the last.
+    summed_axes: tuple[tuple[int, ...], ...]
     is_part: bool = False  # Then the residuals are of more keys than the inputs hold.
+
+    @classmethod
+    def for_shapes(
+        cls, options: Options, batch_shapes: Mapping[str, tuple[int, ...]], *, is_part: bool = False
+    ) -> "Request":
+        """A bias and captured arrays may be large, so they get no copy for each batch element."""
+
+        def summed(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+            is_large = name == "bias" or name.startswith(_CAPTURED)
+            return tuple(axis for axis in range(-len(shape), 0) if is_large and shape[axis] == 1)
+
+        axes = tuple(summed(name, shape) for name, shape in batch_shapes.items())
+        return cls(options, tuple(batch_shapes), axes, is_part)
+
+    @property
+    def captured(self) -> tuple[int, ...]:
+        """The indices of those among `Inputs.score_arrays`."""
+        names = (name for name in self.names if name.startswith(_CAPTURED))
+        return tuple(int(name.removeprefix(_CAPTURED)) for name in names)
 
     @property
     def row_sums(self) -> tuple[str, ...]:
         """Further results. The slopes' correction needs those of all parts."""
         return ROW_SUMS if self.is_part and "slopes" in self.names else ()
 
-    def bias_gradient_shape(self, operands: Cotangents) -> tuple[int, ...]:
-        assert operands.inputs.bias is not None
+    def gradient_shape(self, name: str, operands: Cotangents) -> tuple[int, ...]:
         batch = list(operands.batch_shape)
-        for axis in self.bias_summed_axes:
+        for axis in self.summed_axes[self.names.index(name)]:
             batch[axis] = 1
-        return (*batch, *operands.inputs.bias.shape[-3:])
+        return (*batch, *operands.inputs.differentiable[name].shape[len(batch) :])
 
 
 class Parts(NamedTuple):
@@ -231,3 +307,8 @@ class MergeOptions:
 def working_dtype(dtype: DTypeLike) -> np.dtype[np.generic]:
     """What sums of `dtype` are kept in."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def captured_dtype(dtype: Any) -> Any:
+    """What a captured array is held in while its gradient is summed."""
+    return np.dtype(np.float32) if is_narrow_float(dtype) else dtype

@@ -8,9 +8,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window
 from jax_fmha._frontend.dense import checked_inputs, dense_attention
+from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._quantized import Quantized
+from jax_fmha.block_mask import BlockMask
 
 
 @overload
@@ -79,6 +81,9 @@ def dot_product_attention(  # type: ignore[misc]
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
+    block_mask: BlockMask | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Computes `softmax(scale * query @ key.T) @ value` for each head, without the score matrix.
 
@@ -92,7 +97,8 @@ def dot_product_attention(  # type: ignore[misc]
 
     A row sees a key only if every mask option allows it. One that sees none gives `out = 0` and
     `lse = -inf`, or the sink. Whatever lies past a length, NaN included, has no effect. With all
-    score options, the logit of key `j` is `cap * tanh(scale * q·k / cap) + bias - slope * |p - j|`.
+    score options, the logit of key `j` is `cap * tanh(scale * q·k / cap) + bias - slope * |p - j|`,
+    or what `score_mod` makes of that.
 
     Args:
       query: `[*B, T, N, D]`, with any number of batch axes `*B`.
@@ -128,6 +134,13 @@ def dot_product_attention(  # type: ignore[misc]
       out_scale: A scalar or `float[N]`, which divides the output before it is rounded.
       reproducible: On the kernels, makes gradients repeat bit for bit, and a batch element's output
         independent of the others. Outputs repeat on the same inputs in any case.
+      score_mod: `(score, b, h, q_idx, kv_idx) -> score`, a JAX function of scalars, as in
+        FlexAttention. `b` counts through the batch axes, `h` is the query head and `q_idx` is `p`.
+        `-inf` hides a key. It may close over arrays and index them: new values in those cause no
+        new compilation, and float ones get gradients.
+      mask_mod: `(b, h, q_idx, kv_idx) -> bool`, likewise. True is visible. The kernels skip the
+        blocks that it hides.
+      block_mask: A mask that `create_block_mask` or `BlockMask` has built, once for many calls.
 
     Returns:
       `out [*B, T, N, Dv]`, or `(out, lse [*B, T, N])`.

@@ -1,5 +1,6 @@
 """Attention for Flax. This module needs the `flax` extra."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,11 @@ from jax_fmha._frontend import arguments as argument_checks
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Window
+from jax_fmha._frontend.functions import Function
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import FallbackWarning, Implementation
 from jax_fmha._varying import vary_together
+from jax_fmha.block_mask import BlockMask
 
 try:
     from flax import linen, nnx
@@ -47,17 +50,36 @@ def attention_fn(
     attn_weights_value_einsum: Callable[..., Any] | None = None,
     reproducible: bool = False,
     implementation: Implementation = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
+    block_mask: BlockMask | None = None,
 ) -> jax.Array:
     """For `attention_fn=` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     A mask hides its zeros, in any dtype. Sums and the softmax are always in float32 or wider, so
     `precision` and `force_fp32_for_softmax` have nothing to add. If the layer sows its weights or
     has its own einsums, this warns and runs Flax's function.
+
+    Bind `score_mod`, `mask_mod` or `block_mask` with `functools.partial`. Flax's layers do not say
+    where a decoded token lies, so its `q_idx` is 0; `MultiHeadAttention` gives its position.
     """
     query, key, value = _promoted(query, key, value, dtype=dtype)
     # Some releases of nnx pass `is_causal` on while decoding, when the mask already holds it.
     is_causal = is_causal and not (mask is not None and query.shape[-3] == 1)
-    if module is not None or qk_attn_weights_einsum or attn_weights_value_einsum:
+    programmed: dict[str, Any] = {
+        "score_mod": score_mod,
+        "mask_mod": mask_mod,
+        "block_mask": block_mask,
+    }
+    given = [name for name, each in programmed.items() if each is not None]
+    if given and (qk_attn_weights_einsum or attn_weights_value_einsum):
+        raise ValueError(f"{given[0]} must be None in a layer that has its own einsums")
+    if given and module is not None:
+        _fall_back("sows its weights", implementation)
+        options = {"mask": _booleans(mask), "is_causal": is_causal, **programmed}
+        kind = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
+        module.sow(kind, "attention_weights", _weights(query, key, options, bias))
+    elif module is not None or qk_attn_weights_einsum or attn_weights_value_einsum:
         _fall_back("sows its weights" if module else "has its own einsums", implementation)
         if is_causal:
             earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
@@ -84,6 +106,7 @@ def attention_fn(
         broadcast_dropout=broadcast_dropout,
         reproducible=reproducible,
         implementation=implementation,
+        **programmed,
     )
 
 
@@ -148,10 +171,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         query_seq_lengths: Integers | None = None,
         key_value_seq_lengths: Integers | None = None,
         segment_ids: Integers | tuple[Integers, Integers] | None = None,
+        score_mod: Function | None = None,
+        mask_mod: Function | None = None,
+        block_mask: BlockMask | None = None,
     ) -> jax.Array:
-        """As in Flax, with lengths and `segment_ids` as in `dot_product_attention`.
+        """As in Flax, with the options from the lengths on as in `dot_product_attention`.
 
-        Decoding is always causal, and takes any number of tokens at a time.
+        Decoding is always causal, and takes any number of tokens at a time. `q_idx` and `kv_idx`
+        then count through the cache, and a `block_mask` is for the new tokens and the whole cache.
         """
         if input_positions is not None:
             raise ValueError("input_positions must be None, as only an attention_fn could use them")
@@ -166,6 +193,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             "logits_soft_cap": self.logits_soft_cap,
             "alibi_slopes": self.alibi_slopes,
             "sinks": None if self.sinks is None else self.sinks[...],
+            "score_mod": score_mod,
+            "mask_mod": mask_mod,
+            "block_mask": block_mask,
         }
         fits = None
         if self._setting("decode", decode):
@@ -281,14 +311,24 @@ def _fall_back(reason: str, implementation: Implementation) -> None:
         )
 
 
-def _weights(query: jax.Array, key: jax.Array, options: dict[str, Any]) -> jax.Array:
+def _weights(
+    query: jax.Array, key: jax.Array, options: dict[str, Any], bias: ArrayLike | None = None
+) -> jax.Array:
     """`[*B, N, T, S]`. They are the gradient of `lse` with respect to the logits."""
+    attend = functools.partial(
+        jax_fmha.dot_product_attention, query, key, implementation="xla", **options
+    )
+    (*batch, queries, heads, _), keys = query.shape, key.shape[-3]
+    if options["score_mod"] is not None:  # A bias comes before it, and so is not the logit.
+        identity = jnp.eye(keys, dtype=key.dtype)[:, None]
+        return jnp.swapaxes(
+            attend(jnp.broadcast_to(identity, (*key.shape[:-1], keys)), bias), -3, -2
+        )
 
     def total(logits: jax.Array) -> jax.Array:
-        return jax_fmha.dot_product_attention(
-            query, key, key[..., :0], logits, return_lse=True, implementation="xla", **options
-        )[1].sum()
+        return attend(key[..., :0], logits + (0 if bias is None else bias), return_lse=True)[
+            1
+        ].sum()
 
-    *batch, queries, heads, _ = query.shape
-    zeros = jnp.zeros((*batch, heads, queries, key.shape[-3]), query.dtype)
+    zeros = jnp.zeros((*batch, heads, queries, keys), query.dtype)
     return jax.grad(total)(vary_together(zeros, query, key)[0])

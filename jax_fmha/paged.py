@@ -8,6 +8,7 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window, check_head_size
+from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._frontend.paging import (
     PageLayout,
@@ -43,6 +44,8 @@ def paged_attention(
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
     implementation: Implementation = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
 ) -> Any:
     """Attention of each sequence's last tokens over all its tokens in a paged KV cache.
 
@@ -63,6 +66,8 @@ def paged_attention(
       key_ranges: `(start, end)`, each with an entry for each query row.
       global_keys: An int or `int[B]`.
       mask: `bool[query rows, W]`, over the last `W` keys of the row's sequence: a draft tree.
+      score_mod, mask_mod: `b` is the sequence, from whose first token `q_idx` and `kv_idx` count.
+        The pages that they hide must still lie in the pool.
 
     Returns:
       `out`, shaped like `query` with `Dv` for `D`, or `(out, lse)`.

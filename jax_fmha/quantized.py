@@ -70,8 +70,9 @@ def sage_attention(query: ArrayLike, key: ArrayLike, value: ArrayLike, **options
     """`dot_product_attention` with 16 bits in and out, and 8 inside (Zhang et al., 2024).
 
     The first product is in INT8, after the keys' mean is taken out, and the second in FP8. `lse`
-    is that of the keys as given. There is no gradient. With a bias, a mask, segment ids, key ranges
-    or global keys it stays in 16 bits, so that no document's scales depend on another's.
+    is that of the keys as given. There is no gradient. With a bias, `score_mod`, any kind of mask,
+    segment ids, key ranges or global keys it stays in 16 bits, so that no document's scales depend
+    on another's.
 
     Args:
       **options: Those of `dot_product_attention`, `bias` and `mask` included.

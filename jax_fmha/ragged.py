@@ -10,6 +10,7 @@ from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window, attend, check_agreement
+from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._problem import Inputs
@@ -40,6 +41,8 @@ def ragged_attention(
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
     implementation: Implementation = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
 ) -> Any:
     """Varlen attention: within each sequence of a batch that has no padding between them.
 
@@ -66,6 +69,7 @@ def ragged_attention(
       key_ranges: `(start, end)`, each `int[Tq]`, counted from the row's sequence's first key.
       global_keys: An int or `int[B]`.
       mask: `bool[Tq, W]`, over the last `W` keys of the row's sequence.
+      score_mod, mask_mod: `b` is the sequence, from whose first key `q_idx` and `kv_idx` count.
 
     Returns:
       `out [Tq, N, Dv]`, or `(out, lse [Tq, N])`.
@@ -100,7 +104,7 @@ def ragged_attention(
             value_scales=value_scales,
             **masks,
         ),
-        Form(),
+        Form(has_equal_offsets=key_offsets is row_offsets),
         given,
     )
     return (out, lse) if return_lse else out

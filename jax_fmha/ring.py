@@ -12,6 +12,7 @@ from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, Window, attend
 from jax_fmha._frontend.dense import checked_inputs
+from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
@@ -37,6 +38,8 @@ def ring_attention(
     out_dtype: DTypeLike | None = None,
     reproducible: bool = False,
     implementation: Implementation = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
 ) -> Any:
     """`dot_product_attention` on the whole sequence, from inside `shard_map`.
 
@@ -48,6 +51,8 @@ def ring_attention(
       axis_name: The axis of `shard_map` or `vmap` that cuts them.
       layout: With "contiguous", shard `r` of `n` holds the `r`-th run of tokens. With "zigzag" it
         holds chunks `r` and `2n - 1 - r` of `2n`, which balances causal work; see `to_zigzag`.
+      score_mod, mask_mod: `q_idx` and `kv_idx` count through the whole sequence, in either layout.
+        So the arrays that they index by token must be whole on each device, and in token order.
 
     Returns:
       This device's shard of `out`, or of `(out, lse)`.

@@ -2,17 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fmha._ffi import score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
-from jax_fmha._ffi.custom_call import Operand
+from jax_fmha._ffi.custom_call import Operand, Result
 from jax_fmha._ffi.mask_operands import in_whole_groups, packed_mask, row_table
+from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._integers import ceil_div
-from jax_fmha._problem import Inputs, Options, Packing, Scales
+from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales
 
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 10**9
@@ -22,11 +25,15 @@ MAX_RUNS = 4
 MAX_LATENT_SIZES = 576, 512
 _ROW_BYTES = 16  # The kernels move multiples of this.
 _BIAS_COLUMNS = 8
+_MIN_LISTED_QUERIES = 128  # With fewer, a tile's rows come from several heads.
 _UNBOUNDED = 2**32  # Further than any 32-bit position is from any key.
 _PACKINGS = (None, "stacked", "grouped", "key_value", "latent")
 
 
-def unsupported_reason(inputs: Inputs, options: Options) -> str | None:
+def unsupported_reason(
+    inputs: Inputs, options: Options, wanted: Sequence[int] | None = None
+) -> str | None:
+    """In the backward pass, `wanted` says which captured arrays get gradients."""
     queries, group_heads, head_size = inputs.query.shape[-3:]
     keys, value_size = inputs.keys, options.value_size(inputs)
     dtype, batch_shape = inputs.query.dtype, inputs.batch_shape
@@ -66,11 +73,19 @@ def unsupported_reason(inputs: Inputs, options: Options) -> str | None:
             for name in ("bias", "mask")
             if (runs := _runs(getattr(inputs, name), inputs))
         ),
+        (
+            "the number of batch and head axes beside score_mod, mask_mod or block_mask",
+            sum(size > 1 for size in batch_shape)
+            * (options.has_functions or inputs.mask_blocks is not None),
+            2 * MAX_RUNS,
+        ),
     )
     for what, size, limit in limits:
         if size > limit:
             return f"{what} is {size}, but the kernels take at most {limit}"
-    return None
+    if options.score_mod.function is None or is_empty(inputs, batch_shape):
+        return None
+    return score_tables.unsupported_reason(inputs, options, wanted)
 
 
 def _runs(pairs: jax.Array | None, inputs: Inputs) -> int:
@@ -104,7 +119,7 @@ def needs_row_table(inputs: Inputs, options: Options) -> bool:
         return True
     others = (inputs.bias, inputs.slopes, options.dropout)
     changes_scores = not options.score_mod.is_identity or any(each is not None for each in others)
-    return inputs.has_row_masks or changes_scores
+    return options.has_row_masks(inputs) or changes_scores
 
 
 def left_bound(inputs: Inputs, options: Options) -> int | None:
@@ -116,6 +131,8 @@ def arguments(
     inputs: Inputs,
     options: Options,
     arrangement: Arrangement,
+    blocks: Blocks | None,
+    program: ScoreProgram | None,
     *,
     has_lse_low: bool,
     has_out_low: bool,
@@ -125,9 +142,12 @@ def arguments(
         return np.int64(-1 if value is None else min(value, _UNBOUNDED))
 
     packing = options.packing if _can_read_packed(inputs, options, arrangement) else None
-    optional = _optional_operands(inputs, options, arrangement, transposes_bias)
+    optional = _optional_operands(inputs, options, arrangement, blocks, transposes_bias)
+    of_mask = [] if blocks is None else _block_arrays(blocks)
+    tables = [] if program is None else program.tables
     has_strict_metadata = not inputs.is_dense
     bits = [*optional, has_lse_low, has_out_low, has_strict_metadata]
+    bits += [blocks is not None, program is not None]
     present = sum(1 << bit for bit, is_set in enumerate(bits) if is_set)
     attributes: dict[str, Any] = {
         "optional_operands": np.uint32(present),
@@ -136,7 +156,7 @@ def arguments(
         "first_query_position": np.int32(options.first_query_position),
         "scale": np.float32(options.scale),
         "soft_cap": np.float32(options.score_mod.soft_cap or 0),
-        "has_row_masks": inputs.has_row_masks,
+        "has_row_masks": options.has_row_masks(inputs),
         "reproducible": options.reproducible,
         "pages_have_heads_first": options.pages_have_heads_first,
         "packing": np.int32(_PACKINGS.index(packing)),
@@ -149,10 +169,47 @@ def arguments(
     for name in ("query", "key", "value"):
         if (scales := getattr(inputs, f"{name}_scales")) is not None:
             attributes[f"{name}_scale_tokens"] = np.int32(scales.block_tokens)
-    if inputs.mask is not None or inputs.bias is not None:
+    if blocks is not None:
+        attributes["mask_block_rows"] = np.int32(blocks.words.shape[-2])
+        attributes["has_block_lists"] = _has_block_lists(inputs)
+    if program is not None:
+        attributes["score_function"] = program.attribute
+    if any(each is not None for each in (inputs.mask, inputs.bias, blocks, program)):
         attributes["shared_axes"] = (1, *arrangement.shared_shape)
     arrays = _query_key_value(inputs, options, arrangement, packing)
-    return [*arrays, *itertools.chain(*optional)], attributes
+    pairs = map(arrangement.pairs, (*of_mask, *tables))
+    return [*arrays, *itertools.chain(*optional), *pairs], attributes
+
+
+def block_lists(
+    inputs: Inputs,
+    batch_shape: tuple[int, ...],
+    arrangement: Arrangement,
+    blocks: Blocks | None,
+    *,
+    is_backward: bool,
+) -> list[Result]:
+    """The scratch in which the handler lists each tile's blocks, if it does."""
+    if blocks is None or not _has_block_lists(inputs):
+        return []
+    *_, key_heads, group_heads = _block_arrays(blocks)[0].shape[:-2]
+    shape = scratch.block_lists_shape(
+        queries=inputs.query.shape[-3], keys=inputs.keys, is_backward=is_backward
+    )
+    return [
+        arrangement.pairs_result((*batch_shape[:-1], key_heads, group_heads, *shape), jnp.int32)
+    ]
+
+
+def _has_block_lists(inputs: Inputs) -> bool:
+    return inputs.is_dense and inputs.query.shape[-3] >= _MIN_LISTED_QUERIES
+
+
+def _block_arrays(blocks: Blocks) -> list[jax.Array]:
+    """The table and the words, as `[*b, G, rows, columns]` with the same leading shape."""
+    arrays = blocks.table, jax.lax.collapse(blocks.words, -3, -1)
+    leading = np.broadcast_shapes(*(array.shape[:-2] for array in arrays))
+    return [jnp.broadcast_to(array, leading + array.shape[-2:]) for array in arrays]
 
 
 def _can_read_packed(inputs: Inputs, options: Options, arrangement: Arrangement) -> bool:
@@ -185,9 +242,14 @@ def _query_key_value(
 
 
 def _optional_operands(
-    inputs: Inputs, options: Options, arrangement: Arrangement, transposes_bias: bool
+    inputs: Inputs,
+    options: Options,
+    arrangement: Arrangement,
+    blocks: Blocks | None,
+    transposes_bias: bool,
 ) -> list[list[Operand]]:
-    """In the order of the bits of `optional_operands`."""
+    """In the order of the first bits of `optional_operands`."""
+    mask = inputs.mask if blocks is None else None  # Blocks hold it already.
 
     def metadata(*arrays: jax.Array | None) -> list[Operand]:
         return [arrangement.metadata(array) for array in arrays if array is not None]
@@ -216,7 +278,7 @@ def _optional_operands(
         per_head(inputs.sinks),
         metadata(row_table(inputs, options)) if needs_row_table(inputs, options) else [],
         metadata(inputs.key_segments),
-        [] if inputs.mask is None else list(map(arrangement.pairs, packed_mask(inputs.mask))),
+        [] if mask is None else list(map(arrangement.pairs, packed_mask(mask))),
         [] if inputs.bias is None else [arrangement.pairs(aligned(inputs.bias))],
         per_head(inputs.slopes),
         per_head(inputs.dropout_seeds),

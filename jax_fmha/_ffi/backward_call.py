@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import BACKWARD_TARGET
-from jax_fmha._ffi import attention_call, scratch
+from jax_fmha._ffi import attention_call, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
-from jax_fmha._problem import ROW_SUMS, Cotangents, Inputs, Options, Request
+from jax_fmha._ffi.rounds import backward_rounds
+from jax_fmha._ffi.score_tables import ScoreProgram
+from jax_fmha._problem import ROW_SUMS, Blocks, Cotangents, Inputs, Options, Request, captured_name
 from jax_fmha._xla.visibility import rows_with_gradient
 
 _BIAS_GROUP = 16
@@ -20,10 +22,14 @@ _BIAS_GROUP = 16
 def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
     """The gradients that need the scores, by the inputs' names, and `ROW_SUMS` for the slopes'."""
     inputs = operands.inputs
-    if inputs.query.dtype == jnp.float16 and operands.dout.dtype != jnp.float16:
-        gradients = _call_in_range(operands, request)
-    else:
-        gradients = _call(operands, request, wide=False)
+    program = _score_program(operands, request)
+
+    def call(blocks: Blocks | None, wide: bool) -> dict[str, jax.Array]:
+        if inputs.query.dtype == jnp.float16 and operands.dout.dtype != jnp.float16:
+            return _call_in_range(operands, request, blocks, program)
+        return _call(operands, request, blocks, program, wide=wide)
+
+    gradients = backward_rounds(call, inputs, request.options)
     if inputs.scale is not None:
         # The kernel left the scale out of dQ, as zero could not be divided out.
         dq = gradients["query"]
@@ -33,14 +39,29 @@ def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array
     return gradients
 
 
-def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
+def _score_program(operands: Cotangents, request: Request) -> ScoreProgram | None:
+    if request.options.score_mod.function is None:
+        return None
+    arrays = operands.inputs.differentiable
+    spanning = {
+        name: jnp.broadcast_to(arrays[name], request.gradient_shape(name, operands))
+        for name in map(captured_name, request.captured)
+    }
+    return score_tables.lower(
+        operands.inputs.with_arrays(spanning), request.options, request.captured
+    )
+
+
+def _call_in_range(
+    operands: Cotangents, request: Request, blocks: Blocks | None, program: ScoreProgram | None
+) -> dict[str, jax.Array]:
     """For wider cotangents, which float16 could not hold: divides them by a power of two."""
     dout = operands.dout.astype(jnp.float32)
     sizes = jnp.abs(dout).max(-1, initial=0)
     if operands.dlse is not None:
         sizes = jnp.maximum(sizes, jnp.abs(operands.dlse))
     largest = jnp.where(rows_with_gradient(operands) & jnp.isfinite(sizes), sizes, 0).max((-2, -1))
-    largest = largest.max(request.bias_summed_axes, keepdims=True)
+    largest = largest.max(sorted(set().union(*request.summed_axes)), keepdims=True)
     factor = jnp.ldexp(jnp.float32(1), jnp.clip(jnp.frexp(largest)[1], -120, 120))
 
     def spread(like: jax.Array) -> jax.Array:
@@ -48,14 +69,21 @@ def _call_in_range(operands: Cotangents, request: Request) -> dict[str, jax.Arra
 
     dout, dlse = jax.tree.map(lambda gradient: gradient / spread(gradient), (dout, operands.dlse))
     operands = operands._replace(dout=dout, dlse=dlse)
-    gradients = _call(operands, request, wide=True)
+    gradients = _call(operands, request, blocks, program, wide=True)
     return {
         name: each if name == "distances" else each * spread(each)
         for name, each in gradients.items()
     }
 
 
-def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, jax.Array]:
+def _call(
+    operands: Cotangents,
+    request: Request,
+    blocks: Blocks | None,
+    program: ScoreProgram | None,
+    *,
+    wide: bool,
+) -> dict[str, jax.Array]:
     """Results are in float32 if `wide`, or if they need more work."""
     inputs, batch_shape = operands.inputs, operands.batch_shape
     queries, group_heads, head_size = inputs.query.shape[-3:]
@@ -71,11 +99,13 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
         "key": arrangement.result((keys, padded_size(head_size, inputs)), dkv_dtype),
         "value": arrangement.result((keys, padded_size(value_size, inputs)), dkv_dtype),
     }
-    if "bias" in request.names and (shape := request.bias_gradient_shape(operands))[-1] > 1:
+    if "bias" in request.names and (shape := request.gradient_shape("bias", operands))[-1] > 1:
         columns = 1 if shape[-2] == 1 else queries + -queries % _BIAS_GROUP
         results["bias"] = arrangement.pairs_result((*shape[:-2], keys, columns), jnp.float32)
     if "slopes" in request.names:
         results["slopes"] = arrangement.result((queries, group_heads, 3), jnp.float32)
+    table_types = [] if program is None else program.gradient_types
+    of_tables = [arrangement.pairs_result(*each) for each in table_types]
 
     out, lse, lse_low, out_low = operands.saved
     out = out if out.dtype == dtype else out.astype(jnp.float32)
@@ -87,6 +117,8 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
         inputs,
         request.options,
         arrangement,
+        blocks,
+        program,
         has_lse_low=True,
         has_out_low=out_low is not None,
         transposes_bias=True,
@@ -97,11 +129,16 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
         keys=keys,
         group_heads=group_heads,
         reproducible=request.options.reproducible,
+        has_mask_per_head=blocks is not None and blocks.table.shape[-3] > 1,
+    )
+    buffers = _scratch(inputs, request.options, arrangement, splits)
+    buffers += attention_call.block_lists(
+        inputs, batch_shape, arrangement, blocks, is_backward=True
     )
     values = custom_call(
         BACKWARD_TARGET,
         [*arrays, *(arrangement.operand(array) for array in saved if array is not None)],
-        [*results.values(), *_scratch(inputs, request.options, arrangement, splits)],
+        [*results.values(), *of_tables, *buffers],
         arrangement.split_rank,
         **attributes,
         parts=np.int32(splits),
@@ -122,6 +159,10 @@ def _call(operands: Cotangents, request: Request, *, wide: bool) -> dict[str, ja
         terms, *sums = jnp.unstack(arrangement.restore(named["slopes"]), axis=-1)
         gradients |= dict(zip(ROW_SUMS, sums, strict=True))
         gradients["slopes"] = jnp.where(gradients["distances"] == 0, 0, terms).sum(-2)
+    if program is not None and request.captured:
+        tables = values[len(results) : len(results) + len(of_tables)]
+        pulled = program.pull_back([arrangement.restore_pairs(each) for each in tables])
+        gradients |= zip(map(captured_name, request.captured), pulled, strict=True)
     return gradients
 
 

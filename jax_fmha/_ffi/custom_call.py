@@ -160,7 +160,18 @@ def _shapes(avals: Sequence[Any]) -> list[tuple[int, ...]]:
 
 def _summed_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     axes = tuple(axis for axis, size in enumerate(shape) if size != array.shape[axis])
-    return array.sum(axes, keepdims=True) if axes else array
+    if not axes:
+        return array
+    if array.dtype != jnp.uint32:
+        return array.sum(axes, keepdims=True)
+
+    # Such a result holds 64-bit integers, each with its low word first.
+    def total(words: jax.Array) -> jax.Array:
+        return words.sum(axes, jnp.uint32, keepdims=True)
+
+    low, high = array[..., 0::2], array[..., 1::2]
+    carries = (total(low >> 16) + (total(low & 0xFFFF) >> 16)) >> 16
+    return jnp.stack([total(low), total(high) + carries], -1).reshape(shape)
 
 
 def _emit(

@@ -9,15 +9,17 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._extension import FORWARD_TARGET
-from jax_fmha._ffi import attention_call, scratch
+from jax_fmha._ffi import attention_call, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._jax.sharding import ResultType
-from jax_fmha._problem import Inputs, Options
+from jax_fmha._problem import Blocks, Inputs, Options
 from jax_fmha._xla.quantization import E4M3
 
 
-def call_forward(inputs: Inputs, options: Options, types: Sequence[ResultType]) -> list[jax.Array]:
+def call_forward(
+    inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
+) -> list[jax.Array]:
     rows, value_size = inputs.query.shape[-3:-1], options.value_size(inputs)
     padded_size = attention_call.padded_size(value_size, inputs)
     dtype = _dtype_to_write(inputs, options)
@@ -37,18 +39,24 @@ def call_forward(inputs: Inputs, options: Options, types: Sequence[ResultType]) 
     lse = arrangement.result(rows, jnp.float32)
     results = [arrangement.result((*rows, padded_size), dtype), lse]
     results += [lse] * options.has_low_parts + out_low
+    lists = attention_call.block_lists(
+        inputs, inputs.batch_shape, arrangement, blocks, is_backward=False
+    )
 
+    has_function = options.score_mod.function is not None
     arrays, attributes = attention_call.arguments(
         inputs,
         options,
         arrangement,
+        blocks,
+        score_tables.lower(inputs, options, None) if has_function else None,
         has_lse_low=options.has_low_parts,
         has_out_low=bool(out_low),
     )
     values = custom_call(
         FORWARD_TARGET,
         arrays,
-        [*results, arrangement.scratch((words,), jnp.int32), *o_accum],
+        [*results, arrangement.scratch((words,), jnp.int32), *o_accum, *lists],
         arrangement.split_rank,
         **attributes,
         parts=np.int32((parts or 0) if needs_plan else -1),

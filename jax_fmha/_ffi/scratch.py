@@ -98,13 +98,31 @@ def row_ranges_shape(*, shared: int, queries: int, keys: int) -> tuple[int, int,
     return shared, 1 + queries + keys, 2
 
 
+def block_lists_shape(*, queries: int, keys: int, is_backward: bool) -> tuple[int, int]:
+    """For each tile, two words for each block that it may visit, and two more."""
+    key_blocks = ceil_div(keys, _TILE_KEYS)
+    if is_backward:
+        return key_blocks, 2 * (ceil_div(queries, _Q_BLOCK_ROWS) + 1)
+    return ceil_div(queries, _TILE_ROWS), 2 * (key_blocks + 1)
+
+
 def dkv_splits(
-    *, batch_heads: int, queries: int, keys: int, group_heads: int, reproducible: bool
+    *,
+    batch_heads: int,
+    queries: int,
+    keys: int,
+    group_heads: int,
+    reproducible: bool,
+    has_mask_per_head: bool,
 ) -> int:
-    """With few tiles, the kernels share out a GQA group's heads, and then its queries."""
+    """With few tiles, the kernels share out a GQA group's heads, and then its queries.
+
+    Heads with masks of their own always go apart, so that each visits only its own blocks.
+    """
     tiles = batch_heads * ceil_div(keys, _TILE_KEYS)
     divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
     heads = next((each for each in divisors if tiles * each >= _ENOUGH_BACKWARD_TILES), group_heads)
+    heads = group_heads if has_mask_per_head else heads
     tokens = min(_FEW_BACKWARD_TILES // (tiles * heads), ceil_div(queries, _Q_BLOCK_ROWS))
     return heads * (1 if reproducible else max(tokens, 1))
 

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from jax_fmha import _quantized
-from jax_fmha._frontend import arguments
+from jax_fmha._frontend import arguments, programmable
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.options import Given
 from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.forward import forward
-from jax_fmha._problem import Inputs, Options, Packing, Scales, working_dtype
+from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales, working_dtype
 from jax_fmha._xla.dropout import head_seeds
 from jax_fmha._xla.quantization import E4M3
+from jax_fmha._xla.visibility import indices
 
 Window = int | Sequence[int | None] | None
 State = tuple[jax.Array, jax.Array]
@@ -27,13 +28,15 @@ State = tuple[jax.Array, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """What sets the public functions apart. The fields but the last are those of `Options`."""
+    """What sets the public functions apart. The fields but the last two are those of `Options`."""
 
     first_query_position: int = 0
     pages_have_heads_first: bool = False
     packing: Packing = None
     latent_value_size: int | None = None
+    has_equal_offsets: bool = False
     operation: Callable[..., Sequence[jax.Array]] = forward
+    refusal: str | None = None  # Why it cannot be differentiated.
 
 
 def check_head_size(query: jax.Array, key: jax.Array, name: str) -> None:
@@ -96,10 +99,13 @@ def attend(inputs: Inputs, form: Form, given: Given) -> State:
         slopes=option_checks.per_head("alibi_slopes", given.alibi_slopes, heads),
         sinks=option_checks.per_head("sinks", given.sinks, heads),
     )
+    inputs, options = programmable.with_functions(inputs, options, given)
+    if options.has_functions:
+        options = dataclasses.replace(options, has_equal_offsets=form.has_equal_offsets)
     if options.left is None and inputs.range_starts is None:
         inputs = inputs._replace(global_keys=None)  # Nothing hides them anyway.
-    if inputs.has_8_bit_keys or out_dtype == E4M3:
-        refusal = "attention with 8-bit inputs or outputs cannot be differentiated"
+    if form.refusal or inputs.has_8_bit_keys or out_dtype == E4M3:
+        refusal = form.refusal or "attention with 8-bit inputs or outputs cannot be differentiated"
         inputs, out_scale = without_derivative(refusal, (inputs, out_scale))
     if writes_bytes and out_scale is not None:
         inputs = inputs._replace(out_scales=jnp.broadcast_to(out_scale, (heads,)))
@@ -143,6 +149,17 @@ def _bind(
     }
     for name, array in _with_an_axis_of_heads(inputs, rng, options).items():
         arranged[name] = _in_groups(array, rank, groups, query)
+    if inputs.mask_blocks is not None:
+        arranged["mask_blocks"] = Blocks(
+            *(_in_groups(array, rank, groups, query) for array in inputs.mask_blocks)
+        )
+    for name in ("score_arrays", "mask_arrays"):
+        arranged[name] = tuple(
+            jnp.expand_dims(array, range(rank + 1)) for array in getattr(inputs, name)
+        )
+    if programmable.reads(options, "b"):
+        elements = jnp.arange(math.prod(batch), dtype=jnp.int32)
+        inputs = inputs._replace(batch_index=elements.reshape(batch))
     for name in ("query_scales", "key_scales", "value_scales"):
         if (scales := getattr(inputs, name)) is not None:
             values = jnp.expand_dims(scales.values, range(rank + 2 - scales.values.ndim)).mT
@@ -176,6 +193,8 @@ def _with_an_axis_of_heads(
         if (array := getattr(inputs, name)) is not None:
             array = array.astype(working_dtype(inputs.query.dtype))
             arrays[name] = jnp.expand_dims(array, range(len(batch)))
+    if programmable.reads(options, "h"):
+        arrays["head_index"] = indices(heads, len(batch) + 1)
     if rng is not None and options.dropout is not None:
         arrays["dropout_seeds"] = head_seeds(rng, batch, heads, options.dropout.is_broadcast)
     return {name: array for name, array in arrays.items() if array is not None}

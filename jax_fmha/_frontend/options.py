@@ -42,6 +42,9 @@ class Given(NamedTuple):
     dropout_rate: Any = 0.0
     dropout_rng: Any = None
     broadcast_dropout: Any = False
+    score_mod: Any = None
+    mask_mod: Any = None
+    block_mask: Any = None
     out_dtype: Any = None
     out_scale: Any = None
     reproducible: Any = False

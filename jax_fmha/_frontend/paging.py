@@ -1,5 +1,6 @@
 """The arguments of attention over a paged KV cache, and the rules that its metadata must follow."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, cast
@@ -14,7 +15,6 @@ from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, attend, check_agreement
 from jax_fmha._frontend.options import Given
-from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._problem import Inputs, Scales
 from jax_fmha._xla.offsets import sequence_of
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
@@ -241,10 +241,7 @@ def attend_to_pages(
         query=query, query_offsets=offsets, page_table=table, page_lengths=lengths, **masks
     )
 
-    reals = {name: getattr(given, name) for name in ("scale", "alibi_slopes", "sinks", "out_scale")}
-    traced = {name: each for name, each in reals.items() if arguments.is_on_device(each)}
-    inputs, traced = without_derivative(_NO_DERIVATIVE, (inputs, traced))
-    out, lse = attend(inputs, form, given._replace(**traced))
+    out, lse = attend(inputs, dataclasses.replace(form, refusal=_NO_DERIVATIVE), given)
     if is_one_token:
         out, lse = out.squeeze(1), lse.squeeze(1)
     return (out, lse) if return_lse else out

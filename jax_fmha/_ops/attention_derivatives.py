@@ -25,9 +25,6 @@ from jax_fmha._xla.attention import attention
 RESIDUAL_NAME = "jax_fmha_residuals"
 """The `checkpoint_name` of what the backward pass needs of the output and `lse`."""
 
-DIFFERENTIABLE = ("query", "key", "value", "scale", "bias", "slopes", "sinks")
-
-
 _NO_SECOND_DERIVATIVE = "second derivatives of attention need implementation='xla'"
 
 
@@ -56,11 +53,11 @@ class Tangent(Operation[Tangents, Options]):
             return jnp.broadcast_to(array, batch_shape + array.shape[rank:])
 
         def attend(*arrays: Any) -> list[jax.Array]:
-            moved = inputs._replace(**dict(zip(operands.moving, arrays, strict=True)))
+            moved = inputs.with_arrays(dict(zip(operands.moving, arrays, strict=True)))
             return list(map(spanning, attention(moved, options)))
 
         pairs = [
-            jnp.broadcast_arrays(getattr(inputs, name), moving)
+            jnp.broadcast_arrays(inputs.differentiable[name], moving)
             for name, moving in operands.moving.items()
         ]
         return tangents_of(attend, *zip(*pairs, strict=True))
@@ -74,8 +71,7 @@ def _jvp(
 ) -> tuple[Sequence[jax.Array], Sequence[Any]]:
     if call.options.has_low_parts:
         raise NotImplementedError(_NO_SECOND_DERIVATIVE)
-    given = call.tree.unflatten(map(unless_zero, tangents))._asdict()
-    moving = {name: given[name] for name in DIFFERENTIABLE if given[name] is not None}
+    moving = call.tree.unflatten(map(unless_zero, tangents)).differentiable
     inputs, dtype = call.tree.unflatten(primals), call.options.out_dtype
     # The kernels round to no other 16-bit type than their inputs'. With dropout's factor even a
     # lone value rounds, and its low part would then be too coarse.
@@ -96,9 +92,8 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call[Options]) -> 
         dout = ad.instantiate_zeros(cotangents[0])
     operands = Cotangents(inputs, saved, dout, dlse)
     wanted = {name: each.aval for name, each in moving.items() if ad.is_undefined_primal(each)}
-    bias_batch = wanted["bias"].shape[: call.batch_rank] if "bias" in wanted else ()
-    summed = tuple(axis for axis in range(-len(bias_batch), 0) if bias_batch[axis] == 1)
-    request = Request(call.options, tuple(wanted), summed)
+    shapes = {name: aval.shape[: call.batch_rank] for name, aval in wanted.items()}
+    request = Request.for_shapes(call.options, shapes)
     results = backward(operands, request, call.batch_rank, call.implementation)
     gradients = dict(zip(wanted, results, strict=True))
 

@@ -11,29 +11,37 @@ from jax_fmha._ffi.backward_call import call_backward
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._ops.row_gradients import gradient_of_row_bias, sink_terms, slope_correction
-from jax_fmha._problem import Cotangents, Options, Request, Residuals, working_dtype
+from jax_fmha._problem import (
+    Cotangents,
+    Options,
+    Request,
+    Residuals,
+    captured_dtype,
+    captured_name,
+    working_dtype,
+)
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.states import share_of
 
 
 class Backward(Operation[Cotangents, Request]):
-    """Gives the gradients that are asked for. All but the bias's are for each batch element."""
+    """Gives the gradients that are asked for. All but `summed_axes` keep their batch axes."""
 
     def result_types(self, operands: Cotangents, options: Request) -> Sequence[ResultType]:
-        def result_type(name: str) -> ResultType:
-            array = getattr(operands.inputs, name)
-            shape = array.shape[operands.inputs.batch_rank :]
-            if name == "bias":
-                dtype = working_dtype(operands.inputs.query.dtype)
-                return ResultType(shape, dtype, options.bias_summed_axes)
-            return ResultType(shape, array.dtype)
+        def result_type(name: str, summed_axes: tuple[int, ...]) -> ResultType:
+            array = operands.inputs.differentiable[name]
+            dtype = working_dtype(operands.inputs.query.dtype) if name == "bias" else array.dtype
+            if name in map(captured_name, options.captured):
+                dtype = captured_dtype(dtype)
+            return ResultType(array.shape[operands.inputs.batch_rank :], dtype, summed_axes)
 
         of_rows = ResultType(operands.saved.lse.shape[-2:], jnp.dtype(jnp.float32))
-        return [*map(result_type, options.names), *(of_rows for _ in options.row_sums)]
+        gradients = map(result_type, options.names, options.summed_axes)
+        return [*gradients, *(of_rows for _ in options.row_sums)]
 
     def unsupported_reason(self, operands: Cotangents, options: Request) -> str | None:
-        return attention_call.unsupported_reason(operands.inputs, options.options)
+        return attention_call.unsupported_reason(operands.inputs, options.options, options.captured)
 
     def with_xla(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         inputs, batch_shape = operands.inputs, operands.batch_shape
@@ -47,8 +55,9 @@ class Backward(Operation[Cotangents, Request]):
 
         def attend(*changes: jax.Array) -> tuple[jax.Array, ...]:
             named = zip(options.names, changes, strict=True)
-            changed = {name: getattr(inputs, name) + change for name, change in named}
-            state = attention(inputs._replace(**changed), own_options)
+            arrays = inputs.differentiable
+            changed = {name: arrays[name].astype(each.dtype) + each for name, each in named}
+            state = attention(inputs.with_arrays(changed), own_options)
             if options.is_part:
                 state = share_of(Residuals(*state), operands.saved)
             return jax.tree.map(spanning, state)

@@ -9,9 +9,10 @@ import numpy as np
 
 from jax_fmha._ffi import attention_call
 from jax_fmha._ffi.forward_call import call_forward
+from jax_fmha._ffi.rounds import forward_rounds
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
-from jax_fmha._problem import Inputs, Options
+from jax_fmha._problem import Blocks, Inputs, Options
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.paged import paged_attention
 from jax_fmha._xla.quantization import E4M3, rounded
@@ -47,7 +48,11 @@ class Forward(Operation[Inputs, Options]):
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):
             return Forward.with_xla(self, operands, options)  # Not what a subclass adds to it.
-        return call_forward(operands, options, self.result_types(operands, options))
+
+        def call(inputs: Inputs, options: Options, blocks: Blocks | None) -> Sequence[jax.Array]:
+            return call_forward(inputs, options, blocks, self.result_types(inputs, options))
+
+        return forward_rounds(call, operands, options)
 
 
 forward = Forward("forward")

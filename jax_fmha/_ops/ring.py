@@ -19,11 +19,20 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
 from jax_fmha._jax.operation import Implementation
-from jax_fmha._ops.attention_derivatives import DIFFERENTIABLE, RESIDUAL_NAME, summed_to
+from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME, summed_to
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
 from jax_fmha._ops.row_gradients import sink_terms, slope_correction
-from jax_fmha._problem import Cotangents, Inputs, Options, Request, Residuals, working_dtype
+from jax_fmha._problem import (
+    Cotangents,
+    Inputs,
+    Options,
+    Request,
+    Residuals,
+    captured_dtype,
+    captured_name,
+    working_dtype,
+)
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.softmax import split_sum
 from jax_fmha._xla.states import combine_two
@@ -98,9 +107,12 @@ class _Schedule:
     def join(self, stacks: Any) -> Any:
         return jax.tree.map(lambda stack: jnp.concatenate(jnp.unstack(stack), self.axis), stacks)
 
+    def first_key(self, rank: Any, shift: Any, column: Any) -> Any:
+        return self.ring.chunk_of((rank - shift) % self.ring.size, column) * self.chunk_keys
+
     def place(self, rank: Any, shift: Any, row: Any, column: Any) -> tuple[Any, Any]:
         """The first query's position among the chunk's keys, and whether the window spares any."""
-        first_key = self.ring.chunk_of((rank - shift) % self.ring.size, column) * self.chunk_keys
+        first_key = self.first_key(rank, shift, column)
         position = self.ring.chunk_of(rank, row) * self.chunk_queries - first_key
         far = 10**9
         left, right = (
@@ -167,9 +179,8 @@ class _Schedule:
     ) -> Any:
         def unless_hidden(accums: Any, pair: Any) -> tuple[Any, None]:
             row, column = pair
-            position, is_visible = self.place(
-                lax.axis_index(self.ring.axis_name), shift, row, column
-            )
+            rank = lax.axis_index(self.ring.axis_name)
+            position, is_visible = self.place(rank, shift, row, column)
             if queries["query_segments"] is not None:
                 ids = _chunk(queries["query_segments"], row), _chunk(keys["key_segments"], column)
                 lows, highs = [each.min(-1) for each in ids], [each.max(-1) for each in ids]
@@ -177,10 +188,11 @@ class _Schedule:
 
             def attend(accums: Any) -> Any:
                 chunks = _chunk(queries, row) | _chunk(keys, column)
-                positions = position.reshape([1] * self.axis)
-                return meet(
-                    accums, inputs._replace(**chunks, first_query_position=positions), *pair
-                )
+                chunks["first_query_position"] = position.reshape([1] * self.axis)
+                if self.options.has_functions:
+                    first_key = self.first_key(rank, shift, column)
+                    chunks["first_key_position"] = first_key.reshape([1] * self.axis)
+                return meet(accums, inputs._replace(**chunks), *pair)
 
             return lax.cond(is_visible, attend, lambda accums: accums, accums), None
 
@@ -229,8 +241,11 @@ def _keeping_residuals(schedule: _Schedule, primals: Inputs) -> tuple[State, Any
     inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     results = schedule.ring.with_axis_bound(lambda: _unrounded(schedule, inputs))
     whole = jax.tree.map(lambda result: checkpoint_name(result, RESIDUAL_NAME), results)
-    given = {name: getattr(primals, name) for name in DIFFERENTIABLE}
-    wanted = {name: None for name, each in given.items() if each is not None and each.perturbed}
+    wanted = {
+        name: None
+        for name, each in primals.differentiable.items()
+        if each.perturbed and jnp.issubdtype(each.value.dtype, jnp.inexact)
+    }
     return (whole.out.astype(schedule.options.out_dtype), whole.lse), (inputs, whole, wanted)
 
 
@@ -241,11 +256,13 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
         dout = _zeros_like(state.out, schedule.options.out_dtype)
     saved = schedule.cut((state, dout, dlse))
     names = tuple(name for name in wanted if name != "sinks")
-    request = Request(schedule.options, names, (), is_part=True)
+    arrays = inputs.differentiable
+    shapes = {name: arrays[name].shape[: schedule.axis] for name in names}
+    request = Request.for_shapes(schedule.options, shapes, is_part=True)
     dtype = working_dtype(inputs.query.dtype)
 
     def zeros(*kinds: str) -> Arrays:
-        return {name: _zeros_like(getattr(inputs, name), dtype) for name in names if name in kinds}
+        return {name: _zeros_like(arrays[name], dtype) for name in names if name in kinds}
 
     def add_part(accums: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
         operands = Cotangents(own, *_chunk(saved, row))
@@ -278,17 +295,19 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
         return schedule.join(of_queries | of_keys) | others
 
     of_rows = zeros("query") | dict.fromkeys(request.row_sums, _zeros_like(state.lse, jnp.float32))
-    empty = *schedule.cut((of_rows, zeros("key", "value"))), zeros("scale", "slopes")
+    of_all = zeros("scale", "slopes") | {
+        name: _zeros_like(arrays[name], captured_dtype(arrays[name].dtype))
+        for name in map(captured_name, request.captured)
+    }
+    empty = *schedule.cut((of_rows, zeros("key", "value"))), of_all
     accums = schedule.ring.with_axis_bound(rotate) if names else {}
     whole = Cotangents(inputs, state, dout, dlse)
     if "sinks" in wanted:
         accums["sinks"] = sink_terms(whole).sum(-2)
     if "slopes" in wanted:
         accums["slopes"] += summed_to(slope_correction(whole, accums), jax.typeof(accums["slopes"]))
-    gradients = {
-        name: summed_to(accums[name], jax.typeof(getattr(inputs, name))) for name in wanted
-    }
-    return (Inputs(**dict.fromkeys(Inputs._fields) | gradients),)  # type: ignore[arg-type]
+    gradients = {name: summed_to(accums[name], jax.typeof(arrays[name])) for name in wanted}
+    return (jax.tree.map(lambda _: None, inputs).with_arrays(gradients),)
 
 
 _attend.defvjp(_keeping_residuals, _pull_back, symbolic_zeros=True)

@@ -15,7 +15,7 @@ def sink_terms(operands: Cotangents) -> jax.Array:
 
 def gradient_of_row_bias(operands: Cotangents, request: Request) -> jax.Array:
     """Of a bias that is the same for all keys."""
-    rows, shape = _logit_sums(operands), request.bias_gradient_shape(operands)
+    rows, shape = _logit_sums(operands), request.gradient_shape("bias", operands)
     gradient = jnp.broadcast_to(rows, operands.batch_shape + rows.shape[-2:]).mT[..., None]
     return gradient.sum([axis for axis, size in enumerate(shape) if size == 1], keepdims=True)
 

@@ -75,7 +75,7 @@ def _attend(
     inputs: Inputs,
     options: Options,
 ) -> Sequence[jax.Array]:
-    if inputs.has_row_masks or inputs.bias is not None:
+    if options.hides_pairs(inputs):
         # These may part documents, or hide padding, which must not share a mean and scales.
         return attend(inputs, options)
     rows = visibility.rows_of(inputs, options)

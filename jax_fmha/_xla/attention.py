@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fmha._integers import ceil_div
-from jax_fmha._problem import Inputs, Options, Scales, working_dtype
+from jax_fmha._problem import Inputs, Options, Scales, captured_dtype, working_dtype
 from jax_fmha._xla import scores, softmax, visibility
+from jax_fmha._xla.coordinates import coordinates_of
 from jax_fmha._xla.quantization import widened
 from jax_fmha._xla.visibility import Rows
 
@@ -30,6 +31,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     queries, group_heads, _ = inputs.query.shape[axis:]
     keys, value_size = inputs.value.shape[axis:]
     rows = visibility.rows_of(inputs, options)
+    coordinates = coordinates_of(inputs, options) if options.has_functions else None
     inputs = _without_dead_data(inputs, rows)
     key_axes = {name: each for name, each in _KEY_AXES.items() if inputs.is_dense or name != "mask"}
 
@@ -40,10 +42,14 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
         def attend_block(state: softmax.State, first_key: jax.Array, block: Any) -> softmax.State:
             pairs = tile._replace(**block)
             columns = first_key + visibility.indices(pairs.key.shape[axis], axis + 3)
-            logits = scores.logits(pairs, options, tile_rows, columns, input_dtype)
+            places = None
+            if coordinates is not None:
+                own_rows = first_query + visibility.indices(tile.query.shape[axis], 1)
+                places = coordinates.of_block(own_rows, columns.ravel())
+            logits = scores.logits(pairs, options, tile_rows, columns, places, input_dtype)
             factors = scores.dropout_factors(pairs, options, tile_rows, first_key)
             return softmax.update(
-                state, logits, pairs.value, factors, confines_nan=inputs.confines_nan
+                state, logits, pairs.value, factors, confines_nan=options.confines_nan(inputs)
             )
 
         def attend_unless_hidden(
@@ -87,6 +93,7 @@ def _without_dead_data(inputs: Inputs, rows: Rows) -> Inputs:
         key=live_part(live_keys, inputs.key, inputs.key_scales),
         value=live_part(live_keys, inputs.value, inputs.value_scales),
         bias=None if inputs.bias is None else inputs.bias.astype(dtype),
+        score_arrays=tuple(each.astype(captured_dtype(each.dtype)) for each in inputs.score_arrays),
     )
 
 

@@ -16,6 +16,7 @@ from jax import lax
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._varying import vary_together
 from jax_fmha._xla import scores, softmax, visibility
+from jax_fmha._xla.coordinates import Coordinates, coordinates_of
 from jax_fmha._xla.offsets import count_up_to
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
 from jax_fmha._xla.quantization import widened
@@ -39,7 +40,11 @@ def paged_attention(inputs: Inputs, options: Options) -> State:
     elements = max(math.prod(inputs.batch_shape[:-1]), 1)
     block_keys = max(min(BLOCK_KEYS, inputs.keys, GATHERED_KEYS // elements), 4)
     attend = functools.partial(_one_element, options=options, block_keys=block_keys)
-    return _map_batch(attend, rank, inputs._replace(**pools), visibility.rows_of(inputs, options))
+    rows, coordinates = visibility.rows_of(inputs, options), None
+    if options.has_functions:
+        # Each block's columns stand for the keys', of which a table may have room for very many.
+        coordinates = coordinates_of(inputs, options)._replace(key=visibility.indices(1, rank + 2))
+    return _map_batch(attend, rank, inputs._replace(**pools), rows, coordinates)
 
 
 def _map_batch(attend: Callable[..., State], rank: int, *arrays: Any) -> State:
@@ -53,7 +58,9 @@ def _map_batch(attend: Callable[..., State], rank: int, *arrays: Any) -> State:
     return jax.vmap(inner, axes)(*arrays)
 
 
-def _one_element(inputs: Inputs, rows: Rows, options: Options, block_keys: int) -> State:
+def _one_element(
+    inputs: Inputs, rows: Rows, coordinates: Coordinates | None, options: Options, block_keys: int
+) -> State:
     """The pools are as the caller's. All else starts with an axis of KV heads."""
     assert inputs.page_table is not None
     assert inputs.page_lengths is not None
@@ -119,9 +126,13 @@ def _one_element(inputs: Inputs, rows: Rows, options: Options, block_keys: int) 
                 )
             )
             value = value if options.latent_value_size is None else key[..., :value_size]
+            places = None
+            if coordinates is not None:
+                places = coordinates.of_block(jnp.minimum(tokens, last_token), columns)
+                places = places._replace(key=columns[None])
             pairs, columns = tile_inputs._replace(key=key), columns[None, None, None]
-            logits = scores.logits(pairs, options, tile_rows, columns, input_dtype)
-            return softmax.update(state, logits, value, confines_nan=inputs.has_row_masks)
+            logits = scores.logits(pairs, options, tile_rows, columns, places, input_dtype)
+            return softmax.update(state, logits, value, confines_nan=options.hides_pairs(inputs))
 
         state = softmax.empty_state((heads, tile_tokens, group_heads), value_size, query)
         state = lax.fori_loop(

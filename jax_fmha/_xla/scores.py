@@ -1,6 +1,7 @@
 """What the options make of one block of pairs, `[*b, T, G, S]`.
 
 `pairs` holds the block's part of each input, `rows` its rows, and `columns` its keys' indices.
+`places` has the same for score_mod and mask_mod, if there are any.
 """
 
 import jax
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_fmha._problem import Inputs, Options
-from jax_fmha._xla import dropout, softmax
+from jax_fmha._xla import dropout, functions, softmax
+from jax_fmha._xla.blocks import visible_in
 from jax_fmha._xla.confinement import finite_part
+from jax_fmha._xla.coordinates import Coordinates
 from jax_fmha._xla.visibility import Rows
 
 
@@ -23,7 +26,10 @@ def sees_some(rows: Rows, begin: jax.Array, end: jax.Array) -> jax.Array:
     return in_interval | (jnp.maximum(rows.first_key, begin) < jnp.minimum(rows.global_end, end))
 
 
-def visible_pairs(pairs: Inputs, rows: Rows, columns: jax.Array) -> jax.Array:
+def visible_pairs(
+    pairs: Inputs, options: Options, rows: Rows, columns: jax.Array, places: Coordinates | None
+) -> jax.Array:
+    """Takes all into account but score_mod."""
     visible = (_by_row(rows.begin) <= columns) & (columns < _by_row(rows.end))
     if pairs.global_keys is not None:
         visible |= (_by_row(rows.first_key) <= columns) & (columns < _by_row(rows.global_end))
@@ -37,22 +43,50 @@ def visible_pairs(pairs: Inputs, rows: Rows, columns: jax.Array) -> jax.Array:
         visible &= mask
     if pairs.bias is not None:
         visible &= jnp.swapaxes(pairs.bias, -3, -2) != -jnp.inf
+    if options.mask_mod is not None:
+        assert places is not None
+        if pairs.mask_blocks is not None:
+            places = places._replace(position=rows.index)
+        visible &= functions.on_pairs(options.mask_mod, places, pairs.mask_arrays)
+    elif pairs.mask_blocks is not None:
+        visible &= visible_in(pairs.mask_blocks, rows.index, columns[..., 0, 0, :])
     return visible
 
 
 def logits(
-    pairs: Inputs, options: Options, rows: Rows, columns: jax.Array, input_dtype: DTypeLike
+    pairs: Inputs,
+    options: Options,
+    rows: Rows,
+    columns: jax.Array,
+    places: Coordinates | None,
+    input_dtype: DTypeLike,
 ) -> jax.Array:
     """They are -inf for hidden pairs."""
-    visible = visible_pairs(pairs, rows, columns)
+    visible = visible_pairs(pairs, options, rows, columns, places)
     query, key = pairs.query, pairs.key
-    if pairs.confines_nan:
+    if options.confines_nan(pairs):
         (query, query_marks), (key, key_marks) = map(finite_part, (query, key))
     products = softmax.product("...tgd,...sd->...tgs", query, key, input_dtype)
-    if pairs.confines_nan:
+    if (function := options.score_mod.function) is not None:
+        assert places is not None
+        # It sees the finite products here, so that its -inf hides NaN as a bias's does.
+        unmarked = _scores(pairs, options, rows, columns, products)
+        captured, unmarked = jax.lax.stop_gradient((pairs.score_arrays, unmarked))
+        visible &= functions.on_pairs(function, places, captured, unmarked) != -jnp.inf
+    if options.confines_nan(pairs):
         marks = query_marks[..., None].astype(products.dtype)
         marks += key_marks[..., None, None, :].astype(products.dtype)
         products = jnp.where(visible, products + marks, 0)
+    result = _scores(pairs, options, rows, columns, products)
+    if function is not None and places is not None:
+        result = functions.on_visible_pairs(function, places, pairs.score_arrays, result, visible)
+    return jnp.where(visible, result, -jnp.inf)
+
+
+def _scores(
+    pairs: Inputs, options: Options, rows: Rows, columns: jax.Array, products: jax.Array
+) -> jax.Array:
+    """What the built-in options make of the products."""
     result = products * (
         options.scale if pairs.scale is None else pairs.scale[..., None, None, None]
     )
@@ -63,7 +97,7 @@ def logits(
     if pairs.slopes is not None:
         distances = jnp.abs(_by_row(rows.position) - columns).astype(result.dtype)
         result -= pairs.slopes[..., None, :, None] * distances
-    return jnp.where(visible, result.astype(products.dtype), -jnp.inf)
+    return result.astype(products.dtype)
 
 
 def dropout_factors(

@@ -8,32 +8,38 @@ from jax_fmha import _extension, flax
 from jax_fmha._frontend.options import Given
 
 SIGNATURES = """
+BlockMask.from_dense(visible, *, block_size=128, mask_mod=None)
+BlockMask.from_indices(indices, kv_len, *, block_size=128, mask_mod=None)
+BlockMask.to_dense(self)
 CascadeLevel(query_offsets, page_table, key_value_seq_lengths)
 Quantized(values, scale, block_size=None, head_axis=-2)
 alibi_slopes(num_heads)
+and_masks(*mask_mods)
 cascade_attention(query, key_pages, value_pages, levels, *, is_causal=True, page_layout='NHD',
     scale=None, logits_soft_cap=None, sinks=None, return_lse=False, out_dtype=None,
     reproducible=False, implementation=None)
 check_metadata(pages, page_table, key_value_seq_lengths, *, query_offsets=None, page_layout='NHD',
     local_window_size=None, is_causal=True, key_ranges=None, global_keys=None, query_tokens=None)
+create_block_mask(mask_mod, q_len, kv_len, *, batch=None, heads=None, first_query_position=0)
 dot_product_attention(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False,
     query_seq_lengths=None, key_value_seq_lengths=None, local_window_size=None,
     implementation=None, return_residual=False, first_query_position=0, segment_ids=None,
     key_ranges=None, global_keys=None, logits_soft_cap=None, alibi_slopes=None, sinks=None,
     dropout_rate=0.0, dropout_rng=None, broadcast_dropout=False, return_lse=False, out_dtype=None,
-    out_scale=None, reproducible=False)
+    out_scale=None, reproducible=False, score_mod=None, mask_mod=None, block_mask=None)
 from_zigzag(x, num_shards, axis=1)
 merge_state(out, lse, other_out, other_lse, *, where=None, implementation=None)
 merge_states(outs, lses, *, offsets=None, out_dtype=None, implementation=None)
 merge_states_across(out, lse, axis_name)
 multi_item_ranges(position_in_item, *, first_query_position=0, query_offsets=None)
+or_masks(*mask_mods)
 packed_kv_attention(query, key_value, **options)
 packed_qkv_attention(qkv, *, layout='stacked', **options)
 paged_attention(query, key_pages, value_pages, page_table, key_value_seq_lengths, *,
     query_offsets=None, is_causal=True, page_layout='NHD', scale=None, local_window_size=None,
     key_ranges=None, global_keys=None, mask=None, logits_soft_cap=None, alibi_slopes=None,
     sinks=None, return_lse=False, out_dtype=None, out_scale=None, reproducible=False,
-    implementation=None)
+    implementation=None, score_mod=None, mask_mod=None)
 paged_mla_attention(query, latent_pages, page_table, key_value_seq_lengths, *, scale,
     value_dim=512, query_offsets=None, is_causal=True, return_lse=False, out_dtype=None,
     reproducible=False, implementation=None)
@@ -42,10 +48,11 @@ ragged_attention(query, key, value, query_offsets, key_value_offsets=None, *, is
     scale=None, local_window_size=None, key_ranges=None, global_keys=None, mask=None,
     logits_soft_cap=None, alibi_slopes=None, sinks=None, dropout_rate=0.0, dropout_rng=None,
     broadcast_dropout=False, return_lse=False, out_dtype=None, out_scale=None, reproducible=False,
-    implementation=None)
+    implementation=None, score_mod=None, mask_mod=None)
 ring_attention(query, key, value, *, axis_name, layout='contiguous', scale=None, is_causal=False,
     local_window_size=None, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, sinks=None,
-    return_lse=False, out_dtype=None, reproducible=False, implementation=None)
+    return_lse=False, out_dtype=None, reproducible=False, implementation=None, score_mod=None,
+    mask_mod=None)
 sage_attention(query, key, value, **options)
 sum_states(outs, *, offsets=None, out_dtype=None, implementation=None)
 to_zigzag(x, num_shards, axis=1)
@@ -55,13 +62,14 @@ Quantized.dequantize(self)
 flax.attention_fn(query, key, value, bias=None, mask=None, broadcast_dropout=True,
     dropout_rng=None, dropout_rate=0.0, deterministic=False, dtype=None, precision=None,
     module=None, *, is_causal=False, force_fp32_for_softmax=False, qk_attn_weights_einsum=None,
-    attn_weights_value_einsum=None, reproducible=False, implementation=None)
+    attn_weights_value_einsum=None, reproducible=False, implementation=None, score_mod=None,
+    mask_mod=None, block_mask=None)
 flax.MultiHeadAttention(self, *arguments, local_window_size=None, logits_soft_cap=None,
     alibi_slopes=None, sinks=None, reproducible=False, implementation=None, **keywords)
 flax.MultiHeadAttention.__call__(self, inputs_q, inputs_k=None, inputs_v=None, *, mask=None,
     deterministic=None, rngs=None, sow_weights=False, decode=None, is_causal=False,
     out_sharding=None, qkv_sharding=None, input_positions=None, query_seq_lengths=None,
-    key_value_seq_lengths=None, segment_ids=None)
+    key_value_seq_lengths=None, segment_ids=None, score_mod=None, mask_mod=None, block_mask=None)
 flax.MultiHeadAttention.init_cache(self, input_shape, dtype=None)
 """
 PINNED = dict(re.findall(r"(?m)^(\S+?)\((.*)\)$", SIGNATURES.replace("\n    ", " ")))
@@ -79,6 +87,9 @@ def signature(function):
 def public():
     names = {name: getattr(jax_fmha, name) for name in jax_fmha.__all__}
     return names | {
+        "BlockMask.from_dense": jax_fmha.BlockMask.from_dense,
+        "BlockMask.from_indices": jax_fmha.BlockMask.from_indices,
+        "BlockMask.to_dense": jax_fmha.BlockMask.to_dense,
         "Quantized.dequantize": jax_fmha.Quantized.dequantize,
         "flax.attention_fn": flax.attention_fn,
         "flax.MultiHeadAttention": flax.MultiHeadAttention.__init__,
@@ -88,7 +99,7 @@ def public():
 
 
 def test_signatures():
-    others = {"EXPORT_DISABLED_CHECKS", "RESIDUAL_NAME", "FallbackWarning"}
+    others = {"EXPORT_DISABLED_CHECKS", "RESIDUAL_NAME", "BlockMask", "FallbackWarning"}
     assert others <= public().keys()
     assert {
         name: signature(each) for name, each in public().items() if name not in others

@@ -12,12 +12,12 @@ PYTHON_LAYERS = [
     ["__init__"],
     ["cascade"],
     ["attention", "packed", "ragged", "paged", "ring", "quantized", "cache", "states", "positions"],
-    ["_frontend", "_quantized"],
+    ["_frontend", "_quantized", "block_mask"],
     ["_ops"],
     ["_ffi"],
     ["_jax"],
     ["_xla"],
-    ["_problem", "_varying", "_extension", "_integers"],
+    ["_problem", "_graph", "_varying", "_extension", "_integers"],
 ]
 CC_LAYERS = [
     ["module"],
