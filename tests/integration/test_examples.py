@@ -9,6 +9,7 @@ import pytest
 from tests.support.programs import run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 PLATFORMS = pytest.mark.parametrize(
     "platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
@@ -58,3 +59,15 @@ def test_a_pretrained_model_answers_and_ranks(model_folder):
     assert re.search(
         r"France is\n +-[\d.]+  Paris", example("rank_items", f"--model={model_folder}")
     )
+
+
+@PLATFORMS
+def test_t5_translates_as_with_a_dense_bias(platform):
+    try:
+        for name in ("config.json", "tokenizer.json", "model.safetensors"):
+            huggingface_hub.hf_hub_download(T5, name)
+    except OSError as error:
+        pytest.skip(f"{T5} cannot be downloaded: {error}")
+    output = example("t5", platform=platform)
+    assert "Das Haus ist wunderbar" in output
+    assert output.count("of those with a dense bias") == 3
