@@ -8,7 +8,9 @@ Against float64, a result must meet both:
 
 import functools
 import itertools
+import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -63,12 +65,70 @@ def visible_pairs(
     return visible
 
 
+class Pairs:
+    """Calls score and mask functions, which JAX evaluates, on the pairs where `where` is true.
+
+    A function is a `jax.tree_util.Partial` of the arrays that it captures.
+    """
+
+    def __init__(self, where, first_query_position=0, first_element=0, work=np.float64):
+        self.where, self.work, self.count = where, work, where.sum()
+        *batch, heads, queries, keys = where.shape
+        b, h, row, key = np.nonzero(where.reshape(math.prod(batch), heads, queries, keys))
+        position = row + np.broadcast_to(first_query_position, batch).ravel()[b]
+        self.indices = [
+            self._padded(each).astype(np.int32) for each in (b + first_element, h, position, key)
+        ]
+
+    def of(self, function, *logits, elsewhere=False):
+        if not self.count:
+            return np.full(self.where.shape, elsewhere)
+        flat = (self._padded(each[self.where]) for each in logits)
+        return self._spread(self._run(_on_each, function, *flat, *self.indices), elsewhere)
+
+    def pull_back(self, function, logits, cotangent):
+        """The gradients of the captured arrays, and of the logits."""
+        if not self.count:
+            return jax.tree.map(np.zeros_like, function), np.zeros_like(logits)
+        logits, cotangent = (self._padded(each[self.where]) for each in (logits, cotangent))
+        cotangent[self.count :] = 0
+        of_arrays, of_logits = self._run(_pull_back, function, logits, cotangent, *self.indices)
+        return of_arrays, self._spread(of_logits, 0)
+
+    def _padded(self, flat):
+        """Few lengths need few compilations."""
+        return np.resize(flat, 4 ** math.ceil(math.log(max(self.count, 4096), 4)))
+
+    def _spread(self, flat, elsewhere):
+        result = np.full(self.where.shape, elsewhere, flat.dtype)
+        result[self.where] = flat[: self.count]
+        return result
+
+    def _run(self, program, *arguments):
+        def widened(array):
+            array = np.asarray(array)
+            return array.astype(self.work) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+        with jax.enable_x64(self.work is np.float64), jax.default_device(jax.devices("cpu")[0]):
+            return jax.tree.map(np.asarray, program(*jax.tree.map(widened, arguments)))
+
+
+@jax.jit
+def _on_each(function, *arguments):
+    return jax.vmap(function)(*arguments)
+
+
+@jax.jit
+def _pull_back(function, logits, cotangent, *indices):
+    return jax.vjp(lambda *inputs: _on_each(*inputs, *indices), function, logits)[1](cotangent)
+
+
 @remembered
 class Naive:
     """Attention with the whole score matrix, in float64. With `dtype`, every step is rounded to it.
 
     With `recipe`, it works as `jax.nn` does on a GPU: in float32, with only P, dS and the results
-    rounded to that dtype.
+    rounded to that dtype. Which pairs `score_mod` hides must not depend on their scores.
     """
 
     def __init__(
@@ -89,6 +149,8 @@ class Naive:
         dropout_rng=None,
         broadcast_dropout=False,
         first_element=0,
+        score_mod=None,
+        mask_mod=None,
         **masks,
     ):
         self.work = np.float64 if recipe is None else np.float32
@@ -101,6 +163,17 @@ class Naive:
         self.bias_shape = bias.shape
         visible = visible_pairs(batch, queries, keys, **masks)[..., None, :, :]
         self.visible = visible & np.asarray(mask) & (bias != -np.inf)
+        shape, self.score_mod = (*batch, heads, queries, keys), score_mod
+
+        def pairs():
+            where = np.broadcast_to(self.visible, shape)
+            return Pairs(where, masks.get("first_query_position", 0), first_element, self.work)
+
+        if mask_mod:
+            self.visible = pairs().of(mask_mod)
+        if score_mod:
+            self.visible = pairs().of(score_mod, np.ones(shape), elsewhere=-np.inf) != -np.inf
+            self.pairs = pairs()
         self.live_rows = self.visible.any(-1)[..., None]
         live_keys = self.visible.any(-2)[..., None]
         rows = np.arange(queries)[:, None]
@@ -111,7 +184,6 @@ class Naive:
         self.distances = np.abs(position - np.arange(keys))
         self.factors = 1.0
         if dropout_rate:
-            shape = (*batch, heads, queries, keys)
             kept = kept_pairs(dropout_rng, dropout_rate, shape, broadcast_dropout, first_element)
             self.factors = np.where(kept, 1 / max(1 - dropout_rate, 1e-9), 0)
 
@@ -129,6 +201,9 @@ class Naive:
             logits = self.round(logits + bias)
             if alibi_slopes is not None:
                 logits = self.round(logits - per_head(alibi_slopes) * self.distances)
+            if score_mod:
+                self.unmodified = logits
+                logits = self.round(self.pairs.of(score_mod, logits))
             logits = np.where(self.visible, logits, -np.inf)
             sink = -np.inf if sinks is None else per_head(sinks).astype(self.work)
             row_max = np.maximum(logits.max(-1, keepdims=True, initial=-np.inf), sink)
@@ -147,9 +222,16 @@ class Naive:
             multiples = (factor * np.asarray(each, np.float32) for each in cotangents)
             yield self.gradients(*multiples)[index] / factor
 
-    @remembered
     def gradients(self, dout, dlse):
         """Those of `GRADIENTS`."""
+        return self._all_gradients(dout, dlse)[:-1]
+
+    def captured_gradients(self, dout, dlse):
+        """Those of the arrays that `score_mod` captures."""
+        return self._all_gradients(dout, dlse)[-1]
+
+    @remembered
+    def _all_gradients(self, dout, dlse):
         dout = np.where(self.live_rows, heads_first(dout, self.work), 0)
         has_sink = (self.sink_probability > 0) & ~self.is_padding
         dlse = np.where(self.live_rows | has_sink, np.asarray(dlse).mT[..., None], 0)
@@ -166,6 +248,11 @@ class Naive:
             dp = self.round(self.round(dout @ self.value.mT) * self.factors)
             delta = self.round((dp * self.probabilities).sum(-1, keepdims=True))
             logits = self.round(self.probabilities * (dp - delta + dlse))
+            captured = []
+            if self.score_mod:
+                pull_back = functools.partial(self.pairs.pull_back, self.score_mod, self.unmodified)
+                captured = jax.tree.leaves(pull_back(self.narrow(logits))[0])
+                logits = self.round(pull_back(logits)[1])
             scaled = self.narrow(logits * self.cap_slope)
             scores = self.round(scaled * self.scale)
             shape = (1,) * (logits.ndim - len(self.bias_shape)) + self.bias_shape
@@ -178,6 +265,7 @@ class Naive:
                 self.narrow(logits.sum(shared).reshape(self.bias_shape)),
                 self.round(by_head(self.round(-logits * self.distances))),
                 self.round(by_head(self.narrow(self.sink_probability * (dlse - delta)))),
+                captured,
             )
 
 

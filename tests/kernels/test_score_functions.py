@@ -1,0 +1,414 @@
+"""`score_mod`, in both passes, with the gradients of the arrays that it captures.
+
+Each new list of operations compiles kernels, which takes seconds. So most cases add something that
+depends only on the distance, and share theirs.
+"""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+
+from jax_fmha import dot_product_attention
+from tests.support.batches import MIXED, Batch
+from tests.support.forms import attend_packed, check_paged, ring_under_vmap, whole_ring
+from tests.support.inputs import attention_inputs, cotangents_for, normal, with_a_sink, with_offsets
+from tests.support.options import random_mask, random_ranges, runs
+from tests.support.programmable_checks import (
+    assert_captured_gradients,
+    attend_paged,
+    both_passes,
+    check,
+    check_ragged,
+    eight_bit_pools,
+)
+from tests.support.programs import run_python
+from tests.support.reference import (
+    Naive,
+    assert_all_as_accurate,
+    assert_attention,
+    assert_lse_close,
+)
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def table_of(*shape, dtype=np.float32, seed=20):
+    return normal(shape, dtype, seed=seed)
+
+
+def relative(table, score, b, h, q, k):
+    reach = table.shape[1] // 2
+    return score + table[h, jnp.clip(q - k, -reach, reach) + reach]
+
+
+def relative_bias(heads=4, reach=150, dtype=np.float32):
+    return Partial(relative, table_of(heads, 2 * reach + 1, dtype=dtype))
+
+
+def of_every_kind(temperature, by_query, by_key, by_distance, by_pair, score, b, h, q, k):
+    score = 4 * jnp.tanh(score * temperature / 4) * by_query[b, h, q] + by_key[b, h, k]
+    return relative(by_distance, score, b, h, q, k) + by_pair[h, q % 5, k % 7]
+
+
+def every_kind(batch, queries, keys, heads=4):
+    return Partial(
+        of_every_kind,
+        np.array(1.5, np.float32),
+        1 + table_of(batch, heads, queries, seed=21) / 4,
+        table_of(batch, heads, keys, seed=22),
+        table_of(heads, 41, seed=23),
+        table_of(heads, 5, 7, seed=24),
+    )
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [(1, 1), (63, 65), (64, 64), (127, 129), (128, 128), (129, 127), (193, 385), (385, 191)],
+)
+def test_lengths_around_tile_edges(implementation, queries, keys):
+    inputs = attention_inputs((1,), queries, keys, (2, 1))
+    check(implementation, inputs, score_mod=relative_bias(2, 400))
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(64, jnp.float16), (128, jnp.bfloat16), (256, jnp.bfloat16)]
+)
+def test_head_sizes_and_dtypes(implementation, size, dtype):
+    inputs = attention_inputs((1,), 200, 270, (2, 1), (size, size), dtype)
+    options = {"is_causal": True, "first_query_position": 70}
+    check(implementation, inputs, score_mod=relative_bias(2), **options)
+
+
+@pytest.mark.parametrize("heads", [(3, 3), (6, 2), (8, 1)], ids=str)
+def test_each_query_head_has_its_own_table(choices, heads):
+    inputs = attention_inputs((1,), 150, 200, heads)
+    check(inputs=inputs, score_mod=relative_bias(heads[0]), **choices)
+
+
+def test_b_counts_through_the_batch_axes(implementation):
+    def by_element(tables, score, b, h, q, k):
+        return relative(tables[b], score, b, h, q, k)
+
+    inputs = attention_inputs((2, 3), 40, 70, (2, 1))
+    check(implementation, inputs, score_mod=Partial(by_element, table_of(6, 2, 61)))
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_decoding_on_split_keys(implementation, queries):
+    lengths = np.int32([3000, 130])
+    options = {"key_value_seq_lengths": lengths, "first_query_position": lengths - queries}
+    inputs = attention_inputs((2,), queries, 3000)
+    score_mod = relative_bias(reach=2000)
+    check(implementation, inputs, score_mod=score_mod, is_causal=True, with_nan=True, **options)
+
+
+OPTIONS = {
+    "cap": {"logits_soft_cap": 2.0, "scale": -0.3},
+    "bias": {"bias": np.where(random_mask((200, 270), 70), table_of(200, 270), -np.inf)},
+    "ALiBi": {"alibi_slopes": np.float32([0.5, 0.01, 0, -0.02])},
+    "sinks": {"sinks": np.float32([3, -2, 8, 0]), "is_causal": True, "first_query_position": -20},
+    "dropout": {"dropout_rate": 0.3, "dropout_rng": jax.random.key(5)},
+    "segments": {"segment_ids": (runs([130, 70]), runs([100, 140, 30]))},
+    "window": {"local_window_size": (37, 5), "global_keys": 3},
+    "ranges": {"key_ranges": random_ranges((2, 200), 270)},
+    "lengths": {"query_seq_lengths": [200, 90], "key_value_seq_lengths": [0, 131]},
+    "positions": {"first_query_position": np.int32([700, -90])},
+    "mask": {"mask": random_mask((4, 200, 270), 128)},
+    "mask_mod": {"mask_mod": Partial(lambda b, h, q, k: (q + h) // 50 % 3 != (k + b) // 40 % 3)},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_with_each_option_and_nan_in_what_it_hides(implementation, name):
+    inputs = attention_inputs((2,), 200, 270)
+    check(implementation, inputs, score_mod=relative_bias(), with_nan=True, **OPTIONS[name])
+
+
+def test_the_function_comes_after_cap_bias_and_alibi(implementation):
+    options = OPTIONS["cap"] | OPTIONS["bias"] | OPTIONS["ALiBi"] | OPTIONS["dropout"]
+    inputs, score_mod = attention_inputs((2,), 200, 270), every_kind(2, 200, 270)
+    check(implementation, inputs, score_mod=score_mod, sinks=np.float32([3, -2, 8, 0]), **options)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(130, 200), (257, 70), (2, 2500)])
+def test_gradients_of_every_kind_of_array(implementation, queries, keys):
+    inputs = attention_inputs((2,), queries, keys)
+    check(implementation, inputs, score_mod=every_kind(2, queries, keys))
+
+
+def test_nan_in_entries_that_only_hidden_pairs_read(implementation):
+    score_mod = every_kind(2, 130, 200)
+    _, by_query, by_key, by_distance, _ = score_mod.args
+    by_query[0, :, 100:] = by_key[1, :, 70:] = by_key[..., 130:] = by_distance[:, :20] = np.nan
+    lengths = {"query_seq_lengths": [100, 130], "key_value_seq_lengths": [200, 70]}
+    inputs = attention_inputs((2,), 130, 200)
+    *_, learned = check(
+        implementation, inputs, score_mod=score_mod, is_causal=True, with_nan=True, **lengths
+    )
+    for gradient, array in zip(learned["score_mod"].args, score_mod.args, strict=True):
+        assert not gradient[np.isnan(array)].any()
+
+
+def test_a_learned_scalar(implementation):
+    score_mod = Partial(lambda t, score, *_: score * t, np.array(0.7, np.float32))
+    check(implementation, attention_inputs((2,), 130, 200), score_mod=score_mod)
+
+
+def test_a_table_that_is_sliced_and_then_indexed(implementation):
+    def sliced(table, score, b, h, q, k):
+        return score + table[:, 0][jnp.clip(q - k, -2, 1) + 2]
+
+    inputs, score_mod = attention_inputs((2,), 130), Partial(sliced, table_of(4, 3))
+    [gradient] = check(implementation, inputs, score_mod=score_mod)[2]["score_mod"].args
+    assert gradient[:, 0].all()
+    assert not gradient[:, 1:].any()
+
+
+def test_an_index_out_of_range_is_as_in_jnp(implementation):
+    """A negative one counts from the end, and one beyond that is clamped."""
+    score_mod = Partial(lambda table, score, b, h, q, k: score + table[h, q - k], table_of(4, 50))
+    check(implementation, attention_inputs((1,), 130), score_mod=score_mod)
+
+
+def test_a_16_bit_table_has_its_gradient_summed_in_float32(implementation):
+    score_mod = relative_bias(reach=3, dtype=jnp.bfloat16)
+    check(implementation, attention_inputs((2,), 300), score_mod=score_mod)
+
+
+def test_a_forgetting_gate(implementation):
+    """The running sums are large beside their differences."""
+
+    def forget(sums, score, b, h, q, k):
+        return score + (sums[b, q, h] - sums[b, k, h])
+
+    sums = np.cumsum(-np.logaddexp(0, -2 - table_of(2, 300, 4)), 1, np.float32)
+    score_mod = Partial(forget, sums)
+    check(implementation, attention_inputs((2,), 300), score_mod=score_mod, is_causal=True)
+
+
+def test_the_padding_rows_of_a_tile_do_not_overflow(implementation):
+    score_mod = Partial(lambda score, b, h, q, k: score + (q - k))
+    check(implementation, attention_inputs((1,), 257), score_mod=score_mod, is_causal=True)
+
+
+def test_a_function_that_is_not_finite_on_hidden_pairs(implementation):
+    def kerple(power, score, b, h, q, k):
+        return score - power[h] * jnp.log(1.0 + (q - k))
+
+    score_mod = Partial(kerple, np.float32([0.5, 1, 2, 0.1]))
+    check(implementation, attention_inputs((1,), 200), score_mod=score_mod, is_causal=True)
+
+
+def test_minus_infinity_hides_even_nan(implementation):
+    score_mod = relative_bias()
+    score_mod.args[0][:, :140] = score_mod.args[0][:, 170:] = -np.inf
+    inputs, position = attention_inputs((2,), 200, 270), np.int32([-60, 120])
+    (_, lse), *_ = check(
+        implementation, inputs, score_mod=score_mod, first_query_position=position, with_nan=True
+    )
+    assert (lse[0, :50] == -np.inf).all()
+
+
+def test_rows_that_the_functions_hide_from_split_keys(implementation):
+    def hide(by_query, score, b, h, q, k):
+        return jnp.where(q == 2, -jnp.inf, score * by_query[q])
+
+    (out, lse), gradients, learned = check(
+        implementation,
+        attention_inputs((1,), 4, 4096),
+        score_mod=Partial(hide, np.float32([1, 0.5, 2, 1.5])),
+        mask_mod=Partial(lambda b, h, q, k: q != 1),
+        with_nan=True,
+    )
+    assert (lse[:, 1:3] == -np.inf).all()
+    assert not out[:, 1:3].any()
+    assert not gradients[0][:, 1:3].any()
+    assert (learned["score_mod"].args[0] != 0).tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("padding", [-1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize(("queries", "keys"), [(200, 200), (4, 2500)])
+def test_rows_that_see_only_a_large_negative_entry(implementation, queries, keys, padding):
+    """The right logits are float32's, as in `jax.nn`: -1e9 leaves nothing of a score."""
+    score_mod = relative_bias(2)
+    score_mod.args[0][0] = score_mod.args[0][1, :152] = padding
+    inputs = attention_inputs((1,), queries, keys, (2, 1))
+    cotangents, dtype, options = cotangents_for(*inputs), inputs[0].dtype, {"score_mod": score_mod}
+    (out, lse), gradients, learned = both_passes(
+        dot_product_attention, inputs, cotangents, implementation=implementation, **options
+    )
+    exact, recipe = (Naive(*inputs, recipe=each, **options) for each in (np.float32, dtype))
+    assert_lse_close(lse, exact.lse)
+    assert_all_as_accurate(out, gradients, {}, cotangents, exact, recipe, dtype)
+    parts = [(inputs, cotangents, options)]
+    assert_captured_gradients(learned["score_mod"], score_mod, parts, dtype, np.float32)
+
+
+def check_small_differences(implementation, inputs):
+    """lse has no cotangent, which would hide them."""
+    dout, dlse = cotangents_for(*inputs)
+    cotangents, dtype = (dout, 0 * dlse), inputs[0].dtype
+    options = {"score_mod": relative_bias(), "is_causal": True}
+    (out, _), gradients, learned = both_passes(
+        dot_product_attention, inputs, cotangents, implementation=implementation, **options
+    )
+    exact, recipe = Naive(*inputs, **options), Naive(*inputs, recipe=dtype, **options)
+    assert_all_as_accurate(out, gradients, {}, cotangents, exact, recipe, dtype)
+    parts = [(inputs, cotangents, options)]
+    assert_captured_gradients(learned["score_mod"], options["score_mod"], parts, dtype)
+
+
+@pytest.mark.parametrize("change", [with_offsets, with_a_sink])
+def test_inputs_like_those_of_trained_models(implementation, change):
+    check_small_differences(implementation, change(attention_inputs((1,), 400)))
+
+
+@pytest.mark.skipif(not DATA.exists(), reason="run tests.support.capture_activations first")
+@pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("gpt2", 11), ("pythia", 5)])
+def test_real_activations(implementation, model, layer):
+    inputs = np.load(DATA / f"{model}.npz")[f"layer{layer}"][:, :512, -4:].astype(jnp.bfloat16)
+    check_small_differences(implementation, tuple(inputs))
+
+
+def test_a_tables_gradient_is_reproducible(kernels, emulator):
+    """Each distance has an entry of its own, so XLA's scatter adds nothing up."""
+    inputs, score_mod = attention_inputs((3,), 260), relative_bias(reach=260)
+    first = check(kernels, inputs, score_mod=score_mod, reproducible=True)
+    for seed, num_sms in ((1, 3), (2, 132)):
+        emulator(seed=seed, num_sms=num_sms)
+        again = check(kernels, inputs, score_mod=score_mod, reproducible=True)
+        jax.tree.map(np.testing.assert_array_equal, first, again)
+
+
+def test_gradients_of_every_kind_of_array_are_reproducible(cpu_handlers, emulator):
+    inputs, score_mod = attention_inputs((2,), 130, 200), every_kind(2, 130, 200)
+    first = check("cuda", inputs, score_mod=score_mod, reproducible=True)
+    for seed in (1, 2):
+        emulator(seed=seed)
+        again = check("cuda", inputs, score_mod=score_mod, reproducible=True)
+        jax.tree.map(np.testing.assert_array_equal, first, again)
+
+
+def times(constant):
+    return lambda score, b, h, q, k: score * constant
+
+
+def test_closures_that_differ_in_a_python_constant(implementation):
+    inputs = attention_inputs((1,), 70)
+    for constant in (0.5, 3.0, 0.5):
+        results = dot_product_attention(
+            *inputs, score_mod=times(constant), return_lse=True, implementation=implementation
+        )
+        assert_attention(results, *inputs, scale=constant / 8)
+
+
+def test_closures_that_differ_in_a_python_constant_from_the_disk_cache(emulated, tmp_path):
+    def entries_after(*constants):
+        run_python(
+            f"""
+            import tests.conftest
+            from jax_fmha import _extension
+            from tests.kernels.test_score_functions import *
+
+            _extension.platform_unsupported_reason = lambda platform: None
+            inputs = attention_inputs((1,), 70)
+            for constant in {constants}:
+                results = dot_product_attention(
+                    *inputs, score_mod=times(constant), return_lse=True, implementation="cuda"
+                )
+                assert_attention(results, *inputs, scale=constant / 8)
+            """,
+            JAX_FMHA_CACHE_DIR=str(tmp_path),
+            JAX_PLATFORMS="cpu",
+        )
+        return {path: path.stat().st_ino for path in tmp_path.rglob("*") if path.is_file()}
+
+    written = entries_after(0.5, 3.0)
+    assert written
+    assert entries_after(3.0, 0.5) == written
+
+
+def test_a_new_closure_over_new_values_is_not_compiled_again(implementation, caplog):
+    inputs = attention_inputs((1,), 71)
+
+    def compilations(seed):
+        table = jnp.asarray(table_of(4, 31, seed=seed))
+        caplog.clear()
+        with jax.log_compiles():
+            results = dot_product_attention(
+                *inputs,
+                score_mod=lambda *arguments: relative(table, *arguments),
+                return_lse=True,
+                implementation=implementation,
+            )
+        count = caplog.text.count("Compiling")
+        assert_attention(results, *inputs, score_mod=Partial(relative, table))
+        return count
+
+    jax.clear_caches()
+    assert [compilations(seed) > 0 for seed in range(3)] == [True, False, False]
+
+
+FORMS = {
+    "packed": functools.partial(attend_packed, "grouped"),
+    "ring": whole_ring(functools.partial(ring_under_vmap, shards=2), 2, "contiguous"),
+    "zigzag ring": whole_ring(functools.partial(ring_under_vmap, shards=2), 2, "zigzag"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms(implementation, form):
+    inputs, score_mod = attention_inputs((2,), 200), every_kind(2, 200, 200)
+    check(implementation, inputs, FORMS[form], score_mod=score_mod, is_causal=True)
+
+
+def test_ragged_self_attention(implementation):
+    batch = Batch([(length, length) for length in (200, 0, 1, 129, 64)], spare=9)
+    check_ragged(implementation, batch, is_self_attention=True, score_mod=relative_bias())
+
+
+def test_ragged_with_more_or_fewer_keys_than_queries(implementation):
+    batch = Batch(MIXED, spare=9)
+    check_ragged(implementation, batch, score_mod=relative_bias(), is_causal=True)
+
+
+def test_ragged_with_arrays_for_each_sequence(implementation):
+    batch = Batch([(length, length) for length in (130, 0, 70)], spare=9)
+    check_ragged(implementation, batch, is_self_attention=True, score_mod=every_kind(3, 130, 130))
+
+
+def test_a_nan_stays_in_its_sequence(implementation):
+    batch = Batch([(length, length) for length in (5, 7, 100)])
+    batch.spoil(1)
+    check_ragged(implementation, batch, is_self_attention=True, score_mod=relative_bias())
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_paged_prefill(implementation, page_size):
+    batch = Batch(MIXED, spare=9)
+    check_paged(
+        implementation, batch, page_size, attend_paged, score_mod=relative_bias(), is_causal=True
+    )
+
+
+def test_paged_with_arrays_for_each_sequence(implementation):
+    batch = Batch([(70, 200), (0, 5), (1, 130)], spare=2)
+    check_paged(
+        implementation, batch, 16, attend_paged, score_mod=every_kind(3, 200, 200), is_causal=True
+    )
+
+
+@pytest.mark.parametrize("cache", ["16 bits", "e4m3"])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_paged_decoding(implementation, queries, cache):
+    batch = Batch([(queries, keys) for keys in (2500, 3, 129)])
+    pools = eight_bit_pools(batch, 16) if cache == "e4m3" else batch.paged(16)
+    options = {"score_mod": relative_bias(reach=2000), "is_causal": True}
+    query = batch.query.reshape(3, queries, *batch.query.shape[1:])
+    results = attend_paged(query, *pools, return_lse=True, implementation=implementation, **options)
+    batch.assert_attention(results, **options)
