@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_fmha._frontend import arguments
+from jax_fmha._frontend.functions import checked_mask_mod
 from jax_fmha._graph import Graph, trace
 from jax_fmha._integers import ceil_div
 from jax_fmha._jax import sharding
@@ -243,16 +244,14 @@ def create_block_mask(
     sizes = batch if isinstance(batch, tuple | list) else [1 if batch is None else batch]
     batch_shape = tuple(_count("batch", size) for size in sizes) or (1,)
     shape = *batch_shape, 1 if heads is None else _count("heads", heads)
-    name = "first_query_position"
-    position = arguments.per_batch(
-        name, arguments.integers_in_place(name, first_query_position), batch_shape
-    )
+    positions: Any = arguments.integers_in_place("first_query_position", first_query_position)
+    positions = arguments.per_batch("first_query_position", positions, batch_shape)
     graph, captured = _traced(mask_mod)
     for name, size, letter, index in (("batch", batch, "b", BATCH), ("heads", heads, "h", HEAD)):
         if size is None and index in graph.inputs_of(graph.output):
             raise ValueError(f"{name} is None, but mask_mod reads {letter}; give its size")
     fit = _Fit(range(queries, queries + 1), range(keys, keys + 1))
-    return _built(_Recipe(None, captured, position), graph, shape, fit)
+    return _built(_Recipe(None, captured, positions), graph, shape, fit)
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:
@@ -268,39 +267,17 @@ def or_masks(*mask_mods: MaskMod) -> MaskMod:
 def _combined(
     name: str, mask_mods: Sequence[MaskMod], join: Callable[..., jax.Array], if_none: bool
 ) -> MaskMod:
-    for each in mask_mods:
-        if not callable(each):
-            raise TypeError(f"{name} takes functions, but got {arguments.describe(each)}")
+    checked = [checked_mask_mod(each, f"each argument of {name}") for each in mask_mods]
 
     def mask_mod(b: jax.Array, h: jax.Array, q_idx: jax.Array, kv_idx: jax.Array) -> jax.Array:
-        results = [jnp.asarray(each(b, h, q_idx, kv_idx)) for each in mask_mods]
-        _check_results(f"each function of {name}", *results)
+        results = [each(b, h, q_idx, kv_idx) for each in checked]
         return functools.reduce(join, results) if results else jnp.array(if_none)
 
     return mask_mod
 
 
-def _check_results(name: str, *results: Any) -> None:
-    for each in results:
-        if each.shape or each.dtype != bool:
-            raise TypeError(
-                f"{name} must return a boolean scalar, but returns {each.dtype}{list(each.shape)}"
-            )
-
-
 def _traced(mask_mod: Any) -> tuple[Graph, tuple[jax.Array, ...]]:
-    if not callable(mask_mod):
-        raise TypeError(
-            "mask_mod must be a function of (b, h, q_idx, kv_idx), "
-            f"but is {arguments.describe(mask_mod)}"
-        )
-    graph, captured = trace(mask_mod, *[jnp.int32] * 4)
-    if len(graph.outputs) != 1:
-        raise TypeError(
-            f"mask_mod must return one boolean, but returns {len(graph.outputs)} values"
-        )
-    _check_results("mask_mod", graph.types[graph.output])
-    return graph, captured
+    return trace(checked_mask_mod(mask_mod), *[jnp.int32] * 4)
 
 
 def _count(name: str, value: Any) -> int:

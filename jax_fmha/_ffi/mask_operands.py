@@ -95,7 +95,8 @@ class Rounds(NamedTuple):
     """A mask as disjoint parts, each with as many partial blocks as there is room for."""
 
     first: Blocks
-    count: jax.Array | None  # int32, and at least 1. None if there can only be one.
+    # An int32 of at least 1, or None if there can only be one.
+    count: jax.Array | None  # type: ignore[assignment]
     at: Callable[[jax.Array], Blocks]
 
 

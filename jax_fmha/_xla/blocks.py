@@ -119,7 +119,9 @@ def element(array: jax.Array, *index: jax.Array) -> jax.Array:
 
 def for_each_mask(function: Callable[..., Any], rank: int, *trees: Any) -> Any:
     leaves, structure = jax.tree.flatten(trees)
-    return map_broadcast(lambda *each: function(*structure.unflatten(each)), rank, *leaves)
+    return map_broadcast(
+        lambda *each: function(*jax.tree.unflatten(structure, each)), rank, *leaves
+    )
 
 
 def in_blocks(array: jax.Array, axis: int, size: int = BLOCK) -> jax.Array:
@@ -240,7 +242,7 @@ def _words_of(terms: Sequence[Term], layout: Layout, ids: jax.Array) -> jax.Arra
             words = _words(in_blocks(visible_pairs(unpacked, rows, keys), -1, _WORD_BITS))
         for table, stored in (term.blocks for term in terms if isinstance(term, Stored)):
             entry = element(table, row_block, key_block)
-            uniform = (entry == FULL) * ~np.uint32(0)
+            uniform = jnp.where(entry == FULL, ~np.uint32(0), np.uint32(0))
             words &= jnp.where(entry < PARTIAL, uniform, element(stored, entry - PARTIAL))
         return words
 
@@ -251,7 +253,7 @@ def _words_of(terms: Sequence[Term], layout: Layout, ids: jax.Array) -> jax.Arra
 class _Progress(NamedTuple):
     table: jax.Array  # Flat.
     words: jax.Array
-    count: jax.Array  # Of the partial blocks so far.
+    partials: jax.Array  # How many there are so far.
 
 
 def _settled(terms: Sequence[Term], table: jax.Array, layout: Layout, capacity: int) -> Blocks:
@@ -273,7 +275,7 @@ def _settled(terms: Sequence[Term], table: jax.Array, layout: Layout, capacity: 
         words = _words_of(terms, layout, jnp.minimum(ids, blocks - 1))
         is_full, is_shown = _bounds_of_words(words)
         is_partial = is_shown & ~is_full & (ids < blocks)
-        ends = done.count + jnp.cumsum(is_partial, dtype=jnp.int32)
+        ends = done.partials + jnp.cumsum(is_partial, dtype=jnp.int32)
         return _Progress(
             done.table.at[ids].set(_entries(is_full, is_shown, PARTIAL + ends - 1), mode="drop"),
             done.words.at[jnp.where(is_partial, ends - 1, capacity)].set(words, mode="drop"),

@@ -257,16 +257,18 @@ def _convert(x: Interval, params: Mapping[str, Any]) -> Interval:
 
 
 # No result of these falls when an operand rises.
-_RISING = frozenset(
-    "broadcast_in_dim ceil clamp concatenate copy floor max min pad reshape rev "
-    "round sign slice split squeeze stack stop_gradient transpose unstack".split()
-)
-_RISING_WITHOUT_NAN = frozenset(("reduce_max", "reduce_min"))
-_RISING_INEXACTLY = frozenset("exp exp2 log log1p logistic sqrt tanh".split())
-_ELEMENTWISE_ON_INTEGERS = frozenset(
-    "abs add and clz div mul neg or population_count rem shift_left shift_right_arithmetic "
-    "shift_right_logical sub xor".split()
-)
+_RISING = {
+    *("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "slice", "split", "squeeze"),
+    *("stack", "stop_gradient", "transpose", "unstack"),
+    *("ceil", "clamp", "floor", "max", "min", "round", "sign"),
+}
+_RISING_WITHOUT_NAN = {"reduce_max", "reduce_min"}
+_RISING_INEXACTLY = {"exp", "exp2", "log", "log1p", "logistic", "sqrt", "tanh"}
+_ELEMENTWISE_ON_INTEGERS = {
+    *("abs", "add", "div", "mul", "neg", "rem", "sub"),
+    *("and", "clz", "or", "population_count", "xor"),
+    *("shift_left", "shift_right_arithmetic", "shift_right_logical"),
+}
 _RULES: dict[str, Callable[..., Interval | None]] = {
     "abs": _abs,
     "add": _add,

@@ -168,7 +168,7 @@ def _find_distances(graph: Graph, kinds: dict[int, Along]) -> None:
         is_by_distance = all(kinds[value] is Along.DISTANCES for value in varying)
         if varying and step.name in signs and all(value in factors for value in varying):
             terms = zip(signs[step.name], step.inputs, strict=True)
-            q, kv = sum(sign * np.array(factors.get(value, (0, 0))) for sign, value in terms)
+            q, kv = np.sum([sign * np.array(factors.get(v, (0, 0))) for sign, v in terms], 0)
             factors[step.outputs[0]] = q, kv
             is_by_distance |= q == -kv
         if is_by_distance and kinds[step.outputs[0]] is Along.PAIRS:

@@ -1,4 +1,4 @@
-"""Block-sparse masks, whose tiles are wholly visible or hidden and need not be the kernels' blocks."""
+"""Block-sparse masks, whose tiles are visible or hidden and need not be the kernels' blocks."""
 
 import dataclasses
 
