@@ -169,7 +169,7 @@ def test_an_error_has_the_compilers_log_and_is_not_cached(folder):
     [
         ("sm90_forward", "d128_masked, false", "sm_90a"),
         ("sm90_backward", "d128_masked", "sm_90a"),
-        ("sm80_forward", "wide_d128, false", "sm_80"),
+        ("sm80_forward", "wide_d128_general, false", "sm_80"),
         ("sm80_backward", "both_d128", "sm_80"),
     ],
 )

@@ -175,7 +175,9 @@ uint8_t* Warp::locate(Space space, uint64_t address, int lane, size_t bytes, siz
   if (address & (alignment - 1)) {
     fail("misaligned access: ", hexadecimal(address), " is no multiple of ", alignment);
   }
-  if (space == Space::kGeneric) {
+  // A module's .global variables, such as the table of sinf, lie with its constants.
+  const bool is_variable = space == Space::kGlobal && space_of(address) == Space::kConstant;
+  if (space == Space::kGeneric || is_variable) {
     space = space_of(address);
     address -= window_of(space);
   }
