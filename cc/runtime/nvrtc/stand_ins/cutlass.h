@@ -7,6 +7,17 @@
 
 #define CUDA_STD_HEADER(header) <cuda/std/header>
 
+// NVRTC 13.0 alone has 64-bit pointers into shared memory. It finds the WGMMA descriptors made from
+// those too costly to work out again, holds them across the mainloop, and so spills.
+#if __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0
+__forceinline__ uint32_t unhoisted_shared_address(const void* pointer) {
+  uint32_t address = __cvta_generic_to_shared(pointer);
+  asm volatile("" : "+r"(address));
+  return address;
+}
+#define __cvta_generic_to_shared unhoisted_shared_address
+#endif
+
 namespace cute {
 
 template <int... kValues>
@@ -26,7 +37,7 @@ struct alignas(16) uint128_t {
 }  // namespace cute
 
 #include <cute/arch/util.hpp>
-// It needs that one first.
+// This one expects the one above.
 #include <cute/arch/copy_sm90.hpp>
 
 // Under NVRTC, CUTLASS has a type of its own for this. The alignment is that of cuda.h.
