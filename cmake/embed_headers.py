@@ -31,7 +31,7 @@ MMA = re.compile(r"(?ms)^(?:template <[^>]*>\n)?struct MMA_64x(\d+)x\d+_([A-Z0-9
 
 
 def without_unused_mmas(header: str, user: str) -> str:
-    """Keeps the widths and types that `user` names, which are 0.3 MB of 3.8 MB."""
+    """Keeps the widths and types that `user` names, since parsing them all is slow."""
     widths = set(re.findall(r"FMHA_WGMMA_WIDTH\((\d+)\)", user))
     return MMA.sub(lambda mma: mma[0] if mma[1] in widths and mma[2] in user else "", header)
 
