@@ -80,6 +80,13 @@ def _explained(name: str, function: Any, parameters: tuple[str, ...]) -> Callabl
                 f"{name} gets traced scalars, so it cannot make Python numbers of them; use "
                 "astype, and jnp in place of math"
             ) from error
+        except Exception as error:
+            if type(error).__name__ != "ShardingTypeError":  # JAX does not export it.
+                raise
+            raise TypeError(
+                f"{name} uses an array that is sharded along an Explicit mesh axis in a way that "
+                "JAX refuses; index jax.sharding.reshard(array, PartitionSpec()) in its place"
+            ) from error
         if not isinstance(result, jax.Array | np.ndarray | np.generic | int | float):
             raise TypeError(f"{name} must return a scalar, but returns {describe(result)}")
         if np.ndim(result):

@@ -207,15 +207,22 @@ def test_b_and_h_are_the_whole_arrays_on_a_mesh(on_cpu_devices, types, key_heads
 
 @MESH_TYPES
 def test_sharded_block_masks_and_captured_arrays(on_cpu_devices, types):
+    def closed_over(function, array):
+        if not jax.sharding.get_abstract_mesh().explicit_axes:
+            return Partial(function, array)
+        return lambda *arguments: function(jax.sharding.reshard(array, P()), *arguments)
+
     @jax.jit
     @functools.partial(jax.value_and_grad, argnums=3)
     def step(query, key, value, table, ids):
-        mask = create_block_mask(Partial(in_document, ids), TOKENS, TOKENS, batch=2, heads=HEADS)
+        mask = create_block_mask(
+            closed_over(in_document, ids), TOKENS, TOKENS, batch=2, heads=HEADS
+        )
         out = dot_product_attention(
             query,
             key,
             value,
-            score_mod=Partial(relative, table),
+            score_mod=closed_over(relative, table),
             block_mask=mask,
             implementation=on_cpu_devices,
         )
@@ -226,6 +233,13 @@ def test_sharded_block_masks_and_captured_arrays(on_cpu_devices, types):
     with use_mesh(types):
         actual = step(*place(arrays, [*[BATCH_AND_HEADS] * 3, P("model"), P("data")]))
     assert_same(actual, expected)
+
+
+def test_an_index_that_jax_refuses_on_an_explicit_axis_is_explained():
+    with use_mesh((EXPLICIT, EXPLICIT)):
+        ids = jax.device_put(DOCUMENTS, P("data"))
+        with pytest.raises(TypeError, match=r"^mask_mod .* jax.sharding.reshard"):
+            dot_product_attention(*small_inputs(), mask_mod=lambda b, h, q, k: ids[b][q] > 0)
 
 
 def test_b_and_h_are_the_calls_in_a_shard_map(on_cpu_devices):
