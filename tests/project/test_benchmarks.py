@@ -9,15 +9,29 @@ import itertools
 import os
 import re
 import shutil
+import types
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from benchmarks import attention, calls, measurement, report, sweep, timing, wall_clock, workload
+from benchmarks import (
+    attention,
+    calls,
+    measurement,
+    preparation,
+    programmable,
+    report,
+    sweep,
+    timing,
+    wall_clock,
+    worker,
+    workload,
+)
 from benchmarks.calls import CHAIN_LENGTH, Call
 from benchmarks.measurement import Result
 from benchmarks.options import Option
@@ -35,6 +49,8 @@ KINDS = (
     *("model/softcap-8k", "train/pair-bias", "train/window-1k", "fp8/d128-16k-causal"),
     *("decode/fp8-cache", "mla/16-heads", "cascade/128x16k", "merge/2x16384"),
     *(each.name for each in WORKLOADS if each.name.startswith("feature/")),
+    *("flex/alibi", "flex/relative", "flex/t5-train", "flex/documents-train"),
+    *("flex/neighbours", "flex/video", "sparse/blocks-train"),
 )
 SMALL = {
     "batch": 2,
@@ -83,6 +99,7 @@ def without_a_gpu(cpu_handlers, emulator, clock, little_noise, monkeypatch):
     emulator(num_sms=2)
     monkeypatch.setattr(attention.Attention, "cudnn", stand_in)
     monkeypatch.setattr(timing, "require_gpu", lambda: None)
+    monkeypatch.setattr(programmable, "has_torch", lambda: False)
 
 
 def small_row(name):
@@ -96,6 +113,59 @@ def test_a_row(without_a_gpu, name):
     result = measurement.measure(case := row.prepare())
     assert (result.problems, result.rates.keys()) == ([], case.calls.keys())
     assert Run("", "", {}, {row.name: result}).row(row).startswith(f"|{row.name}|")
+
+
+@pytest.mark.parametrize(("name", "keys"), [("neighbours", 13 * 13), ("video", 27 * 384)])
+def test_windows_are_shifted_inwards(name, keys):
+    row = programmable.ROWS[f"flex/{name}"]
+    q, k = np.linspace(0, row.tokens - 1, 50, dtype=int)[:, None], np.arange(row.tokens)
+    visible = row.is_visible(np, None, 0, 0, q, k)
+    assert (visible.sum(1) == keys).all()
+    assert np.take_along_axis(visible, q, 1).all()
+
+
+def test_a_masks_work_is_that_of_its_visible_pairs():
+    documents = dataclasses.replace(programmable.ROWS["flex/documents"], tokens=512)
+    pairs = 256 * 256 + sum(range(257, 513))
+    assert documents.operations() == 2 * 256 * 32 * pairs
+    blocks = dataclasses.replace(programmable.ROWS["sparse/blocks-train"], tokens=512)
+    assert blocks.operations() == 3.5 * 2 * 256 * 128**2 * int(blocks.array().sum())
+
+
+def test_t5s_buckets():
+    distances = np.array([0, 7, 8, 11, 12, 15, 16, 22, 23, 31, 32, 45, 46, 63, 64, 90, 91, 4000])
+    buckets = np.array([0, 7, *np.repeat(range(8, 16), 2)])
+    bucket_of = functools.partial(programmable.t5, jnp, jnp.arange(32)[None], 0, 0, 0)
+    np.testing.assert_array_equal(bucket_of(distances, 0), buckets)
+    np.testing.assert_array_equal(bucket_of(0, distances[1:]), 16 + buckets[1:])
+
+
+def test_a_peer_can_be_left_out(clock, monkeypatch):
+    row = types.SimpleNamespace(
+        name="row", prepare=lambda: negations(one=jnp.abs, two=jnp.negative)
+    )
+    monkeypatch.setattr(worker, "WORKLOADS", [row])
+    result = worker.measure("row", ["one"])
+    assert (list(result.rates), result.problems) == ([OURS, "two"], [])
+
+
+def test_the_preparation(without_a_gpu, monkeypatch, capsys):
+    folders = []
+
+    class InThisProcess(Worker):
+        def run(self, function, *arguments):
+            folders.append(os.environ["JAX_FMHA_CACHE_DIR"])
+            return function(*arguments)
+
+    rows = {name: shrunk(row) for name, row in programmable.ROWS.items()}
+    changes = {"ROWS": rows, "Worker": InThisProcess, "SCORES": ["flex/t5-train"], "BUILDS": 1}
+    for name, value in changes.items():
+        monkeypatch.setattr(preparation, name, value)
+    monkeypatch.setattr("sys.argv", ["preparation"])
+    preparation.main()
+    printed = capsys.readouterr().out
+    assert [printed.count(each) for each in ("wall clock", "device", "first call")] == [4, 2, 3]
+    assert len(set(folders)) == 1
 
 
 def test_elapsed_time_counts_gaps_and_counts_overlap_once():
@@ -184,14 +254,14 @@ def test_xla_neither_drops_nor_adds_work_in_a_chain(little_noise, name):
 
 
 def test_the_worker_outlives_a_crash():
-    with contextlib.closing(Worker()) as worker:
+    with contextlib.closing(Worker()) as process:
         with pytest.raises(BrokenExecutor):
-            worker.run(os._exit, 1)
-        first = worker.run(os.getpid)
-        assert worker.run(os.getpid) == first
+            process.run(os._exit, 1)
+        first = process.run(os.getpid)
+        assert process.run(os.getpid) == first
         with pytest.raises(ValueError, match="invalid literal"):
-            worker.run(int, "one")
-        assert worker.run(os.getpid) != first
+            process.run(int, "one")
+        assert process.run(os.getpid) != first
 
 
 def test_the_page(tmp_path):
@@ -200,6 +270,7 @@ def test_the_page(tmp_path):
         "decode/8x2k": {OURS: 1000, "cuDNN": 2000},
         "merge/128x64": {OURS: 3000},
         "feature/alibi": {OURS: 90, WITHOUT_OPTION: 100},
+        "flex/t5": {OURS: 300, programmable.FLEX: 10},
     }
     results = {name: Result(each, dict.fromkeys(each, 1e-3)) for name, each in rates.items()}
     results["mla/16-heads"] = Result(problems=["It crashed."])
@@ -213,6 +284,7 @@ def test_the_page(tmp_path):
     assert "behind): `decode/8x2k` (0.50)." in text
     assert "|3000 GB/s (75% of a read)||||" in text
     assert "|90 TFLOP/s|100|0.900|\n<!-- end of options -->" in text
+    assert "|300 TFLOP/s|10|30.000|\n<!-- end of programmable -->" in text
     assert "`mla/16-heads`: It crashed." in text
     assert run.failed() == ["mla/16-heads"]
 
