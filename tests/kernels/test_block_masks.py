@@ -40,7 +40,7 @@ DATA = Path(__file__).parents[1] / "data"
 
 
 def looked_up(array, b, h, q, k):
-    return array[b % array.shape[0], h % array.shape[1], q, k]
+    return array[b if array.shape[0] > 1 else 0, h if array.shape[1] > 1 else 0, q, k]
 
 
 def scattered(queries, keys, batch=1, heads=1, seed=0):
