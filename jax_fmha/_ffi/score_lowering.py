@@ -22,7 +22,7 @@ from jax_fmha._ffi.score_ops import (
     UnsupportedError,
 )
 from jax_fmha._ffi.score_primitives import emit, type_for
-from jax_fmha._ffi.score_scalars import MAX_UNROLLED, scalarized
+from jax_fmha._ffi.score_scalars import MAX_UNROLLED, largest_input, scalarized
 from jax_fmha._graph import (
     MOVES,
     SCORE_ROLES,
@@ -195,14 +195,7 @@ class _Emitter:
             value, is_gathered = self._sources[source]
             axis = self._axis(value)
             empty = Table(axis, kind, (), is_gathered, source in learned)
-            key = (
-                source
-                if is_gathered
-                else (
-                    empty,
-                    self._layout.copies(self._needs[value]) > 1 and self._needs[value] & {"b", "h"},
-                )
-            )
+            key = source if is_gathered else (empty, self._needs[value] & {"b", "h"})
             table = tables.get(key, empty)
             tables[key] = dataclasses.replace(table, values=(*table.values, value))
             places[source] = Place(list(tables).index(key), len(table.values))
@@ -211,7 +204,7 @@ class _Emitter:
     def _check_sizes(self, tables: Sequence[Table]) -> None:
         """No hoisted step may make a row for each token that the captured arrays do not have."""
         graph = self._graph
-        captured = max(math.prod(each.shape) for each in graph.types[: graph.input_count])
+        captured = largest_input(graph)
         for step in graph.steps_for(value for table in tables for value in table.values):
             for value in step.outputs:
                 axis, size = self._axes[value], math.prod(graph.types[value].shape)
@@ -272,7 +265,7 @@ class _Emitter:
         step = self._graph.producers.get(row)
         if step and step.name == "clamp" and self._axes[row] is None:
             low, value, high = step.inputs
-            if (self._graph.constant(low), self._graph.constant(high)) == (0, rows - 1):
+            if self._graph.constant(low) == 0 and self._graph.constant(high) == rows - 1:
                 return value
         return row
 

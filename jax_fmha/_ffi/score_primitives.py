@@ -45,6 +45,14 @@ def _atanh(op: _Apply, x: int) -> int:
     return op(Code.MUL, op(Code.SUB, op(Code.LOG1P, x), op(Code.LOG1P, op(Code.NEG, x))), 0.5)
 
 
+def _multiply_add(op: _Apply, x: int, y: int, z: int) -> int:
+    return op(Code.ADD, op(Code.MUL, x, y), z)
+
+
+def _polynomial(op: _Apply, x: int, first: int, *others: int) -> int:
+    return _multiply_add(op, _polynomial(op, x, *others), x, first) if others else first
+
+
 _COMPOSED: Mapping[str, Callable[..., int]] = {
     "stop_gradient": lambda op, x: x,
     "clamp": lambda op, low, x, high: op(Code.MIN, op(Code.MAX, x, low), high),
@@ -54,6 +62,8 @@ _COMPOSED: Mapping[str, Callable[..., int]] = {
     "log2": lambda op, x: op(Code.DIV, op(Code.LOG, x), math.log(2)),
     "tan": lambda op, x: op(Code.DIV, op(Code.SIN, x), op(Code.COS, x)),
     "erfc": lambda op, x: op(Code.SUB, 1.0, op(Code.ERF, x)),
+    "fmuladd": _multiply_add,
+    "polynomial": _polynomial,
     "sinh": _sinh,
     "cosh": _cosh,
     "atanh": _atanh,

@@ -45,18 +45,22 @@ _REDUCTIONS: Mapping[str, Callable[..., jax.Array]] = {
 
 def scalarized(graph: Graph, layout: Layout, *, keeps_rules: bool) -> Graph:
     """Without `keeps_rules`, only the steps that can be hoisted keep custom derivatives."""
-    target = _Target(layout)
+    target = _Target(layout, affordable=max(_SMALL, largest_input(graph)))
     inputs = [target.new_value(each) for each in graph.types[: graph.input_count]]
-    source = _Source(graph, target, inputs, keeps_rules)
+    source = _Source(graph, target, keeps_rules)
     return target.graph(inputs, [source.whole(value) for value in graph.outputs])
 
 
-class _Target(Builder):
-    """The new graph."""
+def largest_input(graph: Graph) -> int:
+    return max(math.prod(each.shape) for each in graph.types[: graph.input_count])
 
-    def __init__(self, layout: Layout) -> None:
+
+class _Target(Builder):
+    """The new graph. It is `affordable` to make an array of so many elements for all heads."""
+
+    def __init__(self, layout: Layout, affordable: int) -> None:
         super().__init__(keeps_rules=True)
-        self.layout = layout
+        self.layout, self.affordable = layout, affordable
         self._needs = Dependences(self.types, SCORE_ROLES)
         self._seen = 0
 
@@ -129,6 +133,8 @@ class _Target(Builder):
 
     def read(self, array: int, index: _Index) -> int:
         """One element, by a "take" from a vector."""
+        if not index:
+            return array
         shape = self.types[array].shape
         known = [self.known(each) for each in index]
         starts = [each or 0 for each in known]
@@ -211,18 +217,24 @@ def _equal_by_halves(x: jax.Array, y: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass
 class _Source:
-    """A graph that is being rewritten. Its `inputs`, and all results, are values of the new one."""
+    """A graph that is being rewritten. All results are values of the new one."""
 
     graph: Graph
     target: _Target
-    inputs: Sequence[int]
     keeps_rules: bool
+    # For the graph of a custom derivative's call: the graph around it, and the step's inputs there.
+    caller: "tuple[_Source, Sequence[int]] | None" = None
 
     def __post_init__(self) -> None:
-        self._wholes = dict(enumerate(self.inputs))
+        self._wholes: dict[int, int] = {}
         self._elements: dict[tuple[int, _Index], int] = {}
         self._inlined: dict[Step, _Source] = {}
-        self._needs = {value: self.target.needs(each) for value, each in self._wholes.items()}
+        self._needs: dict[int, frozenset[str]] = {}
+        for value in range(self.graph.input_count):
+            if self.caller:
+                self._needs[value] = self.caller[0]._needs[self.caller[1][value]]
+            else:
+                self._wholes[value], self._needs[value] = value, self.target.needs(value)
         for step in self.graph.steps:
             needs = joined(*(self._needs[value] for value in step.inputs))
             self._needs.update(dict.fromkeys(step.outputs, needs))
@@ -232,6 +244,8 @@ class _Source:
                     self._needs[value] = self.target.needs(self.element(value, ()))
 
     def whole(self, value: int) -> int:
+        if self.caller and value < self.graph.input_count:
+            return self.caller[0].whole(self.caller[1][value])
         if value not in self._wholes:
             step, shape = self.graph.producers[value], self._shape(value)
             if not shape:
@@ -272,6 +286,8 @@ class _Source:
         self._wholes.update(zip(step.outputs, results, strict=True))
 
     def _element(self, value: int, index: _Index) -> int:
+        if self.caller and value < self.graph.input_count:
+            return self.caller[0].element(self.caller[1][value], index)
         if step := self.graph.producers.get(value):
             if rule := self._rule(step, value, index):
                 return rule(step, value, index)
@@ -279,13 +295,14 @@ class _Source:
                 raise UnsupportedError(f"uses {step.name}")
             if value not in self._wholes:
                 self._copy(step)
-        return self.target.read(self._wholes[value], index) if index else self._wholes[value]
+        return self.target.read(self._wholes[value], index)
 
     def _rule(self, step: Step, value: int, index: _Index) -> Callable[..., int] | None:
         """None if it is better, or only possible, to read the step's whole result."""
         axis, size = self._axis(value), math.prod(self._shape(value))
         is_moving = any(self.target.known(each) is None for each in index)
-        is_cheap = axis == Axis.NONE and (size <= _SMALL or not self._needs[value])
+        total = size * self.target.layout.copies(self._needs[value])
+        is_cheap = axis == Axis.NONE and (total <= self.target.affordable or not self._needs[value])
         if is_moving and is_cheap and not self._only_selects(step):
             return None
         if step.name in ELEMENTWISE:
@@ -294,6 +311,8 @@ class _Source:
             return self._elementwise if is_same_size else None
         if step.name in _CUSTOM:
             return None if axis is not None or self.keeps_rules else self._custom
+        if step.name in ("argmax", "argmin"):
+            return self._position if axis is None else None
         if step.name in _REDUCTIONS or step.name == "dot_general":
             contraction = self._dot if step.name == "dot_general" else self._reduce
             return (
@@ -325,15 +344,28 @@ class _Source:
     def _custom(self, step: Step, value: int, index: _Index) -> int:
         call = step.params["call"]
         if step not in self._inlined:
-            inputs = [self.whole(each) for each in step.inputs]
-            self._inlined[step] = _Source(call, self.target, inputs, self.keeps_rules)
+            self._inlined[step] = _Source(call, self.target, self.keeps_rules, (self, step.inputs))
         return self._inlined[step].element(call.outputs[step.outputs.index(value)], index)
 
-    def _reduce(self, step: Step, value: int, index: _Index) -> int:
+    def _reduced(self, step: Step, index: _Index) -> list[int]:
         (operand,), axes = step.inputs, step.params["axes"]
         places = self._unrolled(step, [self._shape(operand)[axis] for axis in axes])
-        terms = [self.element(operand, _merged(index, axes, place)) for place in places]
-        return self._accumulated(_REDUCTIONS[step.name], terms, value)
+        return [self.element(operand, _merged(index, axes, place)) for place in places]
+
+    def _reduce(self, step: Step, value: int, index: _Index) -> int:
+        return self._accumulated(_REDUCTIONS[step.name], self._reduced(step, index), value)
+
+    def _position(self, step: Step, value: int, index: _Index) -> int:
+        """Of the first extreme or NaN, as `jnp.select` needs it."""
+        pick = lax.max if step.name == "argmax" else lax.min
+
+        def position(*terms: jax.Array) -> jax.Array:
+            best, found = functools.reduce(pick, terms), jnp.int32(0)
+            for at, term in reversed(list(enumerate(terms))):
+                found = jnp.where((term == best) | jnp.isnan(term), at, found)
+            return found.astype(self.graph.types[value].dtype)
+
+        return self.target.one(position, *self._reduced(step, index))
 
     def _dot(self, step: Step, value: int, index: _Index) -> int:
         summed, shared = step.params["dimension_numbers"]
