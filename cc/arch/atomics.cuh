@@ -49,6 +49,12 @@ FMHA_DEVICE void red_add_if(bool condition, float* sum, float term) {
       "l"(sum), "f"(term));
 }
 
+FMHA_DEVICE void red_add_if(bool condition, int64_t* sum, int64_t term) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p red.global.add.u64 [%1], %2;}" ::"r"(int{condition}),
+      "l"(sum), "l"(term));
+}
+
 FMHA_DEVICE void red_add4(float* sums, float4 terms) {
 #if __CUDA_ARCH__ < 900
   red_add_if(true, sums, terms.x), red_add_if(true, sums + 1, terms.y);

@@ -32,6 +32,8 @@ enum class Optional {
   kOutLow,
   // No operand. The first offset counts, and a page outside the pool makes NaN of its sequence.
   kStrictMetadata,
+  kBlockMask,  // The operands of these two follow `kOutScales`.
+  kScoreFunction,
   kCount
 };
 
@@ -64,6 +66,12 @@ const T* metadata(Call& call, const Axes& axes, const Buffer& buffer, const Shap
 // Reads query, key, value and the options: all that the forward and backward calls share.
 Axes decode_inputs(Call& call, ForwardProblem* problem);
 
+// `buffer` is `[*split, *shared, group heads, rows, columns]`, with the shared axes first in
+// memory. Along an axis where it is smaller than the call, it holds copies, of which the first is
+// used. `sharers` numbers the key heads that use the same part.
+PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer,
+                            AxisMap* sharers = nullptr);
+
 // The operands from the sinks on.
 void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem);
 
@@ -71,6 +79,12 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
 void decode_types(Call& call, const Buffer& query, const Buffer& key, const Buffer& value,
                   ForwardProblem* problem);
 void decode_scales(Call& call, const Axes& axes, ForwardProblem* problem);
+
+// The operands of a block mask and a score function, and their results.
+void decode_block_mask(Call& call, const Axes& axes, ForwardProblem* problem);
+void decode_block_lists(Call& call, const Axes& axes, bool is_backward, ForwardProblem* problem);
+void decode_score_function(Call& call, const Axes& axes, ForwardProblem* problem);
+void decode_table_gradients(Call& call, const Axes& axes, BackwardProblem* problem);
 
 // The gradients of the bias and the slopes, where the call has them.
 void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* problem);

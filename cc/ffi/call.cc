@@ -58,6 +58,12 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
   }
 }
 
+void Call::assume_addresses() {
+  alignas(16) static char placeholder;
+  for (Region& region : operand_regions) region.data = &placeholder;
+  for (Region& region : result_regions) region.data = &placeholder;
+}
+
 Buffer Call::next_operand(std::string_view name) {
   const auto buffer = operands_.get<ffi::AnyBuffer>(operands_taken_++);
   require(buffer.has_value(), "the operand ", name, " is missing");

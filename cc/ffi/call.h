@@ -5,10 +5,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <vector>
 
 #include "core/data_type.h"
+#include "core/problem/score_ops.h"
 #include "core/region.h"
 #include "core/status.h"
 #include "xla/ffi/api/ffi.h"
@@ -43,6 +45,12 @@ class Call {
 
   // Where the buffers lie. They may be moved before any is taken.
   std::vector<Region> operand_regions, result_regions;
+
+  // What a problem points to, if the call has one.
+  std::unique_ptr<ScoreFunction> score_function;
+
+  // For XLA's prepare stage, where buffers have shapes but no addresses yet.
+  void assume_addresses();
 
   Buffer next_operand(std::string_view name);
   Buffer next_result(std::string_view name);

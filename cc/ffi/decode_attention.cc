@@ -132,6 +132,7 @@ Status decode(Call& call, ForwardProblem* problem) {
     problem->o_accum_slots =
         min<int64_t>(element_count(axes.split) * words / scratch::kOAccumSlotWords, INT_MAX);
   }
+  decode_block_lists(call, axes, false, problem);
   return call.finish();
 }
 
@@ -156,6 +157,7 @@ Status decode(Call& call, BackwardProblem* problem) {
   decode_gradients(call, axes, problem);
   if (!call.ok()) return call.finish();
   decode_option_gradients(call, axes, problem);
+  decode_table_gradients(call, axes, problem);
 
   const Buffer scratch = call.next_result("scratch");
   problem->scratch = BackwardScratch::of(forward, scratch.data);
@@ -175,6 +177,11 @@ Status decode(Call& call, BackwardProblem* problem) {
     problem->ranges = RowRanges::of(forward, ranges.data);
   }
   decode_dkv_partials(call, axes, problem);
+  decode_block_lists(call, axes, true, &forward);
+  // A tile has one list, so heads with masks of their own must have tiles of their own.
+  BlockLists& lists = forward.options.lists;
+  if (lists.entries && lists.shape.group_heads > 1 && problem->max_partials < forward.group_heads)
+    lists = {};
   return call.finish();
 }
 

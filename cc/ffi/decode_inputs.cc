@@ -200,6 +200,8 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   decode_sequences(call, axes, key_axes, problem);
   if (call.ok()) decode_score_options(call, axes, problem);
   if (call.ok()) decode_scales(call, axes, problem);
+  if (call.ok()) decode_block_mask(call, axes, problem);
+  if (call.ok()) decode_score_function(call, axes, problem);
   return axes;
 }
 

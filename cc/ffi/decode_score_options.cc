@@ -1,6 +1,7 @@
 // Decodes sinks, the row table, masks, score mods and dropout, and their gradients.
 #include "core/dispatch/features.h"
 #include "ffi/attention_axes.h"
+#include "ffi/scratch.h"
 
 namespace fmha {
 namespace {
@@ -34,11 +35,42 @@ class AxisMapBuilder {
   int inner_ = 1;
 };
 
-// `buffer` is `[*split, *shared, group heads, rows, columns]`, with the shared axes first in
-// memory. Along an axis where it is smaller than the call, it holds copies, of which the first is
-// used.
-PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer,
-                            AxisMap* sharers = nullptr) {
+template <class T>
+const T* per_head(Call& call, const Axes& axes, std::string_view name, Optional operand) {
+  if (!has(call, operand)) return nullptr;
+  const Buffer buffer = call.next_operand(name);
+  const Shape heads = joined(axes.split, {axes.shared, axes.group_heads});
+  if constexpr (std::is_same_v<T, HeadSeed>) {
+    call.require_layout(buffer, ffi::U32, joined(heads, {2}));
+    call.require_alignment(buffer);
+  } else {
+    call.require_layout(buffer, ffi::F32, heads);
+  }
+  return static_cast<const T*>(buffer.data);
+}
+
+MaskBits decode_mask(Call& call, const Axes& axes) {
+  const Buffer words = call.next_operand("mask_words"), cells = call.next_operand("mask_cells");
+  call.require(words.type == ffi::U32 && cells.type == ffi::U8,
+               "mask_words must be uint32, and mask_cells uint8");
+  return {static_cast<const uint32_t*>(words.data), static_cast<const uint8_t*>(cells.data),
+          nullptr, decode_pair_shape(call, axes, words), decode_pair_shape(call, axes, cells)};
+}
+
+BiasArray decode_bias(Call& call, const Axes& axes, DataType query_type) {
+  const Buffer bias = call.next_operand("bias");
+  const DataType type = call.floating_type_of(bias);
+  call.require(type == query_type || type == DataType::kFloat32,
+               "bias must be float32 or have the query's type");
+  call.require(bias.size(-1) % BiasArray::kChunkColumns == 0,
+               "the rows of bias must be multiples of ", BiasArray::kChunkColumns, " long");
+  call.require_alignment(bias);
+  return {bias.data, type == DataType::kFloat32, decode_pair_shape(call, axes, bias)};
+}
+
+}  // namespace
+
+PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer, AxisMap* sharers) {
   // The attribute starts with a 1, since it cannot be empty.
   const auto listed = call.attribute<ffi::Span<const int64_t>>("shared_axes");
   const Shape shared(listed.begin() + (listed.size() > 0), listed.end());
@@ -67,41 +99,6 @@ PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer,
           static_cast<int>(buffer.size(-1))};
 }
 
-template <class T>
-const T* per_head(Call& call, const Axes& axes, std::string_view name, Optional operand) {
-  if (!has(call, operand)) return nullptr;
-  const Buffer buffer = call.next_operand(name);
-  const Shape heads = joined(axes.split, {axes.shared, axes.group_heads});
-  if constexpr (std::is_same_v<T, HeadSeed>) {
-    call.require_layout(buffer, ffi::U32, joined(heads, {2}));
-    call.require_alignment(buffer);
-  } else {
-    call.require_layout(buffer, ffi::F32, heads);
-  }
-  return static_cast<const T*>(buffer.data);
-}
-
-MaskBits decode_mask(Call& call, const Axes& axes) {
-  const Buffer words = call.next_operand("mask_words"), cells = call.next_operand("mask_cells");
-  call.require(words.type == ffi::U32 && cells.type == ffi::U8,
-               "mask_words must be uint32, and mask_cells uint8");
-  return {static_cast<const uint32_t*>(words.data), static_cast<const uint8_t*>(cells.data),
-          decode_pair_shape(call, axes, words), decode_pair_shape(call, axes, cells)};
-}
-
-BiasArray decode_bias(Call& call, const Axes& axes, DataType query_type) {
-  const Buffer bias = call.next_operand("bias");
-  const DataType type = call.floating_type_of(bias);
-  call.require(type == query_type || type == DataType::kFloat32,
-               "bias must be float32 or have the query's type");
-  call.require(bias.size(-1) % BiasArray::kChunkColumns == 0,
-               "the rows of bias must be multiples of ", BiasArray::kChunkColumns, " long");
-  call.require_alignment(bias);
-  return {bias.data, type == DataType::kFloat32, decode_pair_shape(call, axes, bias)};
-}
-
-}  // namespace
-
 void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem) {
   ScoreOptions& options = problem->options;
   problem->sinks = per_head<float>(call, axes, "sinks", Optional::kSinks);
@@ -123,13 +120,49 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
     options.dropout.factor = call.attribute<float>("dropout_factor");
   }
   options.soft_cap = call.attribute_or("soft_cap", 0.f);
-  options.has_row_masks =
-      call.attribute<bool>("has_row_masks") || options.key_segments || options.mask.words;
+  options.has_row_masks = call.attribute<bool>("has_row_masks") || options.key_segments ||
+                          options.mask.words || has(call, Optional::kBlockMask);
 
-  const bool is_plain = features_of(options) == 0 && !options.has_row_masks;
+  const bool is_plain =
+      features_of(options) == 0 && !options.has_row_masks && !has(call, Optional::kScoreFunction);
   call.require(is_plain || options.rows, "masks, score mods and dropout need a row table");
   call.require(problem->is_dense() || !(options.key_segments || options.bias.values),
                "only dense calls take key_segments or a bias");
+}
+
+void decode_block_mask(Call& call, const Axes& axes, ForwardProblem* problem) {
+  if (!has(call, Optional::kBlockMask)) return;
+  MaskBits& mask = problem->options.mask;
+  const Buffer table = call.next_operand("mask_table"), words = call.next_operand("mask_words");
+  call.require(!mask.words, "a call has one mask at most");
+  call.require(table.type == ffi::S32 && element_count(table.leading_axes(1)) <= kMaxRows,
+               "mask_table must be int32, with at most ", kMaxRows, " rows");
+  call.require_layout(words, ffi::U32,
+                      joined(table.leading_axes(2), {words.size(-2), MaskBits::kBlockWords}));
+  mask = {static_cast<const uint32_t*>(words.data), nullptr,
+          static_cast<const int*>(table.data),      decode_pair_shape(call, axes, words),
+          decode_pair_shape(call, axes, table),     call.attribute<int32_t>("mask_block_rows")};
+  call.require(mask.block_rows > 0 && mask.block_rows <= MaskBits::kBlockSide,
+               "mask_block_rows must be from 1 to ", MaskBits::kBlockSide);
+}
+
+void decode_block_lists(Call& call, const Axes& axes, bool is_backward, ForwardProblem* problem) {
+  if (!call.attribute_or("has_block_lists", false)) return;
+  ScoreOptions& options = problem->options;
+  const Buffer buffer = call.next_result("block_lists");
+  const int64_t heads = options.mask.cell_shape.group_heads;
+  const auto [tiles, words] =
+      scratch::block_lists_shape(problem->queries, problem->keys, is_backward);
+  call.require(options.mask.table && problem->is_dense(),
+               "block_lists need a dense call with a mask_table");
+  call.require_layout(buffer, ffi::S32, joined(buffer.leading_axes(3), {heads, tiles, words}));
+  call.require_alignment(buffer);
+  call.require(heads * tiles * problem->batch * problem->key_heads <= kMaxRows,
+               "block_lists are too many");
+  BlockLists& lists = options.lists;
+  lists.entries = static_cast<ListedBlock*>(buffer.data);
+  lists.shape = decode_pair_shape(call, axes, buffer, &lists.sharers);
+  lists.shape.columns /= sizeof(ListedBlock) / sizeof(int);
 }
 
 void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* problem) {

@@ -2,6 +2,7 @@
 #include "ffi/handlers.h"
 
 #include "ffi/decode.h"
+#include "ffi/prepare.h"
 #include "runtime/launches.h"
 #include "runtime/staging.h"
 
@@ -23,15 +24,16 @@ ffi::Error decode_and_launch(cudaStream_t stream, ffi::RemainingArgs operands,
   return to_ffi_error(status.ok() ? staging.end() : status);
 }
 
-template <ListImages kList>
-ffi::Error load(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary) {
-  return to_ffi_error(load_kernels(kList, kernel_type(operands, results)));
+template <class Problem, ListImages kList>
+ffi::Error load(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                ffi::Dictionary attributes) {
+  return to_ffi_error(prepare_call<Problem>(kList, operands, results, attributes));
 }
 
 template <class Problem, Status (*kLaunch)(const Problem&, cudaStream_t), ListImages kList>
 Target target(std::string_view name) {
   XLA_FFI_DEFINE_HANDLER(
-      kPrepare, load<kList>,
+      kPrepare, (load<Problem, kList>),
       ffi::Ffi::Bind<ffi::ExecutionStage::kPrepare>().RemainingArgs().RemainingRets().Attrs());
   XLA_FFI_DEFINE_HANDLER(kExecute, (decode_and_launch<Problem, kLaunch>),
                          ffi::Ffi::Bind()

@@ -6,6 +6,8 @@
 // partitions, whose shares are pooled.
 #pragma once
 
+#include <utility>
+
 #include "core/problem/backward_problem.h"
 #include "core/scheduler/split_kv_plan.h"
 
@@ -34,6 +36,16 @@ inline int64_t block_bounds_words(int64_t shared, int64_t queries, int64_t keys,
   static_assert(sizeof(MBlockBounds) == 32 && sizeof(TileHull) == 8);
   constexpr int64_t kSide = BlockBounds::kSmallest;
   return shared * (8 * ceil_div(queries, kSide) + (2 + group_heads) * ceil_div(keys, kSide));
+}
+
+// `BlockLists`: the tiles, and the words for each. Backward lists have room for the smallest M
+// blocks.
+inline std::pair<int64_t, int64_t> block_lists_shape(int queries, int keys, bool is_backward) {
+  static_assert(sizeof(ListedBlock) == 8 && sizeof(ListHeader) == 8);
+  constexpr int kSide = MaskBits::kBlockSide;
+  if (is_backward)
+    return {ceil_div(keys, kSide), 2 * (ceil_div(queries, BlockBounds::kSmallest) + 1)};
+  return {ceil_div(queries, kSide), 2 * (ceil_div(keys, kSide) + 1)};
 }
 
 // `RowRanges`.

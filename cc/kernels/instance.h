@@ -8,12 +8,12 @@
 
 namespace fmha {
 
-// A variant, compiled for one 16-bit type.
+// A variant, compiled for one 16-bit type. One that needs a score function has no code yet.
 struct Instance {
   const Variant* variant;
   KernelImage image;
-  KernelImage inference_image =
-      image;  // Without the code for residuals and retries, if it differs.
+  KernelImage inference_image = image;
+  bool has_inference_kernel = false;  // Then that lacks the code for residuals and retries.
 };
 
 using Instances = std::vector<Instance>;

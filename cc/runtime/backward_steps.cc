@@ -1,6 +1,8 @@
 // Launches the backward preprocess and postprocess kernels.
 #include "runtime/backward_steps.h"
 
+#include "core/problem/score_ops.h"
+
 namespace fmha {
 namespace {
 
@@ -24,6 +26,7 @@ Status prepare_rows(const BackwardProblem& problem, int block_m, int block_n, co
 Images backward_step_images(DataType type) {
   return {prepare::row_ranges_image(),
           prepare::block_bounds_image(),
+          prepare::block_lists_image(),
           prepare::preprocess_image(type, type, 1),
           prepare::preprocess_image(type, type, kMaxHeadSize),
           prepare::preprocess_image(type, DataType::kFloat32, 1),
@@ -40,6 +43,10 @@ Status preprocess(const prepare::QBlockParams& params, int block_n, const Device
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
   FMHA_RETURN_IF_FAILED(clear(problem.dbias.values, problem.dbias.count, stream));
+  if (const ScoreFunction* function = forward.options.function) {
+    for (const Region& sums : function->gradient_regions)
+      FMHA_RETURN_IF_FAILED(clear(sums.data, sums.bytes / sizeof(uint32_t), stream));
+  }
   FMHA_RETURN_IF_FAILED(
       prepare_rows(problem, params.q_blocks_per_step * kChunkSide, block_n, device, stream));
   return launch(prepare::preprocess_image(forward.input_type, forward.out_type, forward.value_size),

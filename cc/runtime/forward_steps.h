@@ -4,11 +4,13 @@
 #include "kernels/instance.h"
 #include "kernels/merge/instances.h"
 #include "kernels/prepare/instances.h"
-#include "runtime/device.h"
+#include "runtime/score_function.h"
 
 namespace fmha {
 
-inline Images forward_step_images() { return {prepare::plan_image(1), merge::combine_image()}; }
+inline Images forward_step_images() {
+  return {prepare::block_lists_image(), prepare::plan_image(1), merge::combine_image()};
+}
 
 inline const KernelImage& image_for(const ForwardProblem& problem, const Instance& kernel) {
   const bool is_inference = !problem.needs_residuals() && !problem.options.retry.is_running;
@@ -30,8 +32,9 @@ Status launch_with_plan(const Instance& kernel, Params params, const Device& dev
   for (int attempt = 0; attempt <= may_retry; ++attempt) {
     params.tile_counter = header->tile_counter + attempt;
     params.problem.options.retry = {may_retry ? &header->needs_retry : nullptr, attempt > 0};
-    FMHA_RETURN_IF_FAILED(
-        launch(image_for(params.problem, kernel), plan.scheduler.num_ctas, &params, stream));
+    FMHA_RETURN_IF_FAILED(launch_with_tables(image_for(params.problem, kernel),
+                                             plan.scheduler.num_ctas, params, plan.problem.options,
+                                             stream));
   }
   if (!plan.scheduler.needs_combine(plan.problem)) return {};
   return launch(merge::combine_image(), 2 * device.num_sms, &combine, stream);

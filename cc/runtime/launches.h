@@ -20,7 +20,11 @@ Status launch_backward(const BackwardProblem& problem, cudaStream_t stream);
 Status launch_merge(const MergeProblem& problem, cudaStream_t stream);
 Status launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
 
-// All that each may launch for a call that works in the 16-bit `type`.
+// Compiles and loads the kernels of a call with a score function. It reads no buffer's address.
+Status load_function_kernels(const ForwardProblem& problem);
+Status load_function_kernels(const BackwardProblem& problem);
+
+// All else that each may launch for a call that works in the 16-bit `type`.
 Images forward_images(DataType type, const Device& device);
 Images backward_images(DataType type, const Device& device);
 Images merge_images(DataType type, const Device& device);

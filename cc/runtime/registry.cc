@@ -2,6 +2,7 @@
 #include "runtime/registry.h"
 
 #include <climits>
+#include <optional>
 #include <string>
 
 #include "core/dispatch/forward_choice.h"
@@ -12,6 +13,7 @@
 #include "runtime/backward_steps.h"
 #include "runtime/forward_steps.h"
 #include "runtime/launches.h"
+#include "runtime/score_function.h"
 
 namespace fmha {
 namespace {
@@ -25,17 +27,17 @@ const Variant* first(const ForwardProblem&, const std::vector<const Variant*>& c
 // A call goes to the first family that has a kernel for it.
 
 constexpr Family<ForwardProblem> kForwardFamilies[] = {
-    {"sm90_forward", kHopper, sm90_forward::float16_instances, sm90_forward::bfloat16_instances,
-     choose_sm90_forward, launch_sm90_forward},
-    {"portable_forward", kAnyGpu, sm80_forward::float16_instances, sm80_forward::bfloat16_instances,
-     choose_sm80_forward, launch_sm80_forward},
+    {"sm90_forward", "sm90/forward", kHopper, sm90_forward::float16_instances,
+     sm90_forward::bfloat16_instances, choose_sm90_forward, launch_sm90_forward},
+    {"portable_forward", "sm80/forward", kAnyGpu, sm80_forward::float16_instances,
+     sm80_forward::bfloat16_instances, choose_sm80_forward, launch_sm80_forward},
 };
 
 constexpr Family<BackwardProblem> kBackwardFamilies[] = {
-    {"sm90_backward", kHopper, sm90_backward::float16_instances, sm90_backward::bfloat16_instances,
-     first, launch_sm90_backward},
-    {"portable_backward", kAnyGpu, sm80_backward::float16_instances,
-     sm80_backward::bfloat16_instances, first, launch_sm80_backward},
+    {"sm90_backward", "sm90/backward", kHopper, sm90_backward::float16_instances,
+     sm90_backward::bfloat16_instances, first, launch_sm90_backward},
+    {"portable_backward", "sm80/backward", kAnyGpu, sm80_backward::float16_instances,
+     sm80_backward::bfloat16_instances, first, launch_sm80_backward, sm80_dk_kernel_after},
 };
 
 std::string names_of(Features features) {
@@ -56,9 +58,22 @@ Status refusal(const char* pass, const ForwardProblem& problem, Features wanted,
       "; pass implementation='xla', or build without JAX_FMHA_VARIANTS if it was set");
 }
 
+template <class Problem>
+Status find_kernels(const Family<Problem>& family, const Instance& chosen, const Problem& problem,
+                    const Device& device, Kernels* kernels) {
+  kernels->first = chosen;
+  FMHA_RETURN_IF_FAILED(compile_in(problem, family.folder, device, &kernels->first));
+  const Instance* const follower =
+      family.follower_of ? family.follower_of(problem, chosen) : nullptr;
+  if (!follower) return {};
+  kernels->follower = *follower;
+  return compile_in(problem, family.folder, device, &kernels->follower);
+}
+
+// Without a stream, it stops once the kernels are ready.
 template <class Families, class Problem>
 Status dispatch(const char* pass, const Families& families, const Problem& problem,
-                const ForwardProblem& forward, cudaStream_t stream) {
+                const ForwardProblem& forward, std::optional<cudaStream_t> stream) {
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
   const Features wanted = features_of(problem);
@@ -81,7 +96,10 @@ Status dispatch(const char* pass, const Families& families, const Problem& probl
     if (candidates.empty()) continue;
     const Variant* const chosen = family.choose(forward, candidates, device.num_sms);
     for (const Instance& instance : instances) {
-      if (instance.variant == chosen) return family.launch(problem, instance, device, stream);
+      if (instance.variant != chosen) continue;
+      Kernels kernels;
+      FMHA_RETURN_IF_FAILED(find_kernels(family, instance, problem, device, &kernels));
+      return stream ? family.launch(problem, kernels, device, *stream) : Status{};
     }
   }
   return refusal(pass, forward, wanted, lacking);
@@ -93,8 +111,10 @@ Images with_images_of(const Families& families, DataType type, const Device& dev
                       Images images) {
   for (const auto& family : families) {
     if (!family.architectures.contains(device.capability)) continue;
-    for (const Instance& instance : family.instances(type))
-      images.insert(images.end(), {instance.image, instance.inference_image});
+    for (const Instance& instance : family.instances(type)) {
+      if (instance.image.function)
+        images.insert(images.end(), {instance.image, instance.inference_image});
+    }
   }
   return images;
 }
@@ -113,6 +133,14 @@ Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
     pass.slope_terms = nullptr;
   }
   return dispatch("backward", kBackwardFamilies, pass, pass.forward, stream);
+}
+
+Status load_function_kernels(const ForwardProblem& problem) {
+  return dispatch("forward", kForwardFamilies, problem, problem, std::nullopt);
+}
+
+Status load_function_kernels(const BackwardProblem& problem) {
+  return dispatch("backward", kBackwardFamilies, problem, problem.forward, std::nullopt);
 }
 
 Images forward_images(DataType type, const Device& device) {

@@ -5,6 +5,7 @@
 #include "kernels/sm80/backward/params.h"
 #include "runtime/backward_steps.h"
 #include "runtime/registry.h"
+#include "runtime/score_function.h"
 
 namespace fmha {
 namespace {
@@ -19,24 +20,13 @@ int resident_ctas(const Instance& kernel, const Device& device) {
   return device.resident_ctas(kernel.image, variant_of(kernel).ctas_per_sm);
 }
 
-// The kernel for dK that follows one for dV alone. Null if it was not built.
-const Instance* dk_kernel_for(const BackwardProblem& problem) {
-  const bool is_half = problem.forward.input_type == DataType::kFloat16;
-  for (const Instance& kernel :
-       is_half ? sm80_backward::float16_instances() : sm80_backward::bfloat16_instances()) {
-    const Sm80BackwardVariant& variant = variant_of(kernel);
-    if (variant.role == Role::kDk && variant.serves(problem.forward, features_of(problem)))
-      return &kernel;
-  }
-  return nullptr;
-}
-
 Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, const Device& device,
                     cudaStream_t stream) {
   const int num_ctas = resident_ctas(kernel, device);
   const sm80_backward::Params params = {
       problem, BackwardTileScheduler::of(problem, kBlockM, kBlockN, num_ctas)};
-  return launch(kernel.image, min(params.scheduler.order.tile_count(), num_ctas), &params, stream);
+  return launch_with_tables(kernel.image, min(params.scheduler.order.tile_count(), num_ctas),
+                            params, problem.forward.options, stream);
 }
 
 Status launch_for_slopes(BackwardProblem problem, const Instance& kernel, const Device& device,
@@ -53,16 +43,30 @@ Status launch_for_slopes(BackwardProblem problem, const Instance& kernel, const 
 
 }  // namespace
 
-Status launch_sm80_backward(BackwardProblem problem, const Instance& kernel, const Device& device,
+// Null unless `first` is for dV alone, or if the other was not built.
+const Instance* sm80_dk_kernel_after(const BackwardProblem& problem, const Instance& first) {
+  if (variant_of(first).role != Role::kDv) return nullptr;
+  const bool is_half = problem.forward.input_type == DataType::kFloat16;
+  for (const Instance& kernel :
+       is_half ? sm80_backward::float16_instances() : sm80_backward::bfloat16_instances()) {
+    const Sm80BackwardVariant& variant = variant_of(kernel);
+    if (variant.role == Role::kDk && variant.serves(problem.forward, features_of(problem)))
+      return &kernel;
+  }
+  return nullptr;
+}
+
+Status launch_sm80_backward(BackwardProblem problem, const Kernels& kernels, const Device& device,
                             cudaStream_t stream) {
+  const Instance& kernel = kernels.first;
   const Role role = variant_of(kernel).role;
   if (role == Role::kDslopes) return launch_for_slopes(problem, kernel, device, stream);
-  const Instance* const last = role == Role::kBoth ? &kernel : dk_kernel_for(problem);
-  if (!last || role == Role::kDk) {
+  const Instance& last = role == Role::kBoth ? kernel : kernels.follower;
+  if (!last.variant || role == Role::kDk) {
     return unsupported("the portable kernel ", kernel.variant->name,
                        " was built without its other half; build without JAX_FMHA_VARIANTS");
   }
-  problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(*last, device));
+  problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(last, device));
   problem.clears_dq_accum = true;
   const prepare::QBlockParams q_blocks(problem, kBlockM, true);
   FMHA_RETURN_IF_FAILED(preprocess(q_blocks, kBlockN, device, stream));
@@ -72,7 +76,7 @@ Status launch_sm80_backward(BackwardProblem problem, const Instance& kernel, con
     FMHA_RETURN_IF_FAILED(launch_tiles(for_dv, kernel, device, stream));
     FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));
   }
-  FMHA_RETURN_IF_FAILED(launch_tiles(problem, *last, device, stream));
+  FMHA_RETURN_IF_FAILED(launch_tiles(problem, last, device, stream));
   return postprocess(q_blocks, stream);
 }
 

@@ -6,8 +6,9 @@
 
 namespace fmha {
 
-Status launch_sm80_forward(ForwardProblem problem, const Instance& kernel, const Device& device,
+Status launch_sm80_forward(ForwardProblem problem, const Kernels& kernels, const Device& device,
                            cudaStream_t stream) {
+  const Instance& kernel = kernels.first;
   const auto& variant = static_cast<const Sm80ForwardVariant&>(*kernel.variant);
   problem.is_planned = true;
   problem.pages.box_rows = 1;

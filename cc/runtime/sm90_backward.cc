@@ -4,6 +4,7 @@
 #include "kernels/sm90/backward/params.h"
 #include "runtime/backward_steps.h"
 #include "runtime/registry.h"
+#include "runtime/score_function.h"
 #include "runtime/tensor_map.h"
 
 namespace fmha {
@@ -22,8 +23,9 @@ Status encode_tensor_maps(const Sm90BackwardVariant& variant, sm90_backward::Par
 
 }  // namespace
 
-Status launch_sm90_backward(BackwardProblem problem, const Instance& kernel, const Device& device,
+Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, const Device& device,
                             cudaStream_t stream) {
+  const Instance& kernel = kernels.first;
   const auto& variant = static_cast<const Sm90BackwardVariant&>(*kernel.variant);
   const int block_m = variant.block_m, block_n = variant.block_n();
   problem.splits = choose_splits(problem, block_m, block_n, device.num_sms);
@@ -36,7 +38,12 @@ Status launch_sm90_backward(BackwardProblem problem, const Instance& kernel, con
   const int num_ctas = min(params.scheduler.order.tile_count(), device.num_sms);
   const prepare::QBlockParams q_blocks(problem, block_m, false);
   FMHA_RETURN_IF_FAILED(preprocess(q_blocks, block_n, device, stream));
-  FMHA_RETURN_IF_FAILED(launch(kernel.image, num_ctas, &params, stream));
+  if (variant.always_has(kBlockLists)) {
+    const prepare::BlockListParams lists = {problem.forward, problem.block_bounds, block_m};
+    FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
+  }
+  FMHA_RETURN_IF_FAILED(
+      launch_with_tables(kernel.image, num_ctas, params, problem.forward.options, stream));
   return postprocess(q_blocks, stream);
 }
 

@@ -47,16 +47,26 @@ Status launch_planned(const ForwardProblem& problem, const Instance& kernel, con
       problem.o_accum ? min(device.num_sms, problem.o_accum_slots) : device.num_sms;
   sm90_forward::Params<PlannedTileScheduler> params{};
   params.problem = problem;
-  params.scheduler = PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, num_ctas);
+  params.scheduler =
+      variant.packs_gqa()
+          ? PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, num_ctas)
+          : PlannedTileScheduler::of(problem,
+                                     PackGQA::unpacked(problem.group_heads, variant.wg_tiles),
+                                     variant.block_n, num_ctas);
   FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant, &params));
+  if (variant.always_has(kBlockLists)) {
+    const prepare::BlockListParams lists = {problem};
+    FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
+  }
   return launch_with_plan(kernel, params, device, stream);
 }
 
 }  // namespace
 
-Status launch_sm90_forward(ForwardProblem problem, const Instance& kernel, const Device& device,
+Status launch_sm90_forward(ForwardProblem problem, const Kernels& kernels, const Device& device,
                            cudaStream_t stream) {
-  return (problem.is_planned ? launch_planned : launch_dense)(problem, kernel, device, stream);
+  return (problem.is_planned ? launch_planned : launch_dense)(problem, kernels.first, device,
+                                                              stream);
 }
 
 }  // namespace fmha

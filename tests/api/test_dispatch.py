@@ -94,7 +94,11 @@ def test_the_xla_implementation_is_linear_in_memory():
 
 
 @needs_kernels
-@pytest.mark.parametrize("field", dataclasses.fields(_problem.ScoreMod), ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "field",
+    [each for each in dataclasses.fields(_problem.ScoreMod) if each.name != "function"],
+    ids=lambda each: each.name,
+)
 def test_every_score_mod_reaches_the_custom_call(field, monkeypatch):
     monkeypatch.setattr(options, "score_mod", lambda given: _problem.ScoreMod(**{field.name: 7.0}))
     array = jax.ShapeDtypeStruct((8, 2, 64), jnp.bfloat16)

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "ffi/decode.h"
+#include "ffi/prepare.h"
 #include "kernels/prepare/instances.h"
 #include "on_cpu.h"
 #include "ptx_emulator/stand_in/stream.h"
@@ -41,7 +42,8 @@ ffi::Error decode_and_emulate(ffi::RemainingArgs operands, ffi::RemainingRets re
   Problem problem{};
   if (const Status status = decode(call, &problem); !status.ok()) return to_ffi_error(status);
   // XLA has no prepare stage on a CPU.
-  if (const Status status = load_kernels(kList, kernel_type(operands, results)); !status.ok())
+  if (const Status status = prepare_call<Problem>(kList, operands, results, attributes);
+      !status.ok())
     return to_ffi_error(status);
   CUstream_st stream = stream_for(operands, results);
   return to_ffi_error(kLaunch(problem, &stream));

@@ -124,13 +124,18 @@ class Parser {
       tokens_.expect("]");
     }
     if (tokens_.accept("=")) {
-      for (const Operand& element : parse_operand().as_list()) {
+      const bool is_list = tokens_.accept("{");
+      do {
+        // NVRTC keeps the host's constants. Those with addresses stay undeclared, so a use fails.
+        if (tokens_.accept("generic")) return tokens_.skip_past(";");
+        const Operand element = parse_term();
         const uint64_t bits =
             element_bytes == 8 ? element.value : kernel_.initial_slots[element.slot].words[0];
         for (size_t byte = 0; byte < element_bytes; ++byte) {
           variable.contents.push_back(bits >> 8 * byte);
         }
-      }
+      } while (is_list && tokens_.accept(","));
+      if (is_list) tokens_.expect("}");
       variable.bytes = std::max(variable.bytes, variable.contents.size());
     }
     symbols_.declare_variable(name, std::move(variable));

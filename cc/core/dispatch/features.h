@@ -29,21 +29,41 @@ enum Feature : Features {
   kAlibi = 1 << 13,
   kAlibiGradient = 1 << 14,
   kDropout = 1 << 15,
-  kEndOfFeatures = 1 << 16,
+  kBlockLists = 1 << 16,  // The call has room for them. A kernel that only takes it ignores them.
+  kScoreFunction = 1 << 17,
+  kNonlinearFunction = 1 << 18,  // Its derivatives depend on the score.
+  kEndOfFeatures = 1 << 19,
 };
 
 // For errors, in the order of the bits.
-inline constexpr const char* kFeatureNames[] = {
-    "a plan",       "varlen",       "a paged KV cache", "MLA",   "8-bit keys",
-    "e4m3 queries", "int8 queries", "residuals",        "sinks", "a row table",
-    "a soft cap",   "a bias",       "a float32 bias",   "ALiBi", "the ALiBi slopes' gradient",
-    "dropout"};
+inline constexpr const char* kFeatureNames[] = {"a plan",
+                                                "varlen",
+                                                "a paged KV cache",
+                                                "MLA",
+                                                "8-bit keys",
+                                                "e4m3 queries",
+                                                "int8 queries",
+                                                "residuals",
+                                                "sinks",
+                                                "a row table",
+                                                "a soft cap",
+                                                "a bias",
+                                                "a float32 bias",
+                                                "ALiBi",
+                                                "the ALiBi slopes' gradient",
+                                                "dropout",
+                                                "block lists",
+                                                "a score function",
+                                                "a nonlinear score function's gradient"};
 static_assert(1 << sizeof(kFeatureNames) / sizeof(char*) == kEndOfFeatures);
 
 // The score mods of kernels/common/score_mod/score_mod.cuh.
-inline constexpr Features kScoreMods = kSoftCap | kBias | kAlibi;
+inline constexpr Features kBuiltInMods = kSoftCap | kBias | kAlibi;
+inline constexpr Features kScoreMods = kBuiltInMods | kScoreFunction;
 // What a general kernel takes, each behind a branch.
-inline constexpr Features kAllOptions = kScoreMods | kFloat32Bias | kDropout;
+inline constexpr Features kAllOptions = kBuiltInMods | kFloat32Bias | kDropout;
+// A variant that takes these is compiled again, at run time, for each function.
+inline constexpr Features kAnyFunction = kScoreFunction | kNonlinearFunction;
 
 FMHA_HOST_DEVICE constexpr Features feature_if(bool condition, Features feature) {
   return condition ? feature : 0;
@@ -51,11 +71,12 @@ FMHA_HOST_DEVICE constexpr Features feature_if(bool condition, Features feature)
 
 FMHA_HOST_DEVICE Features features_of(const ScoreOptions& options) {
   // Naming every field makes a new one fail to compile until it has been given a feature here.
-  const auto& [rows, key_segments, mask, has_row_masks, soft_cap, bias, slopes, dropout, retry] =
-      options;
+  const auto& [rows, key_segments, mask, lists, has_row_masks, soft_cap, bias, slopes, function,
+               dropout, retry] = options;
   return feature_if(rows, kRowTable) | feature_if(soft_cap > 0, kSoftCap) |
          feature_if(bias.values, kBias) | feature_if(bias.is_float32, kFloat32Bias) |
-         feature_if(slopes, kAlibi) | feature_if(dropout.seeds, kDropout);
+         feature_if(slopes, kAlibi) | feature_if(dropout.seeds, kDropout) |
+         feature_if(lists.entries, kBlockLists) | feature_if(function, kScoreFunction);
 }
 
 FMHA_HOST_DEVICE Features features_of(const ForwardProblem& problem) {
@@ -69,7 +90,8 @@ FMHA_HOST_DEVICE Features features_of(const ForwardProblem& problem) {
 }
 
 FMHA_HOST_DEVICE Features features_of(const BackwardProblem& problem) {
-  return features_of(problem.forward) | feature_if(problem.slope_terms, kAlibiGradient);
+  return features_of(problem.forward) | feature_if(problem.slope_terms, kAlibiGradient) |
+         feature_if(problem.has_nonlinear_function, kNonlinearFunction);
 }
 
 // A kernel's declaration, such as `needs(kRowTable) | takes(kSinks)`.

@@ -44,7 +44,9 @@ inline double estimate_forward_time(const ForwardProblem& problem,
 inline double estimate_planned_time(const ForwardProblem& problem,
                                     const Sm90ForwardVariant& variant) {
   const PackGQA pack_gqa =
-      PackGQA::of(problem.queries, problem.group_heads, variant.wg_tiles, false);
+      variant.packs_gqa()
+          ? PackGQA::of(problem.queries, problem.group_heads, variant.wg_tiles, false)
+          : PackGQA::unpacked(problem.group_heads, variant.wg_tiles);
   const double tiles =
       double(pack_gqa.packs_per_key_head.value()) * ceil_div(problem.queries, pack_gqa.tile_tokens);
   return tiles * variant.wg_tiles * (variant.head_size + variant.value_size) / variant.speed;
@@ -65,6 +67,10 @@ inline const Variant* choose_sm90_forward(const ForwardProblem& problem,
                              problem.keys <= ForwardProblem::kMaxKeysWithoutOAccum ||
                              problem.o_accum_slots > 0;
     return has_o_accum ? candidates.front() : nullptr;
+  }
+  // Nothing tells how scattered a mask's blocks are, and lists make that cost nothing.
+  for (const Variant* candidate : candidates) {
+    if (candidate->always_has(kBlockLists)) return candidate;
   }
   if (problem.reproducible) return candidates.front();
   const auto time = [&](const Variant* candidate) {

@@ -44,12 +44,14 @@ using Shape = Sm80ForwardVariant::Shape;
 
 // These kernels make a plan whether or not the call asks for one.
 inline constexpr Support kAnyLayout = takes(kPlan | kVarlen | kPagedKv | kSinks);
+inline constexpr Support kAnyOptions =
+    takes(kRowTable | kBlockLists | kAllOptions | kScoreFunction);
 inline constexpr Support kPlain = kAnyLayout | takes(kResiduals);
-inline constexpr Support kGeneral = kPlain | takes(kRowTable | kAllOptions);
+inline constexpr Support kGeneral = kPlain | kAnyOptions;
 inline constexpr Support kLatents = kAnyLayout | needs(kMla);
 // 8-bit K and V are widened to 16 bits in registers, and Q as it loads.
 inline constexpr Support kWidens = needs(k8BitKv) | takes(kE4m3Query);
-inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query | kRowTable | kAllOptions);
+inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query) | kAnyOptions;
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
   inline constexpr Sm80ForwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};
@@ -61,8 +63,9 @@ inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query | kRowT
 namespace sm80_backward_variants {
 
 inline constexpr Support kPlain = takes(kVarlen | kSinks);
-inline constexpr Support kGeneral = kPlain | needs(kRowTable) | takes(kAllOptions);
-inline constexpr Support kSlopes = kGeneral | needs(kAlibiGradient);
+inline constexpr Support kBuiltIn = kPlain | needs(kRowTable) | takes(kBlockLists | kAllOptions);
+inline constexpr Support kGeneral = kBuiltIn | takes(kAnyFunction);
+inline constexpr Support kSlopes = kBuiltIn | needs(kAlibiGradient);
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
   inline constexpr Sm80BackwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};

@@ -26,8 +26,12 @@ namespace sm90_backward_variants {
 using WgSchedule = Sm90BackwardVariant::WgSchedule;
 
 inline constexpr Support kPlain = takes(kVarlen | kSinks);
-inline constexpr Support kMasked = kPlain | needs(kRowTable);
-inline constexpr Support kGeneral = kMasked | takes(kAllOptions);
+inline constexpr Support kMasked = kPlain | needs(kRowTable) | takes(kBlockLists);
+inline constexpr Support kListed = kMasked | needs(kBlockLists);
+inline constexpr Support kFunction = needs(kScoreFunction) | takes(kNonlinearFunction);
+inline constexpr Support kGeneral = kMasked | takes(kAllOptions | kAnyFunction);
+// The warpgroup that differentiates never sees the scores.
+inline constexpr Support kInRoles = kMasked | takes(kAllOptions | kScoreFunction);
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
   inline constexpr Sm90BackwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};

@@ -17,6 +17,10 @@ struct Sm90ForwardVariant : Variant {
   // mainloop even where it is jumped over. The others have no such code, or gain too little to be
   // built twice.
   constexpr bool has_inference_kernel() const { return !may_have(kMla | kDropout); }
+
+  // Otherwise a tile's rows are consecutive tokens of one head. They then share a block list, and
+  // a lane's two rows share what they read of a score function's tables.
+  constexpr bool packs_gqa() const { return !always_has(kBlockLists | kScoreFunction); }
 };
 
 namespace sm90_forward_variants {
@@ -24,10 +28,13 @@ namespace sm90_forward_variants {
 inline constexpr Support kDense = takes(kSinks | kResiduals);
 inline constexpr Support kWithPlan = needs(kPlan) | takes(kVarlen | kPagedKv);
 inline constexpr Support kPlanned = kDense | kWithPlan;
-inline constexpr Support kMasked = kPlanned | needs(kRowTable);
-inline constexpr Support kGeneral = kMasked | takes(kAllOptions);
+inline constexpr Support kMasked = kPlanned | needs(kRowTable) | takes(kBlockLists);
+inline constexpr Support kListed = kDense | needs(kPlan | kRowTable | kBlockLists);
+inline constexpr Support kFunction = needs(kScoreFunction);
+inline constexpr Support kGeneral = kMasked | takes(kAllOptions | kScoreFunction);
 inline constexpr Support kLatents = kWithPlan | needs(kMla);
-inline constexpr Support k8Bit = kWithPlan | needs(kRowTable | k8BitKv) | takes(kSinks | kSoftCap);
+inline constexpr Support k8Bit =
+    kWithPlan | needs(kRowTable | k8BitKv) | takes(kSinks | kSoftCap | kBlockLists);
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \
   inline constexpr Sm90ForwardVariant NAME{{#NAME, HEAD, VALUE, SUPPORT}, __VA_ARGS__};

@@ -21,7 +21,9 @@ struct Variant {
   }
 };
 
+// Without a score function, which `WithFunction` adds at run time.
 template <const auto& kVariant>
-using FeaturesOf = KernelFeatures<kVariant.support.required, kVariant.support.supported>;
+using FeaturesOf = KernelFeatures<kVariant.support.required & ~kAnyFunction,
+                                  kVariant.support.supported & ~kAnyFunction>;
 
 }  // namespace fmha

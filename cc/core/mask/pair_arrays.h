@@ -1,5 +1,5 @@
-// Arrays with an entry for each pair of a query and a key: the bias, its gradient, and the boolean
-// mask. They are read at their own size, however they broadcast.
+// Arrays with a matrix for each query head: the bias and its gradient, masks, and a score
+// function's tables. They are read at their own size, however they broadcast.
 #pragma once
 
 #include <cstdint>
@@ -63,42 +63,6 @@ struct BiasArray {
   // Columns past the last read it again. That is how a single chunk broadcasts.
   FMHA_HOST_DEVICE uint32_t chunk_at(uint32_t first_column, int index) const {
     return min<uint32_t>(first_column / kChunkColumns + index, shape.columns / kChunkColumns - 1);
-  }
-};
-
-struct MaskBits {
-  static constexpr int kSide = 32;
-
-  const uint32_t* words = nullptr;  // The lowest bit is the first of 32 keys.
-  const uint8_t* cells;  // The `BlockKind` of 32 rows of a word, over all heads of the group.
-  PairShape word_shape, cell_shape;
-
-  // The 32 columns from `first` on, in one row of words. Those before the mask are visible.
-  FMHA_HOST_DEVICE uint32_t bits(const uint32_t* row, int first) const {
-    const auto word = [&](int index) {
-      return index < 0 ? ~0u : row[min(index, word_shape.columns - 1)];
-    };
-    const uint64_t both = uint64_t{word((first >> 5) + 1)} << kSide | word(first >> 5);
-    return static_cast<uint32_t>(both >> (first & 31));
-  }
-
-  // `head_cells` are those of one key head. Neither range is empty.
-  FMHA_HOST_DEVICE BlockKind block_kind(const uint8_t* head_cells, Range rows,
-                                        Range columns) const {
-    if (columns.end <= 0) return BlockKind::kFull;
-    int least = int(BlockKind::kFull),
-        most = int(columns.begin < 0 ? BlockKind::kFull : BlockKind::kHidden);
-    const int last_row = min((rows.end - 1) / kSide, cell_shape.rows - 1);
-    const int last = min((columns.end - 1) / kSide, cell_shape.columns - 1);
-#pragma unroll 1
-    for (int row = min(rows.begin / kSide, last_row); row <= last_row; ++row) {
-#pragma unroll 1
-      for (int column = clamp(columns.begin / kSide, 0, last); column <= last; ++column) {
-        const int cell = head_cells[int64_t{row} * cell_shape.columns + column];
-        least = min(least, cell), most = max(most, cell);
-      }
-    }
-    return least == most && most <= int(BlockKind::kFull) ? BlockKind(least) : BlockKind::kPartial;
   }
 };
 

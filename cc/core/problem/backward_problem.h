@@ -116,6 +116,7 @@ struct BackwardProblem {
   int max_partials = 1;
   DBias dbias;
   SlopeTerms* slope_terms;  // Like `lse`, or null.
+  bool has_nonlinear_function = false;
   BackwardScratch scratch;
   RowRanges ranges;          // For varlen without a row table.
   BlockBounds block_bounds;  // With a row table.

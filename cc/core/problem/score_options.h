@@ -6,7 +6,8 @@
 
 #include "core/dropout.h"
 #include "core/fragment_layout.h"
-#include "core/mask/pair_arrays.h"
+#include "core/mask/block_lists.h"
+#include "core/problem/score_function.h"
 
 namespace fmha {
 
@@ -30,22 +31,25 @@ struct ScoreOptions {
   const RowInfo* rows = nullptr;      // [batch, queries]
   const int* key_segments = nullptr;  // [batch, keys]
   MaskBits mask;
+  BlockLists lists;            // Scratch, which only some kernels use.
   bool has_row_masks = false;  // Or else the table hides only what lengths and windows do.
 
   float soft_cap = 0;
   BiasArray bias;
-  const float* slopes = nullptr;  // [batch, query heads]
+  const float* slopes = nullptr;            // [batch, query heads]
+  const ScoreFunction* function = nullptr;  // In the host's memory.
   Dropout dropout;
   Retry retry;
 
   // Whether a key that the kernels load may be hidden from all rows, or belong to other rows' text.
-  FMHA_HOST_DEVICE bool masks_pairs() const { return has_row_masks || bias.values; }
+  FMHA_HOST_DEVICE bool masks_pairs() const { return has_row_masks || logits_may_hide(); }
+  // By being -inf, in any block.
+  FMHA_HOST_DEVICE bool logits_may_hide() const { return bias.values || function; }
 
-  // Clears those of `bits`, for the keys from `first_key` on, that the boolean mask or scattered
-  // segments hide from a row. `segments` are its batch element's, and `words` its row of the mask.
-  FMHA_HOST_DEVICE uint32_t without_hidden(uint32_t bits, int first_key, const RowInfo& row,
-                                           const int* segments, const uint32_t* words) const {
-    if (mask.words) bits &= mask.bits(words, first_key - row.mask_origin);
+  // Clears those of `bits`, for the keys from `first_key` on, that are not in a row's segment.
+  // `segments` are its batch element's.
+  FMHA_HOST_DEVICE uint32_t in_own_segment(uint32_t bits, int first_key, const RowInfo& row,
+                                           const int* segments) const {
     if (key_segments && row.is_scattered) {
 #pragma unroll 2
       for (int bit = 0; bit < 32; ++bit) {

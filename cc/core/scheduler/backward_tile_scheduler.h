@@ -87,6 +87,7 @@ struct alignas(16) BackwardTile {
   FMHA_HOST_DEVICE bool starts_its_keys() const { return true; }
   FMHA_HOST_DEVICE bool ends_its_keys() const { return true; }
   FMHA_HOST_DEVICE BackwardStep first_step() const { return {blocks.end - 1, 0}; }
+  FMHA_HOST_DEVICE BackwardStep with_m_block(BackwardStep step) const { return step; }
 
   // How many tiles add to an M block's dq_accum before this one does.
   FMHA_HOST_DEVICE int ticket_at(int block, int block_m, int block_n) const {

@@ -36,6 +36,10 @@ struct alignas(16) ForwardTile {
   FMHA_HOST_DEVICE bool ends_its_rows() const { return true; }
   static constexpr bool kMayBeSplit = false;
 
+  FMHA_HOST_DEVICE int first_key_of(int block, int block_n) const {
+    return blocks.first_key_of(block, block_n);
+  }
+
   FMHA_HOST_DEVICE Destination destination(const ForwardProblem& problem) const {
     return {problem.out_type, problem.out, problem.lse, problem.lse_low};
   }

@@ -20,8 +20,9 @@ struct MaskedBackwardTile : BackwardTile {
   const RowInfo* rows;  // The batch element's, as are the next two.
   const int* key_segments;
   const MBlockBounds* block_bounds;
-  const uint8_t* cells;                         // The key head's, as are the next three.
-  int64_t first_word, first_bias, first_dbias;  // In their arrays.
+  MaskRange masks;                  // Of its heads.
+  const uint8_t* cells;             // The key head's, as are the next two.
+  int64_t first_bias, first_dbias;  // In their arrays.
   // For reproducible results, tiles that add to the same part of dbias go in ticket order.
   int* dbias_semaphore;
   int dbias_ticket;
@@ -48,8 +49,8 @@ struct MaskedBackwardTile : BackwardTile {
     block_bounds = problem.block_bounds.blocks + int64_t{batch} * problem.block_bounds.query_blocks;
 
     const int batch_key_head = batch * forward.key_heads + key_head;
+    masks = options.mask.masks_of(batch_key_head, first_in_group, scheduler.column_heads);
     cells = options.mask.cells + options.mask.cell_shape.first_of(batch_key_head);
-    first_word = options.mask.word_shape.first_of(batch_key_head);
     first_bias = options.bias.shape.first_of(batch_key_head);
     first_dbias = problem.dbias.shape.first_of(batch_key_head);
     dbias_semaphore = nullptr;
@@ -63,10 +64,15 @@ struct MaskedBackwardTile : BackwardTile {
     const Range keys = {key, key + kBlockN};
     const BlockKind kind = block_bounds[block].block_kind(keys);
     if (kind == BlockKind::kHidden || !problem.options.mask.words) return kind;
-    // With varlen, the rows of a block have the mask at different keys.
+    if (const MaskBits& mask = problem.options.mask; mask.table) {
+      constexpr uint32_t kSide = MaskBits::kBlockSide;
+      return min(kind,
+                 mask.kind_among(mask.kinds_in_table(masks, block * kBlockM / kSide, key / kSide)));
+    }
+    // With varlen, the rows of a block have a flat mask at different keys.
     if (!problem.is_dense()) return BlockKind::kPartial;
     const Range tokens = {block * kBlockM, (block + 1) * kBlockM};
-    return min(kind, problem.options.mask.block_kind(cells, tokens, keys));
+    return min(kind, problem.options.mask.kind_in_cells(cells, tokens, keys));
   }
 
   // One more than the rank of the last tile before this that visits `block`, or 0 if none does.
@@ -94,6 +100,27 @@ struct MaskedBackwardTile : BackwardTile {
     }
     dbias_semaphore =
         problem.block_bounds.dbias_semaphore + part * problem.block_bounds.key_tiles + rank();
+  }
+};
+
+// A whole tile whose M blocks come from a list. `blocks`, and so its steps, count places in that.
+template <int kBlockM, int kBlockN>
+struct ListedBackwardTile : MaskedBackwardTile<kBlockM, kBlockN> {
+  const ListedBlock* list;
+
+  FMHA_HOST_DEVICE BackwardStep with_m_block(BackwardStep step) const {
+    return {list[step.block].block, step.head};
+  }
+
+  FMHA_HOST_DEVICE void init(uint32_t index, const BackwardProblem& problem,
+                             const BackwardTileScheduler& scheduler) {
+    MaskedBackwardTile<kBlockM, kBlockN>::init(index, problem, scheduler);
+    if (!this->exists()) return;
+    const ForwardProblem& forward = problem.forward;
+    list = forward.options.lists.of(this->batch * forward.key_heads + this->key_head,
+                                    this->first_in_group, this->rank());
+    this->is_first = this->is_last = true;
+    this->blocks = scheduler.split_of({0, BlockLists::header_of(list).count}, this->column);
   }
 };
 

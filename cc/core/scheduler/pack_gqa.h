@@ -41,6 +41,10 @@ struct PackGQA {
             wg_tile_tokens * wg_tiles};
   }
 
+  static PackGQA unpacked(int group_heads, int wg_tiles) {
+    return {FastDivmod(1), FastDivmod(group_heads), kWgTileRows, kWgTileRows * wg_tiles};
+  }
+
   // The rows that a wg_tile's packs leave over get a token before every sequence.
   FMHA_HOST_DEVICE TileRow row_in_tile(int wg_tile, int row, int query_heads) const {
     const auto [token_in_wg_tile, head] = pack_heads.divmod(row);

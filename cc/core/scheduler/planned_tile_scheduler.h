@@ -16,8 +16,14 @@ struct PlannedTileScheduler : PackGQA {
 
   static PlannedTileScheduler of(const ForwardProblem& problem, int wg_tiles, int block_n,
                                  int num_ctas, int wg_tile_rows = kWgTileRows) {
-    const PackGQA pack_gqa =
-        PackGQA::of(problem.typical_queries(), problem.group_heads, wg_tiles, false, wg_tile_rows);
+    return of(
+        problem,
+        PackGQA::of(problem.typical_queries(), problem.group_heads, wg_tiles, false, wg_tile_rows),
+        block_n, num_ctas);
+  }
+
+  static PlannedTileScheduler of(const ForwardProblem& problem, const PackGQA& pack_gqa,
+                                 int block_n, int num_ctas) {
     return {pack_gqa,
             FastDivmod(pack_gqa.tile_tokens),
             FastDivmod(block_n),
@@ -34,6 +40,8 @@ struct PlannedTileScheduler : PackGQA {
   // Ranks run from the longest tile to the shortest, as in the dense schedule.
   FMHA_HOST_DEVICE int first_token(const ForwardProblem& problem, const Span& span,
                                    int rank) const {
+    // A block mask is mostly causal too, and tiles must not straddle its blocks.
+    if (problem.options.mask.table) return (ranks(span) - 1 - rank) * tile_tokens;
     return problem.window.right < Window::kUnbounded ? span.queries - (rank + 1) * tile_tokens
                                                      : rank * tile_tokens;
   }

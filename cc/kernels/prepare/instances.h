@@ -37,6 +37,21 @@ struct BlockBoundsParams {
 // Fills in the `block_bounds` of a BackwardProblem.
 KernelImage block_bounds_image();
 
+struct BlockListParams {
+  static constexpr int kWarps = 4;  // Each makes a list.
+
+  ForwardProblem problem;
+  BlockBounds block_bounds = {};  // Only for the backward pass, as is `block_m`.
+  int block_m = 0;
+  int count = problem.batch * problem.key_heads * problem.options.lists.shape.group_heads *
+              problem.options.lists.shape.rows;
+
+  int blocks() const { return ceil_div(count, kWarps); }
+};
+
+// Fills in the problem's `BlockLists`.
+KernelImage block_lists_image();
+
 struct QBlockParams {
   static constexpr int kPostprocessThreads = 128;
 

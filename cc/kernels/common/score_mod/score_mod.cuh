@@ -6,6 +6,7 @@
 
 #include "kernels/common/score_mod/alibi.cuh"
 #include "kernels/common/score_mod/bias.cuh"
+#include "kernels/common/score_mod/function.cuh"
 #include "kernels/common/score_mod/soft_cap.cuh"
 
 namespace fmha {
@@ -75,7 +76,7 @@ struct List {
     template <class Tile>
     FMHA_DEVICE void look_up(const LaneRows<Tile>& rows, float scale) {
       // Unless every path sets it, ptxas would keep a mod's state through the whole mainloop.
-      if constexpr (!Config::always_has(kScoreMods)) mods_ = {};
+      if constexpr (!Config::always_has(kBuiltInMods)) mods_ = {};
       scale_ = scale;
       mods_.first_to_last(rows.problem.options, [&](auto, auto& mod) { mod.look_up(rows); });
     }
@@ -146,6 +147,7 @@ struct List {
 }  // namespace score_mod
 
 // In the order in which they apply.
-using ScoreMod = score_mod::List<score_mod::SoftCap, score_mod::Bias, score_mod::Alibi>;
+using ScoreMod =
+    score_mod::List<score_mod::SoftCap, score_mod::Bias, score_mod::Alibi, score_mod::Function>;
 
 }  // namespace fmha

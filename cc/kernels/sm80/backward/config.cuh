@@ -11,6 +11,7 @@ namespace fmha::sm80_backward {
 template <class ElementType, const Sm80BackwardVariant& kVariant>
 struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
+  using Params = sm80_backward::Params;
   static constexpr int kBlockM = Sm80BackwardVariant::kBlockM, kQBlocks = 1;
   static constexpr int kBlockN = Sm80BackwardVariant::kBlockN;
   static constexpr int kSize = kVariant.head_size;

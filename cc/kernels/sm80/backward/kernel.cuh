@@ -10,7 +10,7 @@ namespace fmha::sm80_backward {
 
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
-    attention_backward(const __grid_constant__ Params params) {
+    attention_backward(const __grid_constant__ typename Config::Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   Mainloop<Config>(params, *reinterpret_cast<SharedStorage<Config>*>(shared_bytes)).run();
 }

@@ -13,6 +13,7 @@ namespace fmha::sm80_forward {
 template <class ElementType, const Sm80ForwardVariant& kVariant, bool kIsForInference>
 struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
+  using Params = sm80_forward::Params;
   using Shape = Sm80ForwardVariant::Shape;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
@@ -22,6 +23,7 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr int kStages = kVariant.stages;
   static constexpr int kCtasPerSm = kVariant.ctas_per_sm;
   static constexpr bool kIsWide = kVariant.shape == Shape::kWide;
+  static constexpr bool kPacksGqa = true;
   static constexpr bool kIsMla = kVariant.always_has(kMla);
   static constexpr int kKeyBytes = kVariant.always_has(k8BitKv) ? 1 : 2;
 

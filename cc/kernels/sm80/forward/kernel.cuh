@@ -8,7 +8,7 @@ namespace fmha::sm80_forward {
 
 template <class Config>
 __global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
-    attention_forward(const __grid_constant__ Params params) {
+    attention_forward(const __grid_constant__ typename Config::Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<Config>*>(shared_bytes);
   if (Config::may_have(kRowTable) && is_needless(params.problem.options.retry)) return;

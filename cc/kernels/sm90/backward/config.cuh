@@ -5,6 +5,7 @@
 #include "arch/smem_tile.cuh"
 #include "core/dispatch/sm90_backward_variants.h"
 #include "core/scheduler/masked_backward_tile.h"
+#include "kernels/sm90/backward/params.h"
 
 namespace fmha::sm90_backward {
 
@@ -17,6 +18,7 @@ inline constexpr int kWriters = 2;  // Warps that add to dq_accum, in alternate 
 template <class ElementType, const Sm90BackwardVariant& kVariant>
 struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
+  using Params = sm90_backward::Params;
   static constexpr int kHeadSize = kVariant.head_size;
   static constexpr int kValueSize = kVariant.value_size;
   static constexpr int kBlockM = kVariant.block_m;
@@ -25,13 +27,15 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr int kDqStages = kVariant.dq_stages;
   static constexpr WgSchedule kWgSchedule = kVariant.wg_schedule;
   static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
+  static constexpr bool kHasBlockLists = kVariant.always_has(kBlockLists);
 
   static constexpr int kThreads = (1 + kConsumerWGs) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kHasBlockRuns ? 40 : 24;
   static constexpr int kConsumerRegisters = kHasBlockRuns ? 232 : 240;
 
-  using Tile =
-      std::conditional_t<kHasBlockRuns, MaskedBackwardTile<kBlockM, kBlockN>, BackwardTile>;
+  using Tile = std::conditional_t<
+      kHasBlockLists, ListedBackwardTile<kBlockM, kBlockN>,
+      std::conditional_t<kHasBlockRuns, MaskedBackwardTile<kBlockM, kBlockN>, BackwardTile>>;
   using Keys = SmemTile<kBlockN, kHeadSize>;
   using Values = SmemTile<kBlockN, kValueSize>;
   using QueryBlock = SmemTile<kBlockM, kHeadSize>;
@@ -53,6 +57,7 @@ struct Config : FeaturesOf<kVariant> {
       kQBlocks == 1 && (kHasBlockRuns || kWgSchedule == WgSchedule::kStaggered);
   static_assert(kChunkSide == SwizzleAtom::kColumns && kChunks >= kConsumerWGs &&
                 kWriters % kDqStages == 0);
+  static_assert(!kHasBlockLists || kWgSchedule == WgSchedule::kStaggered);
   static_assert(kWgSchedule != WgSchedule::kLean || !kHasBlockRuns);
 
   static FMHA_DEVICE int buffer_of(int chunk) {
@@ -84,6 +89,7 @@ struct SharedStorage {
   Barrier chunk_staged[kWriters][Config::kChunks];
   Barrier chunk_free[Config::kDqStages][Config::kChunkBuffers];
   Barrier probs_given, unclean_keys_loaded, unclean_queries_loaded;
+  ListedBlock listed_blocks[2];  // They come with the queries too.
 
   FMHA_DEVICE void initialize() {
     constexpr int kRoleWarps =

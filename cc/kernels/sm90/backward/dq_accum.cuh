@@ -78,7 +78,8 @@ FMHA_DEVICE void accumulate_dq(const Params& params, SharedStorage<Config>& shar
 #pragma unroll 1
     do {
       if (state.stage() == writer) {
-        accumulate_step_dq(params.problem, shared, tile, step, writer, state.phase());
+        accumulate_step_dq(params.problem, shared, tile, tile.with_m_block(step), writer,
+                           state.phase());
       }
       state.advance();
     } while (params.scheduler.advance(step, tile.blocks));

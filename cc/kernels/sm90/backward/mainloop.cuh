@@ -66,13 +66,18 @@ class Mainloop {
     BackwardStep step = tile.first_step();
     BackwardMask<Config> mask;
     const auto softmax = [&] {
+      if constexpr (Config::kHasBlockLists) {
+        const ListedBlock listed = step_.listed_block();
+        return Softmax({params_.problem, step_, tile, {listed.block, step.head}},
+                       agreed(listed.bits_row == ListedBlock::kInterior), mask);
+      }
       return Softmax({params_.problem, step_, tile, step}, agreed(interior.contains(step.block)),
                      mask);
     };
     if constexpr (Config::kWgSchedule == WgSchedule::kStaggered) {
-      staggered_step<false>(softmax());
+      staggered_step<false>(softmax);
 #pragma unroll 1
-      while (params_.scheduler.advance(step, blocks)) staggered_step<true>(softmax());
+      while (params_.scheduler.advance(step, blocks)) staggered_step<true>(softmax);
       step_.wait_for_ds();
       run_chunk(warpgroup_);
       step_.finish_chunks();
@@ -107,13 +112,16 @@ class Mainloop {
 
   // dQ is that of the step before, so neither warpgroup waits for the other's dS of this one, and
   // one's softmax can run under the other's GEMMs.
-  template <bool kHasChunk>
-  FMHA_DEVICE void staggered_step(Softmax softmax) {
+  template <bool kHasChunk, class MakeSoftmax>
+  FMHA_DEVICE void staggered_step(MakeSoftmax make_softmax) {
     static_assert(Config::kChunks == kConsumerWGs);
     StepScores scores, dp;
     PackedScores probs, ds;
     Chunk chunk;
-    step_.issue_qk(scores);
+    // A listed block is known only once its queries have come.
+    if constexpr (Config::kHasBlockLists) step_.issue_qk(scores);
+    Softmax softmax = make_softmax();
+    if constexpr (!Config::kHasBlockLists) step_.issue_qk(scores);
     softmax.look_up(params_.scheduler);
     if constexpr (Config::may_have(kScoreMods)) {
       // The options need registers, so the next GEMM starts later.

@@ -23,7 +23,13 @@ FMHA_DEVICE void schedule_and_load_queries(const Params& params, SharedStorage<C
   for (PipelineState<2> tile_state;; tile_state.advance()) {
     auto& tile = shared.tiles[tile_state.stage()];
     Barrier& announced = shared.tile_pipeline.acquire(tile_state);
-    if constexpr (Config::kHasBlockRuns) {
+    if constexpr (Config::kHasBlockLists) {
+      if (cute::elect_one_sync()) {
+        tile.ordinal = tile_state.count();
+        tile.init(atomicAdd(problem.scratch.tile_counter, 1), problem, params.scheduler);
+        announced.arrive();
+      }
+    } else if constexpr (Config::kHasBlockRuns) {
       find_next_block_run<kConsumerWarps>(problem, params.scheduler, shared.tiles,
                                           tile_state.count());
       if (cute::elect_one_sync()) announced.arrive();
@@ -40,7 +46,7 @@ FMHA_DEVICE void schedule_and_load_queries(const Params& params, SharedStorage<C
     BackwardStep step = tile.first_step();
 #pragma unroll 1
     do {
-      const BoxOrigin origin = {tile.batch, step.block * Config::kBlockM,
+      const BoxOrigin origin = {tile.batch, tile.with_m_block(step).block * Config::kBlockM,
                                 tile.first_head + step.head};
       const auto q_blocks = [&] {
         return problem.scratch.stats +
@@ -55,7 +61,11 @@ FMHA_DEVICE void schedule_and_load_queries(const Params& params, SharedStorage<C
                     [&] { clear_marked_rows(target, q_blocks()); });
       };
       Barrier& full = shared.query_pipeline.acquire(query_state);
-      if (cute::elect_one_sync()) load_bytes(shared.stats[query_state.stage()], q_blocks(), full);
+      if (cute::elect_one_sync()) {
+        if constexpr (Config::kHasBlockLists)
+          shared.listed_blocks[query_state.stage()] = tile.list[step.block];
+        load_bytes(shared.stats[query_state.stage()], q_blocks(), full);
+      }
       __syncwarp();
       load(shared.queries[query_state.stage()], params.query, tile.gap_heads, full);
       load(shared.dout[dout_state.stage()], params.dout, 0,

@@ -76,6 +76,7 @@ class Step {
   // Hand-overs through shared memory.
 
   FMHA_DEVICE const QBlockStats* stats() const { return shared_.stats[state_.stage()]; }
+  FMHA_DEVICE ListedBlock listed_block() const { return shared_.listed_blocks[state_.stage()]; }
   FMHA_DEVICE void wait_for_ds_buffer() { shared_.ds_pipeline.acquire(DsState(state_)); }
   FMHA_DEVICE auto& ds_buffer() { return shared_.ds[DsState(state_).stage()]; }
 

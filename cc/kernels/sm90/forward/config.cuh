@@ -25,6 +25,8 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kEarlySoftmax = kVariant.early_softmax;
   static constexpr bool kIsPlanned = kVariant.always_has(kPlan);
   static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
+  static constexpr bool kHasBlockLists = kVariant.always_has(kBlockLists);
+  static constexpr bool kPacksGqa = kVariant.packs_gqa();
   static constexpr bool kIsMla = kVariant.always_has(kMla);
   static constexpr bool kIs8Bit = kVariant.always_has(k8BitKv);
   static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
@@ -58,7 +60,9 @@ struct Config : FeaturesOf<kVariant> {
 
   using PlainTile =
       std::conditional_t<kIsPlanned, PlannedForwardTile<kWgTiles>, ForwardTile<kWgTiles>>;
-  using Tile = std::conditional_t<kHasBlockRuns, MaskedForwardTile<kWgTiles>, PlainTile>;
+  using Finder = std::conditional_t<kHasBlockLists, BlockListFinder<kWgTiles>,
+                                    BlockRunFinder<kWgTiles, kBlockN>>;
+  using Tile = std::conditional_t<kHasBlockRuns, typename Finder::Tile, PlainTile>;
   using Params = sm90_forward::Params<
       std::conditional_t<kIsPlanned, PlannedTileScheduler, DenseTileScheduler>>;
   using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize)>;
@@ -67,6 +71,8 @@ struct Config : FeaturesOf<kVariant> {
 
   static_assert(kWgTiles >= 1 && kWgTiles <= 3 && (kIsPlanned || !kHasBlockRuns));
   static_assert(kHeadSize % 16 == 0 && kBlockN % 16 == 0);
+  static_assert(!kHasBlockLists || (kWgTiles * kWgTileRows == MaskBits::kBlockSide &&
+                                    kBlockN == MaskBits::kBlockSide));
 };
 
 // Announces tiles to the other warps, in a ring.
@@ -146,8 +152,7 @@ struct SharedStorage {
   // memcheck ignores its strides of zero, and wants as many bytes again after it.
   std::conditional_t<Config::kSumsByMma, wgmma::RowSummer<typename Config::Element>, char>
       row_summer;
-  std::conditional_t<Config::kHasBlockRuns, BlockRunFinder<Config::kWgTiles, Config::kBlockN>, char>
-      block_runs;
+  std::conditional_t<Config::kHasBlockRuns, typename Config::Finder, char> block_runs;
   SharedStorage8Bit<Config> bytes;
 
   // Pages are loaded by all lanes of a warp.

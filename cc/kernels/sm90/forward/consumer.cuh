@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/tile/forward/epilogue.cuh"
+#include "kernels/common/tile/forward/list_reader.cuh"
 #include "kernels/common/tile/forward/masks.cuh"
 #include "kernels/common/tile/softmax.cuh"
 #include "kernels/sm90/forward/mainloop.cuh"
@@ -24,12 +25,13 @@ class Consumer {
   using Element = typename Config::Element;
   using Tile = typename Config::Tile;
   static constexpr int kBlockN = Config::kBlockN;
-  static constexpr bool kHasOptions = Config::may_have(kAllOptions);
+  static constexpr bool kHasOptions = Config::may_have(kScoreMods | kDropout);
+  static constexpr bool kHasBlockLists = Config::kHasBlockLists;
   static constexpr bool kIsGeneral = Config::kIsGeneral;
   // A tile's first block mostly needs its rows' key ranges from the row table. They load under its
   // QK GEMM where registers allow.
   static constexpr bool kReadsKeysEarly =
-      Config::kHasBlockRuns && Config::kWgTiles < 3 && !kIsGeneral;
+      Config::kHasBlockRuns && Config::kWgTiles < 3 && !kIsGeneral && !kHasBlockLists;
   static constexpr RoundedSums kRoundedSums = Config::kSumsByMma        ? RoundedSums::kByMma
                                               : Config::kKeepsResiduals ? RoundedSums::kByLanes
                                                                         : RoundedSums::kNone;
@@ -52,8 +54,9 @@ class Consumer {
   FMHA_DEVICE void switch_tile(const Tile& finished) {
     // On a diagonal, or at the end of the keys, half of the first block is often enough.
     RowSummary summary;
-    if (!kHasOptions && tile().last_block_keys[mainloop_.wg_tile()] <= kBlockN / 2) {
-      run_first_block<kHasOptions ? kBlockN : kBlockN / 2>(finished, summary);
+    constexpr bool kMayHalve = !kHasOptions && !kHasBlockLists;
+    if (kMayHalve && tile().last_block_keys[mainloop_.wg_tile()] <= kBlockN / 2) {
+      run_first_block<kMayHalve ? kBlockN / 2 : kBlockN>(finished, summary);
     } else {
       run_first_block<kBlockN>(finished, summary);
     }
@@ -77,7 +80,18 @@ class Consumer {
 
   // Interior blocks have a loop of their own, free of anything to do with masks. A general kernel
   // has so many branches in each block that one more costs nothing.
-  FMHA_DEVICE void run_other_blocks() {
+  FMHA_DEVICE void run_other_blocks() { kHasBlockLists ? run_list() : run_consecutive_blocks(); }
+
+  // Interior blocks come last, and need no registers for bits.
+  FMHA_DEVICE void run_list() {
+    const int interior = max(tile().interior[0].end, 0);
+#pragma unroll 1
+    while (mainloop_.block() > interior) run_block<true>({});
+#pragma unroll 1
+    while (mainloop_.block() > 0) run_block<false>({});
+  }
+
+  FMHA_DEVICE void run_consecutive_blocks() {
     const Range interior = tile().interior[mainloop_.wg_tile()];
     const KeyBlocks blocks = tile().blocks;
 #pragma unroll 1
@@ -97,8 +111,12 @@ class Consumer {
   FMHA_DEVICE void run_block(KeyBlocks blocks) {
     Fragment<kBlockN> scores;
     mainloop_.advance();
-    const int key = kMasked ? first_key() : blocks.first_key_of(mainloop_.block(), kBlockN);
+    int key = kMasked ? first_key() : blocks.first_key_of(mainloop_.block(), kBlockN);
     issue_qk_and_pv(scores);
+    if constexpr (kHasBlockLists) {
+      list_.template advance<kMasked>(rows(), mainloop_.block());
+      key = first_key();
+    }
     out_is_started_ = true;
     options_.template prepare<false>(rows(), positive_scale(tile().scale), mainloop_.block(), key);
     mainloop_.template wait_qk<1>(scores);
@@ -163,7 +181,8 @@ class Consumer {
   FMHA_DEVICE LaneRows<Tile> rows() const { return {problem_, tile(), mainloop_.warp_rows()}; }
 
   FMHA_DEVICE int first_key() const {
-    return tile().blocks.first_key_of(mainloop_.block(), kBlockN);
+    if constexpr (kHasBlockLists) return list_.first_key();
+    return tile().first_key_of(mainloop_.block(), kBlockN);
   }
 
   FMHA_DEVICE void store(const Tile& tile, RowSummary summary) {
@@ -202,6 +221,7 @@ class Consumer {
 
   template <int kRunning, int kKeys>
   FMHA_DEVICE void finish_first_scores(Fragment<kKeys>& scores) {
+    if constexpr (kHasBlockLists) list_.start(rows(), mainloop_.block());
     options_.template prepare<true>(rows(), positive_scale(tile().scale), mainloop_.block(),
                                     first_key());
     if constexpr (kReadsKeysEarly) first_keys_ = keys_in_table(rows());
@@ -228,7 +248,9 @@ class Consumer {
 
   template <int kKeys>
   FMHA_DEVICE void mask(Fragment<kKeys>& scores, bool is_first = false) {
-    if constexpr (Config::kHasBlockRuns) {
+    if constexpr (kHasBlockLists) {
+      list_.mask(scores);
+    } else if constexpr (Config::kHasBlockRuns) {
       const RowKeys keys = kReadsKeysEarly && is_first ? first_keys_ : keys_in_table(rows());
       mask_by_table(rows(), keys, first_key(), scores);
     } else {
@@ -253,6 +275,7 @@ class Consumer {
   OnlineSoftmax<Element, kHasOptions, kRoundedSums> softmax_;
   BlockOptions<Config> options_;
   RowKeys first_keys_;
+  ListReader list_;
 };
 
 }  // namespace fmha::sm90_forward

@@ -38,7 +38,7 @@ class BlockOptions {
 
   template <int kColumns>
   FMHA_DEVICE void modify(Fragment<kColumns>& scores, int first_key) {
-    if constexpr (Config::may_have(kAllOptions)) {
+    if constexpr (Config::may_have(kScoreMods | kDropout)) {
       __syncwarp();
       score_mod_.apply(options_, scores, first_key);
     }

@@ -29,7 +29,7 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
       __syncwarp();
     };
     const int batch = problem.key_batch.element_for(tile.place.batch);
-    if (problem.is_paged()) {
+    if (Config::may_have(kPagedKv) && problem.is_paged()) {
       const Pool pool = {problem.key, params.key, batch, Config::columns_for(problem.head_size)};
       PageLoader<typename Config::KeyBlock, typename Config::Tile, true>(problem.pages, pool, tile)
           .run(
@@ -40,7 +40,7 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
 #pragma unroll 1
     for (int block = tile.blocks.count - 1; block >= 0; --block, state.advance()) {
       ask_in_time(block);
-      const int key = tile.first_key + tile.blocks.first_key_of(block, Config::kBlockN);
+      const int key = tile.first_key + tile.first_key_of(block, Config::kBlockN);
       Barrier& full = shared.key_pipeline.acquire(state);
       if (cute::elect_one_sync()) {
         tma_load_tile(shared.keys[state.stage()], Config::kBlockN, params.key,
@@ -64,7 +64,7 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
     const auto& tile = shared.tiles.wait_for(position);
     if (!tile.exists()) break;
     const int batch = problem.value_batch.element_for(tile.place.batch);
-    if constexpr (Config::kIsPlanned) {
+    if constexpr (Config::may_have(kPagedKv)) {
       if (problem.is_paged()) {
         const Pool pool = {problem.value, params.value, batch,
                            Config::columns_for(problem.value_size)};
@@ -84,7 +84,8 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
     if constexpr (Config::kHasBlockRuns) live = tile.live_keys.from(-tile.first_key);
 #pragma unroll 1
     for (int block = blocks.count - 1; block >= 0; --block, state.advance()) {
-      const int first_key = blocks.first_key_of(block, Config::kBlockN);
+      const int first_key = Config::kHasBlockLists ? tile.first_key_of(block, Config::kBlockN)
+                                                   : blocks.first_key_of(block, Config::kBlockN);
       loader.load(shared.values[state.stage()], params.value, {batch, first_key, head}, live,
                   problem.keys, buffers.acquire(state, tile, block));
       buffers.pass_on(state);

@@ -20,7 +20,7 @@ class ValueBuffers {
     Barrier& full = shared_.value_pipeline.acquire(at);
     if (!is_retry()) return full;
     shared_.cleared_values[at.stage()].reset();
-    is_held_ = problem_.options.bias.values;
+    is_held_ = Config::may_have(kScoreFunction) || problem_.options.bias.values;
 #pragma unroll 1
     for (const Range interior : tile.interior) is_held_ |= !interior.contains(block);
     is_held_ = any_lane(is_held_);

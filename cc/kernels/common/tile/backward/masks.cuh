@@ -13,6 +13,10 @@ class BackwardMask {
  public:
   template <class Step>
   FMHA_DEVICE void look_up(const Step& step, const BackwardTileScheduler& scheduler) {
+    if constexpr (Config::always_has(kBlockLists)) {
+      const int bits_row = step.buffers.listed_block().bits_row;
+      if (any_lane(bits_row >= 0)) return read_bits(step, bits_row);
+    }
     if constexpr (Config::kHasBlockRuns) {
       read_table(step, scheduler);
     } else if constexpr (Config::kRemembersVisibleKeys) {
@@ -50,6 +54,20 @@ class BackwardMask {
     return step.tile.queries_of(step.first_key() + row_in_warp(row)).from(step.first_token());
   }
 
+  // Of a block that only the block mask cuts.
+  template <class Step>
+  FMHA_DEVICE void read_bits(const Step& step, int bits_row) {
+    constexpr int kRowHalves = 2 * MaskBits::kBlockWords;
+    const int64_t row = bits_row + step.own_token(0) % MaskBits::kBlockSide;
+    const auto* const own = reinterpret_cast<const uint16_t*>(step.options().mask.words) +
+                            row * kRowHalves + step.buffers.first_key_of_warp() / kWarpRows;
+#pragma unroll
+    for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
+      shares_[q_block] = __byte_perm(__ldg(own + 64 * q_block * kRowHalves),
+                                     __ldg(own + (64 * q_block + 32) * kRowHalves), 0x5410);
+    }
+  }
+
   template <class Step>
   FMHA_DEVICE void read_table(const Step& step, const BackwardTileScheduler& scheduler) {
     const MaskBits& mask = step.options().mask;
@@ -84,10 +102,13 @@ class BackwardMask {
   template <class Step>
   static FMHA_DEVICE uint32_t without_hidden(const Step& step, uint32_t bits, int token) {
     const ScoreOptions& options = step.options();
-    const uint32_t* words = options.mask.words + step.tile.first_word +
-                            options.mask.word_shape.row_offset(step.head_in_group(), token);
-    return options.without_hidden(bits, step.first_key(), step.info_of(token),
-                                  step.tile.key_segments, words);
+    const RowInfo& info = step.info_of(token);
+    if (options.mask.words) {
+      const MaskRange masks = step.tile.masks;
+      bits &= options.mask.bits(masks.first + min(step.place.head, masks.count - 1), token,
+                                step.first_key() - info.mask_origin);
+    }
+    return options.in_own_segment(bits, step.first_key(), info, step.tile.key_segments);
   }
 
   // With a row table, the `shares` of `PairBits::of_columns`. Otherwise a bit for each slot.

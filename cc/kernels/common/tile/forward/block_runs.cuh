@@ -20,13 +20,7 @@ class BlockRunFinder {
     if (lane_index() == 0) {
       split_ = tile_.locate(index, entry, problem, scheduler);
       const ScoreOptions& options = problem.options;
-      tile_.rows = options.rows + int64_t{tile_.place.batch} * problem.queries + tile_.first_query;
-      tile_.is_first = true;
-      tile_.needs_bits = options.mask.words;
-      const int key_head = tile_.batch_key_head(problem);
-      tile_.first_word = options.mask.word_shape.first_of(key_head);
-      tile_.first_bias = options.bias.shape.first_of(key_head);
-      cells_ = options.mask.cells + options.mask.cell_shape.first_of(key_head);
+      cells_ = options.mask.cells + options.mask.cell_shape.first_of(tile_.batch_key_head(problem));
       if (!options.has_row_masks) {
         tile_.interval = kOwnKeys, tile_.is_last = true;
         tile_.take_keys(split_, key_alignment(problem), scheduler, kBlockN);
@@ -111,8 +105,10 @@ class BlockRunFinder {
       const Range tokens = tile_.live_tokens(0, scheduler.tile_tokens);
       const int first = tile_.first_key + survey.first_key + block * kBlockN -
                         tile_.rows[tokens.begin].mask_origin;
-      return problem.options.mask.block_kind(cells_, tokens.from(-tile_.first_query),
-                                             {first, first + kBlockN});
+      const Range rows = tokens.from(-tile_.first_query), keys = {first, first + kBlockN};
+      const MaskBits& mask = problem.options.mask;
+      return mask.table ? mask.kind_in_table(tile_.masks, rows, keys)
+                        : mask.kind_in_cells(cells_, rows, keys);
     };
   }
 
@@ -174,6 +170,25 @@ class BlockRunFinder {
   Survey intervals_[kIntervalCount];
   const uint8_t* cells_;
   int split_;
+};
+
+// The same for a tile that has a block list, and so is a single run.
+template <int kWgTiles>
+class BlockListFinder {
+ public:
+  using Tile = ListedForwardTile<kWgTiles>;
+
+  FMHA_DEVICE void start(int index, const PlanEntry& entry, const ForwardProblem& problem,
+                         const PlannedTileScheduler& scheduler) {
+    if (lane_index() == 0) tile_.init(index, entry, problem, scheduler);
+    __syncwarp();
+  }
+
+  FMHA_DEVICE const Tile& next(const ForwardProblem&, const PlannedTileScheduler&) { return tile_; }
+  FMHA_DEVICE void mark_as_begun() {}
+
+ private:
+  Tile tile_;
 };
 
 }  // namespace fmha

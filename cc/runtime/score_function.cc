@@ -1,0 +1,163 @@
+// Writes a score function as CUDA, for kernels/common/score_mod/function.cuh. All text is from this
+// file: a call brings only numbers.
+#include "runtime/score_function.h"
+
+#include <algorithm>
+#include <sstream>
+#include <string>
+
+#include "runtime/nvrtc/compiled_kernel.h"
+
+namespace fmha {
+namespace {
+
+constexpr const char* kTypeNames[] = {"bool", "int", "uint32_t", "float"};
+constexpr uint32_t kBitsOfOne = 0x3f800000;
+
+class Writer {
+ public:
+  Writer(const ScoreFunction& function, bool is_backward, bool is_reproducible)
+      : function_(function), ops_(function.ops) {
+    text_ << std::boolalpha << "struct Function {\n"
+          << "  static constexpr bool kIsNonlinear = " << function.is_nonlinear() << ";\n"
+          << "  static constexpr bool kIsReproducible = " << is_reproducible << ";\n";
+    write_reads(is_backward ? TableAxis::kQuery : TableAxis::kKey);
+    start("logit(op::Product score, const Pair& pair)");
+    text_ << "    return v" << only(ScoreOp::kLogit).arguments[0] << ";\n  }\n";
+    if (is_backward) write_derivatives();
+    text_ << "};\n";
+  }
+
+  std::string text() const { return text_.str(); }
+
+ private:
+  const ScoreOp& only(int code) const {
+    return *std::find_if(ops_.begin(), ops_.end(),
+                         [&](const ScoreOp& op) { return op.code == code; });
+  }
+
+  static const char* type_of(const ScoreOp& op) { return kTypeNames[int(op.type)]; }
+
+  // `column_axis` runs along a fragment's columns, as distances do.
+  void write_reads(TableAxis column_axis) {
+    std::string names;
+    bool has_early_read = false;
+    for (uint32_t index = 0; index < ops_.size(); ++index) {
+      const ScoreOp& op = ops_[index];
+      if (!op.reads_a_table()) continue;
+      const TableAxis axis = function_.axes[op.arguments[0]];
+      const bool is_load = op.code == ScoreOp::kLoad;
+      const bool is_early =
+          is_load && !has_early_read && (axis == column_axis || axis == TableAxis::kDistance);
+      const bool has_gradient = std::any_of(ops_.begin(), ops_.end(), [&](const ScoreOp& other) {
+        return other.code == ScoreOp::kDtable && other.arguments[0] == index;
+      });
+      has_early_read |= is_early;
+      text_ << "  using Read" << index << " = score_mod::Read<" << index << ", " << op.arguments[0]
+            << ", TableAxis(" << int(axis) << "), " << (is_load ? int(op.arguments[1]) : -1) << ", "
+            << is_early << ", " << has_gradient << ">;\n";
+      names += (names.empty() ? "Read" : ", Read") + std::to_string(index);
+    }
+    text_ << "  using Reads = score_mod::Reads<" << names << ">;\n";
+  }
+
+  // Every member function has all values, and the compiler drops those that it does not need.
+  void start(const char* signature) {
+    text_ << "  template <class Pair>\n  static FMHA_DEVICE float " << signature << " {\n";
+    for (size_t index = 0; index < ops_.size(); ++index) {
+      if (ops_[index].code >= ScoreOp::kLogit) continue;
+      text_ << "    const auto v" << index << " = ";
+      write_value(index);
+      text_ << ";\n";
+    }
+  }
+
+  void write_value(size_t index) {
+    const ScoreOp& op = ops_[index];
+    const OpSignature& signature = kOpSignatures[op.code];
+    if (op.code == ScoreOp::kScore) {
+      text_ << "score";
+    } else if (op.code == ScoreOp::kConstant) {
+      text_ << "op::from_bits<" << type_of(op) << ">(" << op.arguments[0] << "u)";
+    } else if (op.reads_a_table()) {
+      text_ << "pair.template " << signature.name << "<" << type_of(op) << ", Read" << index
+            << ">(";
+      if (op.code == ScoreOp::kGather) text_ << "v" << op.arguments[1];
+      text_ << ")";
+    } else {
+      text_ << "op::" << signature.name;
+      if (op.code == ScoreOp::kCast || op.code == ScoreOp::kBitcast)
+        text_ << "<" << type_of(op) << ">";
+      // Only sums take a product before it is rounded.
+      const bool fuses = op.code == ScoreOp::kAdd || op.code == ScoreOp::kSub;
+      for (int each = 0; each < signature.operands; ++each) {
+        const uint32_t operand = op.arguments[each];
+        text_ << (each == 0 ? "(" : ", ") << (fuses ? "" : type_of(ops_[operand])) << "(v"
+              << operand << ")";
+      }
+      text_ << ")";
+    }
+  }
+
+  void write_derivatives() {
+    start("differentiate(op::Product score, const Pair& pair, float gradient)");
+    for (const ScoreOp& op : ops_) {
+      if (op.code != ScoreOp::kDtable) continue;
+      const ScoreOp& read = ops_[op.arguments[0]];
+      text_ << "    pair.template add_gradient<Read" << op.arguments[0] << ">("
+            << chained(op.arguments[1]);
+      if (read.code == ScoreOp::kGather) text_ << ", v" << read.arguments[1];
+      text_ << ");\n";
+    }
+    text_ << "    return " << chained(only(ScoreOp::kDscore).arguments[0]) << ";\n  }\n";
+  }
+
+  std::string chained(uint32_t derivative) const {
+    const ScoreOp& op = ops_[derivative];
+    if (op.code == ScoreOp::kConstant && op.arguments[0] == kBitsOfOne) return "gradient";
+    return "op::chain(gradient, v" + std::to_string(derivative) + ")";
+  }
+
+  const ScoreFunction& function_;
+  const std::vector<ScoreOp>& ops_;
+  std::ostringstream text_;
+};
+
+// `last_arguments` are those of the family's `Config` after its variant.
+Status compile(const ForwardProblem& problem, const std::string& folder, const Variant& variant,
+               const char* last_arguments, const Device& device, KernelImage* image) {
+  const std::string pass = folder.substr(folder.find('/') + 1);
+  const std::string family = folder.substr(0, folder.find('/')) + "_" + pass;
+  const bool is_backward = pass == "backward";
+  const Writer writer(*problem.options.function, is_backward, is_backward && problem.reproducible);
+  const char* const element = problem.input_type == DataType::kFloat16 ? "Float16" : "Bfloat16";
+  const std::string source =
+      "#include \"kernels/" + folder + "/kernel.cuh\"\nnamespace fmha {\n" + writer.text() + "}\n";
+  const std::string kernel = "fmha::" + family + "::attention_" + pass +
+                             "<fmha::WithFunction<fmha::" + family + "::Config<fmha::" + element +
+                             ", fmha::" + family + "_variants::" + variant.name + last_arguments +
+                             ">, fmha::Function>>";
+  return compiled_kernel(source, kernel, device, &image->function);
+}
+
+}  // namespace
+
+Status compile_in(const ForwardProblem& problem, const char* folder, const Device& device,
+                  Instance* kernel) {
+  if (!problem.options.function) return {};
+  // A retry needs this one in any case.
+  FMHA_RETURN_IF_FAILED(
+      compile(problem, folder, *kernel->variant, ", false", device, &kernel->image));
+  if (kernel->has_inference_kernel && !problem.needs_residuals())
+    return compile(problem, folder, *kernel->variant, ", true", device, &kernel->inference_image);
+  kernel->inference_image = kernel->image;
+  return {};
+}
+
+Status compile_in(const BackwardProblem& problem, const char* folder, const Device& device,
+                  Instance* kernel) {
+  if (!problem.forward.options.function) return {};
+  return compile(problem.forward, folder, *kernel->variant, "", device, &kernel->image);
+}
+
+}  // namespace fmha
