@@ -4,6 +4,8 @@
 #include <cstdint>
 
 #define FMHA_DEVICE __device__ __forceinline__
+// For lambdas that hold a user's score function, which may be long enough to become a call.
+#define FMHA_INLINE __attribute__((always_inline))
 
 namespace fmha {
 

@@ -180,7 +180,7 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
 
   FMHA_DEVICE void find_logits(const ScoreOptions& options, Fragment<kColumns>& scores,
                                float factor, int first_column) {
-    change(Config::tables(options), scores, first_column, [&](float score, const Pair& pair) {
+    change(Config::tables(options), scores, first_column, [&](float score, const Pair& pair) FMHA_INLINE {
       const float logit = Config::Function::logit(op::Product{score, factor}, pair);
       // What a bias hides stays hidden.
       return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
@@ -210,7 +210,7 @@ class FunctionForward : public ForwardHooks {
     const int to_distance = problem.is_paged() ? problem.queries + tile.visibility.key_length -
                                                      tile.first_query - tile.queries
                                                : 0;
-    reads_.for_each([&](auto read, auto& own) {
+    reads_.for_each([&](auto read, auto& own) FMHA_INLINE {
       const ScoreTable& table = Config::tables(problem.options).tables[read.kTable];
 #pragma unroll
       for (int row = 0; row < 1 + own.kHasOwnRows; ++row) {
@@ -245,7 +245,7 @@ class FunctionForward : public ForwardHooks {
  private:
   template <bool kIsEarly>
   FMHA_DEVICE void load_columns(const ScoreOptions& options, int first_key) {
-    reads_.for_each([&](auto read, auto& own) {
+    reads_.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (read.kKeyStep != 0 && (read.kIsEarly && !Config::kPacksGqa) == kIsEarly)
         own.template load<kIsEarly>(Config::tables(options).tables[read.kTable], first_key);
     });
@@ -282,7 +282,7 @@ class FunctionBackward : public BackwardHooks {
 
   template <class Step>
   FMHA_DEVICE void load(const Step& step) {
-    reads_.for_each([&](auto read, auto& own) {
+    reads_.for_each([&](auto read, auto& own) FMHA_INLINE {
       locate(step, read, own);
       if constexpr (is_early(read)) own.template load<true>(table_of(step, read));
     });
@@ -290,7 +290,7 @@ class FunctionBackward : public BackwardHooks {
 
   template <class Step>
   FMHA_DEVICE void apply(const Step& step, Scores& scores, float factor) {
-    reads_.for_each([&](auto read, auto& own) {
+    reads_.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (!is_early(read)) own.template load<false>(table_of(step, read));
     });
     if constexpr (Function::kIsNonlinear) scores_ = scores, factor_ = factor;
@@ -302,7 +302,7 @@ class FunctionBackward : public BackwardHooks {
   FMHA_DEVICE void differentiate(const Step& step, Scores& gradients) {
     const ScoreTables& tables = Config::tables(step.options());
     Reads reads;
-    reads.for_each([&](auto read, auto& own) {
+    reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       const int column = locate(step, read, own);
       own.template load<false>(table_of(step, read));
       if constexpr (read.kHasGradient) {
@@ -314,13 +314,13 @@ class FunctionBackward : public BackwardHooks {
         for (float& term : own.terms) term = -0.f;  // Adding to this costs nothing.
       }
     });
-    reads.change(tables, gradients, 0, [&](float gradient, const typename Reads::Pair& pair) {
+    reads.change(tables, gradients, 0, [&](float gradient, const typename Reads::Pair& pair) FMHA_INLINE {
       const float score = Function::kIsNonlinear ? scores_.at(pair.row, pair.slot) : 0.f;
       return Function::differentiate(op::Product{score, factor_}, pair, gradient);
     });
-    reads.for_each([&](auto read, auto& own) {
+    reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (read.kHasGradient && !read.kIsGather) {
-        sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset, float sum) {
+        sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset, float sum) FMHA_INLINE {
           add_to_gradient<Function::kIsReproducible>(condition, tables.gradients[read.kTable].sums,
                                                      int64_t{own.sums_start} + offset, sum);
         });

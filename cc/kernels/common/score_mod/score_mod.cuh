@@ -78,19 +78,19 @@ struct List {
       // Unless every path sets it, ptxas would keep a mod's state through the whole mainloop.
       if constexpr (!Config::always_has(kBuiltInMods)) mods_ = {};
       scale_ = scale;
-      mods_.first_to_last(rows.problem.options, [&](auto, auto& mod) { mod.look_up(rows); });
+      mods_.first_to_last(rows.problem.options, [&](auto, auto& mod) FMHA_INLINE { mod.look_up(rows); });
     }
 
     // This needs no scores, so it can run under the QK GEMM.
     FMHA_DEVICE void load(const ScoreOptions& options, int first_key, bool has_next = false) {
       mods_.first_to_last(options,
-                          [&](auto, auto& mod) { mod.load(options, first_key, has_next); });
+                          [&](auto, auto& mod) FMHA_INLINE { mod.load(options, first_key, has_next); });
     }
 
     FMHA_DEVICE void apply(const ScoreOptions& options, Fragment<Config::kBlockN>& scores,
                            int first_key) {
       float factor = scale_;
-      mods_.first_to_last(options, [&](auto kind, auto& mod) {
+      mods_.first_to_last(options, [&](auto kind, auto& mod) FMHA_INLINE {
         mod.apply(options, scores, factor, first_key);
         factor = kind.factor_after(options);
       });
@@ -117,13 +117,13 @@ struct List {
    public:
     template <class Step>
     FMHA_DEVICE void load(const Step& step) {
-      mods_.first_to_last(step.options(), [&](auto, auto& mod) { mod.load(step); });
+      mods_.first_to_last(step.options(), [&](auto, auto& mod) FMHA_INLINE { mod.load(step); });
     }
 
     template <class Step>
     FMHA_DEVICE void apply(const Step& step, Fragment<Config::kBlockM>& scores) {
       float factor = step.tile.scale;
-      mods_.first_to_last(step.options(), [&](auto kind, auto& mod) {
+      mods_.first_to_last(step.options(), [&](auto kind, auto& mod) FMHA_INLINE {
         mod.apply(step, scores, factor);
         factor = kind.factor_after(step.options());
       });
@@ -133,7 +133,7 @@ struct List {
     template <class Step>
     FMHA_DEVICE void differentiate(const Step& step, Fragment<Config::kBlockM>& gradients) {
       mods_.last_to_first(step.options(),
-                          [&](auto, auto& mod) { mod.differentiate(step, gradients); });
+                          [&](auto, auto& mod) FMHA_INLINE { mod.differentiate(step, gradients); });
     }
 
    private:

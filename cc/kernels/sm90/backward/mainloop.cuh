@@ -19,7 +19,7 @@ class Mainloop {
         step_(shared, kRole == Role::kBoth ? warpgroup_ * 64 : 0, warp % kWarpgroupWarps) {}
 
   FMHA_DEVICE void run() {
-    shared_.for_each_tile([&](const Tile& tile, PipelineState<1> key_state) {
+    shared_.for_each_tile([&](const Tile& tile, PipelineState<1> key_state) FMHA_INLINE {
       if (agreed(tile.starts_its_keys())) {
         shared_.key_pipeline.wait(key_state);
         shared_.value_pipeline.wait(key_state);
