@@ -49,7 +49,9 @@ def documents(xp: Any, starts: Any, b: Any, h: Any, q: Any, k: Any) -> Any:
 
 
 def _is_near(xp: Any, q: Any, k: Any, size: int, reach: int) -> Any:
-    return xp.abs(xp.clip(q, reach, size - 1 - reach) - k) <= reach
+    # Without abs, two of which the ptxas of CUDA 13.0 would compile wrongly in the reference.
+    offset = xp.clip(q, reach, size - 1 - reach) - k
+    return (-reach <= offset) & (offset <= reach)
 
 
 def neighbours(xp: Any, _: Any, b: Any, h: Any, q: Any, k: Any) -> Any:

@@ -136,13 +136,13 @@ def arguments(
     *,
     has_lse_low: bool,
     has_out_low: bool,
-    transposes_bias: bool = False,
+    is_backward: bool = False,
 ) -> tuple[list[Operand], dict[str, Any]]:
     def side(value: int | None) -> np.int64:
         return np.int64(-1 if value is None else min(value, _UNBOUNDED))
 
     packing = options.packing if _can_read_packed(inputs, options, arrangement) else None
-    optional = _optional_operands(inputs, options, arrangement, blocks, transposes_bias)
+    optional = _optional_operands(inputs, options, arrangement, blocks, is_backward)
     of_mask = [] if blocks is None else _block_arrays(blocks)
     tables = [] if program is None else program.tables
     has_strict_metadata = not inputs.is_dense
@@ -171,7 +171,7 @@ def arguments(
             attributes[f"{name}_scale_tokens"] = np.int32(scales.block_tokens)
     if blocks is not None:
         attributes["mask_block_rows"] = np.int32(blocks.words.shape[-2])
-        attributes["has_block_lists"] = _has_block_lists(inputs)
+        attributes["has_block_lists"] = _has_block_lists(inputs, options, is_backward)
     if program is not None:
         attributes["score_function"] = program.attribute
     if any(each is not None for each in (inputs.mask, inputs.bias, blocks, program)):
@@ -183,6 +183,7 @@ def arguments(
 
 def block_lists(
     inputs: Inputs,
+    options: Options,
     batch_shape: tuple[int, ...],
     arrangement: Arrangement,
     blocks: Blocks | None,
@@ -190,7 +191,7 @@ def block_lists(
     is_backward: bool,
 ) -> list[Result]:
     """The scratch in which the handler lists each tile's blocks, if it does."""
-    if blocks is None or not _has_block_lists(inputs):
+    if blocks is None or not _has_block_lists(inputs, options, is_backward):
         return []
     *_, key_heads, group_heads = _block_arrays(blocks)[0].shape[:-2]
     shape = scratch.block_lists_shape(
@@ -201,8 +202,15 @@ def block_lists(
     ]
 
 
-def _has_block_lists(inputs: Inputs) -> bool:
-    return inputs.is_dense and inputs.query.shape[-3] >= _MIN_LISTED_QUERIES
+def _has_block_lists(inputs: Inputs, options: Options, is_backward: bool) -> bool:
+    queries, _, head_size = inputs.query.shape[-3:]
+    if not inputs.is_dense or queries < _MIN_LISTED_QUERIES:
+        return False
+    if inputs.mask is None or inputs.mask_blocks is not None or options.mask_mod is not None:
+        return True
+    # An array mostly marks padding or causality, and so has long block runs. It does without lists
+    # if those would outgrow it, or cost small heads their third warpgroup.
+    return inputs.mask.shape[-2:] == (queries, inputs.keys) and (is_backward or head_size > 64)
 
 
 def _block_arrays(blocks: Blocks) -> list[jax.Array]:
@@ -246,7 +254,7 @@ def _optional_operands(
     options: Options,
     arrangement: Arrangement,
     blocks: Blocks | None,
-    transposes_bias: bool,
+    is_backward: bool,
 ) -> list[list[Operand]]:
     """In the order of the first bits of `optional_operands`."""
     mask = inputs.mask if blocks is None else None  # Blocks hold it already.
@@ -265,7 +273,7 @@ def _optional_operands(
 
     def aligned(bias: jax.Array) -> jax.Array:
         bias = bias if bias.dtype == inputs.query.dtype else bias.astype(jnp.float32)
-        return in_whole_groups(bias.mT if transposes_bias else bias, -1, _BIAS_COLUMNS)
+        return in_whole_groups(bias.mT if is_backward else bias, -1, _BIAS_COLUMNS)
 
     return [
         metadata(inputs.query_lengths),

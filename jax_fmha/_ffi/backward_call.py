@@ -121,7 +121,7 @@ def _call(
         program,
         has_lse_low=True,
         has_out_low=out_low is not None,
-        transposes_bias=True,
+        is_backward=True,
     )
     splits = scratch.dkv_splits(
         batch_heads=math.prod(batch_shape),
@@ -133,7 +133,7 @@ def _call(
     )
     buffers = _scratch(inputs, request.options, arrangement, splits)
     buffers += attention_call.block_lists(
-        inputs, batch_shape, arrangement, blocks, is_backward=True
+        inputs, request.options, batch_shape, arrangement, blocks, is_backward=True
     )
     values = custom_call(
         BACKWARD_TARGET,

@@ -40,7 +40,7 @@ def call_forward(
     results = [arrangement.result((*rows, padded_size), dtype), lse]
     results += [lse] * options.has_low_parts + out_low
     lists = attention_call.block_lists(
-        inputs, inputs.batch_shape, arrangement, blocks, is_backward=False
+        inputs, options, inputs.batch_shape, arrangement, blocks, is_backward=False
     )
 
     has_function = options.score_mod.function is not None

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from jax_fmha._graph.opaque import opaque
 from jax_fmha._varying import vary_together
 
 MOVES = frozenset(
@@ -196,6 +197,8 @@ def _run(step: Step, operands: list[jax.Array]) -> Sequence[jax.Array]:
         return _OWN_STEPS[step.name](*operands, **step.params)
     params = step.primitive.get_bind_params(dict(step.params))  # type: ignore[no-untyped-call]
     results = step.primitive.bind(*operands, **params)  # type: ignore[no-untyped-call]
+    if step.name in ("abs", "mul", "neg", "sub"):
+        return [opaque(results)]
     return results if step.primitive.multiple_results else [results]  # type: ignore[no-any-return]
 
 

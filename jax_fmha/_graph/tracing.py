@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.typing import DTypeLike
 
 from jax_fmha._graph.graph import Graph, Step, is_float, is_narrow_float, needed_steps
+from jax_fmha._graph.opaque import OPAQUE
 
 _CALLS = frozenset(
     {"jit", "closed_call", "call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
@@ -24,6 +25,7 @@ _IDENTITIES = frozenset(
         "name",
         "optimization_barrier",
         "pcast",
+        OPAQUE,
         "pvary",
         "reshard",
         "sharding_constraint",

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_fmha._graph.opaque import opaque
+
 _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 _MAX_TERMS = 16  # Of a sum or a power, which are unrolled.
 
@@ -108,7 +110,7 @@ def _around(values: Sequence[jax.Array]) -> Interval:
 
 
 def _magnitude(x: Interval) -> jax.Array:
-    return jnp.maximum(jnp.abs(x.low), jnp.abs(x.high))
+    return jnp.maximum(opaque(jnp.abs(x.low)), opaque(jnp.abs(x.high)))
 
 
 def _widened(x: Interval, magnitude: jax.Array) -> Interval:
@@ -123,7 +125,7 @@ def _arithmetic(
     operation: Callable[..., jax.Array], corners: Sequence[tuple[jax.Array, jax.Array]]
 ) -> Interval:
     """For an operation that has its extremes at those pairs of operands."""
-    results = [operation(*corner) for corner in corners]
+    results = [opaque(operation(*corner)) for corner in corners]
     if _is_float(results[0]):
         return _around(results)
 
@@ -174,7 +176,7 @@ def _neg(x: Interval) -> Interval:
 
 
 def _abs(x: Interval) -> Interval:
-    result = Interval(jnp.maximum(jnp.maximum(x.low, -x.high), 0), _magnitude(x))
+    result = Interval(jnp.maximum(jnp.maximum(x.low, opaque(-x.high)), 0), _magnitude(x))
     return result if _is_float(x.low) else _if(x.low > np.iinfo(x.low.dtype).min, result)
 
 

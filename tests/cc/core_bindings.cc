@@ -5,6 +5,7 @@
 
 #include "core/dispatch/backward_choice.h"
 #include "core/fragment_layout.h"
+#include "core/problem/score_ops.h"
 #include "ffi/scratch.h"
 #include "on_cpu.h"
 
@@ -117,15 +118,19 @@ void bind_core(nb::module_& module) {
            })
       .def("with_rows",
            [](ForwardProblem problem, bool has_cap, bool has_bias, bool has_slopes,
-              bool has_dropout) {
+              bool has_dropout, bool has_lists, bool has_function) {
              static const RowInfo row{};
              static const float number = 0;
              static const HeadSeed seed{};
+             static ListedBlock listed{};
+             static const ScoreFunction function{};
              ScoreOptions& options = problem.options;
              options.rows = &row, options.soft_cap = has_cap;
              options.bias = {has_bias ? &number : nullptr, false};
              options.slopes = has_slopes ? &number : nullptr;
              options.dropout.seeds = has_dropout ? &seed : nullptr;
+             options.lists.entries = has_lists ? &listed : nullptr;
+             options.function = has_function ? &function : nullptr;
              return problem;
            })
       .def("plan", plan)
@@ -150,6 +155,7 @@ void bind_core(nb::module_& module) {
   sizes.def("forward_words", scratch::forward_words);
   sizes.def("dq_accum_words", scratch::dq_accum_words);
   sizes.def("block_bounds_words", scratch::block_bounds_words);
+  sizes.def("block_lists_shape", scratch::block_lists_shape);
   sizes.def("row_ranges_words", scratch::row_ranges_words);
   sizes.def("dkv_partials_words", scratch::dkv_partials_words);
   sizes.attr("O_ACCUM_SLOT_WORDS") = scratch::kOAccumSlotWords;

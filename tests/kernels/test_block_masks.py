@@ -389,3 +389,33 @@ def test_paged_decoding(implementation, queries, cache):
     query = batch.query.reshape(3, queries, *batch.query.shape[1:])
     results = attend_paged(query, *pools, return_lse=True, implementation=implementation, **options)
     batch.assert_attention(results, **options)
+
+
+def in_a_square(b, h, q, k):
+    return (abs(jnp.clip(q // 16, 2, 29) - k // 16) <= 2) & (abs(q % 16 - k % 16) <= 3)
+
+
+def by_largest_step(score, b, h, q, k):
+    rows, columns = q // 16 - k // 16, q % 16 - k % 16
+    return (
+        score
+        - jnp.maximum(jnp.maximum(-rows, columns), k % 3) / 4
+        - jnp.maximum(abs(rows), abs(columns)) / 4
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["xla", "cuda"])
+@pytest.mark.parametrize("tokens", [512, 8192])
+def test_the_minus_that_one_ptxas_drops_in_maxima(implementation, tokens):
+    """At the larger size, bounds decide most blocks."""
+    inputs = attention_inputs((1,), tokens, tokens, (1, 1))
+    q, k = np.arange(tokens)[:, None], np.arange(tokens)
+    rows, columns = q // 16 - k // 16, q % 16 - k % 16
+    mask = (abs(np.clip(q // 16, 2, 29) - k // 16) <= 2) & (abs(columns) <= 3)
+    steps = np.maximum(np.maximum(-rows, columns), k % 3) + np.maximum(abs(rows), abs(columns))
+    functions = {"mask_mod": in_a_square, "score_mod": by_largest_step}
+    results = dot_product_attention(
+        *inputs, return_lse=True, implementation=implementation, **functions
+    )
+    assert_attention(results, *inputs, mask=mask, bias=np.float32(-steps / 4))

@@ -177,7 +177,7 @@ def test_a_backward_pass_is_cut_only_while_sms_are_idle():
 def test_unknown_work_is_not_cut_into_a_second_wave():
     problem = _on_cpu.Problem(1, 2048, 2048, 8, 8, 128, 128, right=0)
     assert problem.backward_splits(2) == (1, 2)
-    assert problem.with_rows(False, False, False, False).backward_splits(2) == (1, 1)
+    assert problem.with_rows(*[False] * 6).backward_splits(2) == (1, 1)
 
 
 def test_a_lane_finds_its_lse_and_delta_four_at_a_time():

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import jax_fmha
 from tests import _on_cpu
+from tests.support import programmable_checks
 from tests.support.batches import MIXED, Batch
 from tests.support.forms import attend_packed, check_paged, check_ragged
 from tests.support.inputs import attention_inputs, cotangents_for, normal
@@ -27,14 +29,19 @@ VARIANT_CASES = [
     (300, (128, 128), ("slopes",)),
     *((300, (size, size), ("dropout",)) for size in (64, 128)),
 ]
+PROGRAMMABLE_CASES = [
+    *((300, (size, size), ("lists",)) for size in (64, 128)),
+    *((300, (size, size), ("lists", "function")) for size in (64, 128)),
+    *((300, (size, size), ("function",)) for size in (64, 128, 256)),
+]
 
 
 def test_the_cases_reach_every_variant():
     problems = [
         _on_cpu.Problem(1, queries, 700, 4, 2, *sizes).with_rows(
-            *(each in score_mods for each in SCORE_MODS)
+            *(each in score_mods for each in (*SCORE_MODS, "lists", "function"))
         )
-        for queries, sizes, score_mods in VARIANT_CASES
+        for queries, sizes, score_mods in VARIANT_CASES + PROGRAMMABLE_CASES
     ]
     forward = _on_cpu.forward_variants(planned=True, plain=False)
     assert {problem.planned_variant() for problem in problems} == set(forward)
@@ -48,7 +55,7 @@ def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
     emulator(num_sms=3)  # So that each takes several tiles.
     options = {
         "segment_ids": (runs([queries - queries // 3, queries // 3]), runs([610, 90])),
-        "mask": random_mask((queries, 700), 128),
+        "mask": random_mask((queries if score_mods else 1, 700), 128),  # A whole one has lists.
         "sinks": normal(4, np.float32),
     }
     of_score_mods = {
@@ -64,6 +71,26 @@ def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
         del options["segment_ids"], options["mask"]
         options["first_query_position"] = 190
     check(kernels, attention_inputs((), queries, 700, (4, 2), sizes, dtype, 2), **options)
+
+
+def by_distance(table, score, b, h, q, k):
+    return score + table[h, jnp.clip(q - k, -20, 20)]
+
+
+def visible_in(array, b, h, q, k):
+    return array[q, k]
+
+
+@pytest.mark.parametrize(("queries", "sizes", "features"), PROGRAMMABLE_CASES, ids=str)
+def test_every_variant_for_functions(kernels, emulator, queries, sizes, features):
+    emulator(num_sms=3)
+    options = {"segment_ids": (runs([200, 100]), runs([610, 90])), "sinks": normal(4, np.float32)}
+    if "lists" in features:
+        options["mask_mod"] = Partial(visible_in, random_mask((queries, 700), 128))
+    if "function" in features:
+        options["score_mod"] = Partial(by_distance, normal((4, 41), np.float32))
+    inputs = attention_inputs((1,), queries, 700, (4, 2), sizes, jnp.bfloat16, 2)
+    programmable_checks.check(kernels, inputs, **options)
 
 
 @pytest.mark.gpu

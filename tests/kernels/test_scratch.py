@@ -55,3 +55,9 @@ def test_backward(shared, queries, keys, group_heads, splits, head_size, value_s
         needed.row_ranges_words(shared, queries, keys),
         needed.dkv_partials_words(shared, keys, splits, head_size, value_size),
     ]
+
+
+@given(tokens, tokens, st.booleans())
+def test_block_lists(queries, keys, is_backward):
+    shape = scratch.block_lists_shape(queries=queries, keys=keys, is_backward=is_backward)
+    assert shape == needed.block_lists_shape(queries, keys, is_backward)

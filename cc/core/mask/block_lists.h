@@ -19,7 +19,7 @@ struct alignas(8) ListedBlock {
 // Before each list.
 struct alignas(8) ListHeader {
   int count;
-  int interior;  // So many come first. Backward lists are in the order of the blocks instead.
+  int interior;  // So many come first, in the forward pass alone.
 };
 
 struct BlockLists {

@@ -29,6 +29,10 @@ struct alignas(16) RowInfo {
   int unused;
 };
 
+// How much of a block of pairs is visible. The least of two is that of both masks together, or
+// more.
+enum class BlockKind { kHidden, kPartial, kFull };
+
 // The keys that some rows see in one `KeyInterval`: any of the rows, and all of them.
 struct KeyBounds {
   Range any = {INT_MAX, 0};  // Spans what each sees.
@@ -38,10 +42,11 @@ struct KeyBounds {
     if (!keys.empty()) any = {min(any.begin, keys.begin), max(any.end, keys.end)};
     all = all.within(is_scattered ? Range{} : keys);
   }
-};
 
-// How much of a block of pairs is visible. The least of two is that of both masks together, or
-// more.
-enum class BlockKind { kHidden, kPartial, kFull };
+  FMHA_HOST_DEVICE BlockKind block_kind(Range keys) const {
+    if (all.begin <= keys.begin && keys.end <= all.end) return BlockKind::kFull;
+    return any.within(keys).empty() ? BlockKind::kHidden : BlockKind::kPartial;
+  }
+};
 
 }  // namespace fmha

@@ -15,11 +15,7 @@ struct alignas(16) MBlockBounds {
   FMHA_HOST_DEVICE BlockKind block_kind(Range keys) const {
     BlockKind kind = BlockKind::kHidden;
 #pragma unroll 1
-    for (const KeyBounds& key_bounds : intervals) {
-      if (!key_bounds.any.within(keys).empty()) kind = BlockKind::kPartial;
-      if (key_bounds.all.begin <= keys.begin && keys.end <= key_bounds.all.end)
-        return BlockKind::kFull;
-    }
+    for (const KeyBounds& key_bounds : intervals) kind = max(kind, key_bounds.block_kind(keys));
     return kind;
   }
 

@@ -60,11 +60,12 @@ struct MaskedBackwardTile : BackwardTile {
   }
 
   // Of an M block and the tile of this column that starts at `key`.
+  template <bool kAlwaysHasTable = false>
   FMHA_HOST_DEVICE BlockKind block_kind(const ForwardProblem& problem, int block, int key) const {
     const Range keys = {key, key + kBlockN};
     const BlockKind kind = block_bounds[block].block_kind(keys);
     if (kind == BlockKind::kHidden || !problem.options.mask.words) return kind;
-    if (const MaskBits& mask = problem.options.mask; mask.table) {
+    if (const MaskBits& mask = problem.options.mask; kAlwaysHasTable || mask.table) {
       constexpr uint32_t kSide = MaskBits::kBlockSide;
       return min(kind,
                  mask.kind_among(mask.kinds_in_table(masks, block * kBlockM / kSide, key / kSide)));
@@ -76,13 +77,15 @@ struct MaskedBackwardTile : BackwardTile {
   }
 
   // One more than the rank of the last tile before this that visits `block`, or 0 if none does.
+  template <bool kAlwaysHasTable = false>
   FMHA_HOST_DEVICE int ticket_at(const ForwardProblem& problem, int block) const {
 #pragma unroll 1
     for (int key = first_key;;) {
       const int end = block_bounds[block].end_before(key);
       if (end == 0) return 0;
       key = (end - 1) & -kBlockN;
-      if (block_kind(problem, block, key) != BlockKind::kHidden) return key / kBlockN + 1;
+      if (block_kind<kAlwaysHasTable>(problem, block, key) != BlockKind::kHidden)
+        return key / kBlockN + 1;
     }
   }
 
@@ -110,6 +113,11 @@ struct ListedBackwardTile : MaskedBackwardTile<kBlockM, kBlockN> {
 
   FMHA_HOST_DEVICE BackwardStep with_m_block(BackwardStep step) const {
     return {list[step.block].block, step.head};
+  }
+
+  // The dQ writers have no registers for the code of a flat mask as well.
+  FMHA_HOST_DEVICE int ticket_at(const ForwardProblem& problem, int block) const {
+    return MaskedBackwardTile<kBlockM, kBlockN>::template ticket_at<true>(problem, block);
   }
 
   FMHA_HOST_DEVICE void init(uint32_t index, const BackwardProblem& problem,

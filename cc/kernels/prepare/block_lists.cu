@@ -53,15 +53,15 @@ __device__ ListHeader list_keys(const ForwardProblem& problem, int element, int 
   const auto bounds_of = [&](int interval) {
     return key_bounds_of(rows, tokens, interval, visibility.live_keys());
   };
-  const MBlockBounds bounds = {{bounds_of(kOwnKeys), bounds_of(kGlobalKeys)}};
+  const KeyBounds own = bounds_of(kOwnKeys), global = bounds_of(kGlobalKeys);
   KeyBounds hull;
-  hull.add(bounds.intervals[kOwnKeys].any, false),
-      hull.add(bounds.intervals[kGlobalKeys].any, false);
+  hull.add(own.any, false), hull.add(global.any, false);
   const Range blocks = {hull.any.begin / kSide, ceil_div(hull.any.end, kSide)};
   const auto bits_row_at = [&](int block) {
     const int key = block * kSide;
-    return bits_row_of(problem.options.mask, mask, tokens.begin, key,
-                       bounds.block_kind({key, key + kSide}));
+    return bits_row_of(
+        problem.options.mask, mask, tokens.begin, key,
+        max(own.block_kind({key, key + kSide}), global.block_kind({key, key + kSide})));
   };
   const auto is_interior = [](int bits_row) { return bits_row == ListedBlock::kInterior; };
   const int interior = append(list, 0, blocks, bits_row_at, is_interior);
@@ -69,7 +69,16 @@ __device__ ListHeader list_keys(const ForwardProblem& problem, int element, int 
           interior};
 }
 
-// Tiles that wait for each other's dQ must all go in one direction, so this keeps the order.
+__device__ void reverse(ListedBlock* list, int count) {
+  for (int index = lane_index(); index < count / 2; index += kWarpSize) {
+    const ListedBlock low = list[index];
+    list[index] = list[count - 1 - index], list[count - 1 - index] = low;
+  }
+}
+
+// A tile goes from its list's end. Tiles should reach an M block at about the same time, so that
+// its Q, dO and dq_accum stay in L2. Causal ones do if all start at the last block. Under a
+// two-sided window, a later tile must start with the blocks that earlier ones are just reaching.
 __device__ ListHeader list_queries(const BlockListParams& params, int element, int mask, int tile,
                                    ListedBlock* list) {
   const BlockBounds& bounds = params.block_bounds;
@@ -80,10 +89,17 @@ __device__ ListHeader list_queries(const BlockListParams& params, int element, i
                        own.block_kind({key, key + kSide}));
   };
   const Range blocks = bounds.hulls[int64_t{element} * bounds.key_tiles + tile].blocks();
-  return {append(list, 0, blocks, bits_row_at, [](int) { return true; }), 0};
+  const int count = append(list, 0, blocks, bits_row_at, [](int) { return true; });
+  __syncwarp();
+  const ForwardProblem& problem = params.problem;
+  const int diagonal = (tile * kSide + problem.queries - problem.keys) / params.block_m;
+  // Tiles that wait for each other's dQ must all go one way.
+  const bool is_two_sided = count > 0 && list[0].block < diagonal && !problem.reproducible;
+  if (any_lane(is_two_sided)) reverse(list, count);
+  return {count, 0};
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     block_lists(const __grid_constant__ BlockListParams params) {
   const ForwardProblem& problem = params.problem;
   const BlockLists& lists = problem.options.lists;

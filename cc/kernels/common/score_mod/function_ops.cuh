@@ -136,15 +136,19 @@ FMHA_DEVICE float sin(float a) {
 
 // Integers, which wrap.
 
+// The ptxas of CUDA 13.0 drops the minus in max(max(-a, b), c). Adding a zero that it does not know
+// for one costs nothing, and leaves it no bare negation. Grids have one dimension.
+FMHA_DEVICE uint32_t unknown_zero() { return blockIdx.y; }
+
 #define FMHA_INTEGER_OP(NAME, PARAMETERS, RESULT)         \
   FMHA_DEVICE int NAME PARAMETERS(int) { return RESULT; } \
   FMHA_DEVICE uint32_t NAME PARAMETERS(uint32_t) { return RESULT; }
 #define FMHA_ONE(T) (T a)
 #define FMHA_TWO(T) (T a, T b)
 FMHA_INTEGER_OP(add, FMHA_TWO, uint32_t(a) + uint32_t(b))
-FMHA_INTEGER_OP(sub, FMHA_TWO, uint32_t(a) - uint32_t(b))
-FMHA_INTEGER_OP(mul, FMHA_TWO, uint32_t(a) * uint32_t(b))
-FMHA_INTEGER_OP(neg, FMHA_ONE, 0u - uint32_t(a))
+FMHA_INTEGER_OP(sub, FMHA_TWO, uint32_t(a) - uint32_t(b) + unknown_zero())
+FMHA_INTEGER_OP(mul, FMHA_TWO, uint32_t(a) * uint32_t(b) + unknown_zero())
+FMHA_INTEGER_OP(neg, FMHA_ONE, unknown_zero() - uint32_t(a))
 FMHA_INTEGER_OP(abs, FMHA_ONE, a > 0 ? a : neg(a))
 FMHA_INTEGER_OP(sign, FMHA_ONE, a > 0 ? 1 : a == 0 ? 0 : -1)
 FMHA_INTEGER_OP(min, FMHA_TWO, a < b ? a : b)

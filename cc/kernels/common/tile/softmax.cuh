@@ -199,6 +199,31 @@ class OnlineSoftmax {
         probs);
   }
 
+  // The same for a block that a mask cuts, 32 keys at a time. `mask_group(group)` masks their
+  // scores, or says that the whole warp sees none of them. They then cost no exponentials.
+  template <class MaskGroup, class Element, int kColumns>
+  FMHA_DEVICE bool try_in_groups(MaskGroup mask_group, Fragment<kColumns>& scores,
+                                 PackedFragment<Element, kColumns>& probs) {
+    static_assert(kRoundedSums != RoundedSums::kByLanes);
+    Attempt result = {};
+#pragma unroll
+    for (int group = 0; group < kColumns / 32; ++group) {
+      PackedFragment<Element, 32> own = {};
+      if (mask_group(group)) {
+        const auto exponent = [&](int row, int slot, float shift) {
+          return fmaf(scores.at(row, 8 * group + slot), scale_log2_, -shift);
+        };
+        const Attempt part = attempt(exponent, own);
+        result.sums[0] += part.sums[0], result.sums[1] += part.sums[1];
+      }
+#pragma unroll
+      for (int word = 0; word < 8; ++word) probs.words[8 * group + word] = own.words[word];
+    }
+    if (any_lane(fmaxf(result.sums[0], result.sums[1]) > kMaxProb)) return false;
+    accept(result);
+    return true;
+  }
+
   // If so, attempts are of no use.
   FMHA_DEVICE bool lacks_row_max() const { return shift_[0] == kNoMax || shift_[1] == kNoMax; }
 

@@ -119,7 +119,10 @@ class Mainloop {
     PackedScores probs, ds;
     Chunk chunk;
     // A listed block is known only once its queries have come.
-    if constexpr (Config::kHasBlockLists) step_.issue_qk(scores);
+    if constexpr (Config::kHasBlockLists) {
+      step_.issue_qk(scores);
+      if constexpr (!Config::may_have(kScoreMods)) step_.issue_dp(dp);
+    }
     Softmax softmax = make_softmax();
     if constexpr (!Config::kHasBlockLists) step_.issue_qk(scores);
     softmax.look_up(params_.scheduler);
@@ -135,7 +138,7 @@ class Mainloop {
       ds.round_from(dp);
       softmax.drop(probs);
     } else {
-      step_.issue_dp(dp);
+      if constexpr (!Config::kHasBlockLists) step_.issue_dp(dp);
       softmax.draw_dropout();
       wgmma::wait<1>(scores.values);
       softmax.compute_probs(scores);

@@ -112,20 +112,49 @@ class Consumer {
     Fragment<kBlockN> scores;
     mainloop_.advance();
     int key = kMasked ? first_key() : blocks.first_key_of(mainloop_.block(), kBlockN);
-    issue_qk_and_pv(scores);
     if constexpr (kHasBlockLists) {
-      list_.template advance<kMasked>(rows(), mainloop_.block());
+      mainloop_.issue_qk(scores);
+      list_.template advance<kMasked>(mainloop_.block());  // PV's registers wait for QK anyway.
       key = first_key();
+      issue_pv();
+      mainloop_.ping_pong_arrive();
+      if constexpr (kMasked) list_.add_row_masks(rows());
+    } else {
+      issue_qk_and_pv(scores);
     }
     out_is_started_ = true;
     options_.template prepare<false>(rows(), positive_scale(tile().scale), mainloop_.block(), key);
     mainloop_.template wait_qk<1>(scores);
     if constexpr (kMasked) {
       options_.modify(scores, key);
-      if (!kIsGeneral || !mainloop_.is_interior()) mask(scores);
+      if (!kHasBlockLists && (!kIsGeneral || !mainloop_.is_interior())) mask(scores);
     }
-    online_softmax<kMasked>(scores, key);
+    if constexpr (kMasked && kHasBlockLists) {
+      softmax_under_bits(scores);
+    } else {
+      online_softmax<kMasked>(scores, key);
+    }
     options_.drop(rows(), first_key(), probs_);
+  }
+
+  FMHA_DEVICE void softmax_under_bits(Fragment<kBlockN>& scores) {
+    const bool worth_trying = !any_lane(softmax_.lacks_row_max());
+    const auto mask_group = list_.group_masker(scores);
+    if constexpr (Config::kEarlySoftmax) {
+      PackedFragment<Element, kBlockN> next_probs;
+      if (worth_trying && softmax_.try_in_groups(mask_group, scores, next_probs)) {
+        wait_pv();
+        probs_ = next_probs;
+        return;
+      }
+      wait_pv();
+    } else {
+      wait_pv();
+      if (worth_trying && softmax_.try_in_groups(mask_group, scores, probs_)) return;
+    }
+    mask(scores);
+    softmax_.update(scores, out_);
+    round_probs(scores);
   }
 
   template <bool kMasked>

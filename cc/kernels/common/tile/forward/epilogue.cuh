@@ -64,8 +64,7 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
   using Element = typename Config::Element;
   if constexpr (Config::may_have(kBias)) restore_nan(problem.options.retry, summary);
   const auto head = [&] {
-    const uint32_t lane = opaque(threadIdx.x) % kWarpSize;
-    return tile.batch_head(problem, warp_rows[lane / 4 + 8 * (lane % kLaneRows)]);
+    return tile.batch_head(problem, warp_rows[opaque(row_in_warp(kept_row()))]);
   };
   if (const float* sinks = tile.sinks(problem); __builtin_expect(sinks != nullptr, false))
     summary.add_sink(sinks[head()]);

@@ -1,7 +1,7 @@
 // A consumer warp's way through a tile's block list, from the last block to the first.
 //
 // Entries load two blocks ahead and bits one, so that neither is ever waited for. All lanes call
-// all of this, and `start` and `advance` under the block's QK GEMM.
+// all of this.
 #pragma once
 
 #include "kernels/common/tile/forward/masks.cuh"
@@ -10,42 +10,52 @@ namespace fmha {
 
 class ListReader {
  public:
+  // Moves to a tile's first block, with `advance` and `add_row_masks`.
   template <class Tile>
   FMHA_DEVICE void start(const LaneRows<Tile>& rows, int block) {
     next_ = rows.tile.last;
     list_ = rows.tile.list;
+    // A warp's 16 rows are 64 consecutive words.
+    const uint32_t warp = (threadIdx.x / kWarpSize - kWarpgroupWarps) % (kKeys / kWarpRows);
+    words_ = rows.problem.options.mask.words + opaque(64 * warp + lane_index());
     read_ahead(block - 1);
-    load_bits(rows);
-    if (any_lane(next_.bits_row == ListedBlock::kInterior)) {
-      visible_[0] = visible_[1] = 0;  // Or they would hold registers through the whole loop.
-      advance<false>(rows, block);
-    } else {
-      advance<true>(rows, block);
-    }
+    load_bits();
+    advance<true>(block);
+    add_row_masks(rows);
   }
 
-  template <bool kMasked, class Tile>
-  FMHA_DEVICE void advance(const LaneRows<Tile>& rows, int block) {
+  // It has no branch and waits for nothing, so it fits between a block's two GEMMs.
+  template <bool kMasked>
+  FMHA_DEVICE void advance(int block) {
     first_key_ = next_.block * kKeys;
-    if constexpr (kMasked) {
-      if (any_lane(next_.bits_row < 0)) shares_ = under_row_masks(rows);
-      visible_[0] = lane_bits(shares_.words[0]), visible_[1] = lane_bits(shares_.words[1]);
-    }
+    if constexpr (kMasked)
+      own_ = shares_, needs_rows_ = next_.bits_row == ListedBlock::kUnderRowMasks;
     next_ = after_next_;
-    if constexpr (kMasked) load_bits(rows);
+    if constexpr (kMasked) load_bits();
     read_ahead(block - 2);
+  }
+
+  // Before any masking.
+  template <class Tile>
+  FMHA_DEVICE void add_row_masks(const LaneRows<Tile>& rows) {
+    if (any_lane(needs_rows_)) own_ = under_row_masks(rows);
   }
 
   FMHA_DEVICE int first_key() const { return first_key_; }
 
-  // Going through the bits in order lets the compiler set seven predicates at once (R2P).
   FMHA_DEVICE void mask(Fragment<MaskBits::kBlockSide>& scores) const {
 #pragma unroll
-    for (int index = 0; index < kLaneRows * 32; ++index) {
-      const int row = index / 32, bit = index % 32;
-      float& score = scores.at(row, bit % 8 / 2 * 8 + bit / 8 * 2 + bit % 2);
-      score = visible_[row] & (1u << bit) ? score : -INFINITY;
-    }
+    for (int word = 0; word < MaskBits::kBlockWords; ++word) mask_word(scores, word);
+  }
+
+  // For `OnlineSoftmax::try_in_groups`.
+  FMHA_DEVICE auto group_masker(Fragment<MaskBits::kBlockSide>& scores) const {
+    const uint32_t shown = __ballot_sync(kAllLanes, own_.words[0] | own_.words[1]);
+    return [this, shown, &scores](int word) {
+      if (!(shown & 0x11111111 << word)) return false;
+      mask_word(scores, word);
+      return true;
+    };
   }
 
  private:
@@ -60,13 +70,8 @@ class ListReader {
     }
   }
 
-  // A warp's 16 rows are 64 consecutive words.
-  template <class Tile>
-  FMHA_DEVICE void load_bits(const LaneRows<Tile>& rows) {
-    const uint32_t warp = (threadIdx.x / kWarpSize - kWarpgroupWarps) % (kKeys / kWarpRows);
-    const uint32_t* const own = rows.problem.options.mask.words +
-                                int64_t{next_.bits_row} * MaskBits::kBlockWords + 64 * warp +
-                                lane_index();
+  FMHA_DEVICE void load_bits() {
+    const uint32_t* const own = words_ + int64_t{next_.bits_row} * MaskBits::kBlockWords;
     shares_ = {};
     if (next_.bits_row >= 0) shares_ = {{__ldg(own), __ldg(own + kWarpSize)}};
   }
@@ -82,23 +87,25 @@ class ListReader {
     });
   }
 
-  // Each lane of a quad has one of a row's four words. This gathers the lane's own two bits from
-  // each of their bytes: those of word w go to the bits 2w and 2w + 1 of the same byte.
-  static FMHA_DEVICE uint32_t lane_bits(uint32_t share) {
-    uint32_t bits = 0;
+  // Each lane of a quad has one of a row's four words, and needs two bits of each of its bytes.
+  FMHA_DEVICE void mask_word(Fragment<kKeys>& scores, int word) const {
 #pragma unroll
-    for (int word = 0; word < MaskBits::kBlockWords; ++word) {
-      const uint32_t whole = __shfl_sync(kAllLanes, share, word, 4);
-      bits |= __funnelshift_r(whole, whole, 2 * (quad_lane() - word)) & 0x03030303 << 2 * word;
+    for (int row = 0; row < kLaneRows; ++row) {
+      const uint32_t bits = __shfl_sync(kAllLanes, own_.words[row], word, 4) >> 2 * quad_lane();
+#pragma unroll
+      for (int slot = 0; slot < 8; ++slot) {
+        float& score = scores.at(row, 8 * word + slot);
+        score = bits & 1u << column_of_slot(slot, 0) ? score : -INFINITY;
+      }
     }
-    return bits;
   }
 
   const ListedBlock* list_;
+  const uint32_t* words_;  // The lane's first, in a block that starts at row 0.
   ListedBlock next_, after_next_;
-  Bits::RowShares shares_;  // Of `next_`.
-  uint32_t visible_[kLaneRows];
+  Bits::RowShares own_, shares_;  // Of this block, and of `next_`.
   int first_key_;
+  bool needs_rows_;
 };
 
 }  // namespace fmha
