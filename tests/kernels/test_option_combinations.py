@@ -32,7 +32,7 @@ VARIANT_CASES = [
 PROGRAMMABLE_CASES = [
     *((300, (size, size), ("lists",)) for size in (64, 128)),
     *((300, (size, size), ("lists", "function")) for size in (64, 128)),
-    *((300, (size, size), ("function",)) for size in (64, 128, 256)),
+    *((300, (size, size), ("function",)) for size in (64, 128, 192, 256)),
 ]
 
 

@@ -124,6 +124,7 @@ struct KernelFeatures {
     return always_has(features) || (features_of(options) & kSupported & features) != 0;
   }
 
+  static constexpr bool kHasNonlinearFunction = false;  // `WithFunction` may say otherwise.
   static constexpr bool kIsGeneral = (kSupported & ~kRequired & kAllOptions) == kAllOptions;
 };
 

@@ -30,7 +30,7 @@ inline constexpr Support kMasked = kPlain | needs(kRowTable) | takes(kBlockLists
 inline constexpr Support kListed = kMasked | needs(kBlockLists);
 inline constexpr Support kFunction = needs(kScoreFunction) | takes(kNonlinearFunction);
 inline constexpr Support kGeneral = kMasked | takes(kAllOptions | kAnyFunction);
-// The warpgroup that differentiates never sees the scores.
+// With a nonlinear function both roles would apply the score mods, and so stash twice.
 inline constexpr Support kInRoles = kMasked | takes(kAllOptions | kScoreFunction);
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \

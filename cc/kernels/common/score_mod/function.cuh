@@ -20,6 +20,7 @@ template <class Base, class UserFunction>
 struct WithFunction : Base {
   using Function = UserFunction;
   using Params = WithTables<typename Base::Params>;
+  static constexpr bool kHasNonlinearFunction = Function::kIsNonlinear;
 
   static FMHA_HOST_DEVICE constexpr bool always_has(Features features) {
     return (features & kScoreFunction) || Base::always_has(features);
@@ -180,11 +181,12 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
 
   FMHA_DEVICE void find_logits(const ScoreOptions& options, Fragment<kColumns>& scores,
                                float factor, int first_column) {
-    change(Config::tables(options), scores, first_column, [&](float score, const Pair& pair) FMHA_INLINE {
-      const float logit = Config::Function::logit(op::Product{score, factor}, pair);
-      // What a bias hides stays hidden.
-      return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
-    });
+    change(Config::tables(options), scores, first_column,
+           [&](float score, const Pair& pair) FMHA_INLINE {
+             const float logit = Config::Function::logit(op::Product{score, factor}, pair);
+             // What a bias hides stays hidden.
+             return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
+           });
   }
 };
 
@@ -314,13 +316,15 @@ class FunctionBackward : public BackwardHooks {
         for (float& term : own.terms) term = -0.f;  // Adding to this costs nothing.
       }
     });
-    reads.change(tables, gradients, 0, [&](float gradient, const typename Reads::Pair& pair) FMHA_INLINE {
-      const float score = Function::kIsNonlinear ? scores_.at(pair.row, pair.slot) : 0.f;
-      return Function::differentiate(op::Product{score, factor_}, pair, gradient);
-    });
+    reads.change(
+        tables, gradients, 0, [&](float gradient, const typename Reads::Pair& pair) FMHA_INLINE {
+          const float score = Function::kIsNonlinear ? scores_.at(pair.row, pair.slot) : 0.f;
+          return Function::differentiate(op::Product{score, factor_}, pair, gradient);
+        });
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (read.kHasGradient && !read.kIsGather) {
-        sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset, float sum) FMHA_INLINE {
+        sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset,
+                                                  float sum) FMHA_INLINE {
           add_to_gradient<Function::kIsReproducible>(condition, tables.gradients[read.kTable].sums,
                                                      int64_t{own.sums_start} + offset, sum);
         });

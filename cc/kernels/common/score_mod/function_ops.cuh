@@ -103,12 +103,12 @@ FMHA_DEVICE float max(float a, float b) {
   return a;
 }
 
-FMHA_DEVICE float exp(float a) { return expf(a); }
+FMHA_DEVICE float exp(float a) { return fast_exp2(a * kLog2OfE); }
 FMHA_DEVICE float exp2(float a) { return fast_exp2(a); }
 FMHA_DEVICE float expm1(float a) { return expm1f(a); }
 FMHA_DEVICE float log(float a) { return logf(a); }
 FMHA_DEVICE float log1p(float a) { return log1pf(a); }
-FMHA_DEVICE float tanh(float a) { return tanhf(a); }
+FMHA_DEVICE float tanh(float a) { return fast_tanh(a); }  // As the built-in cap does.
 FMHA_DEVICE float logistic(float a) { return __fdividef(1.f, 1.f + fast_exp2(a * -kLog2OfE)); }
 FMHA_DEVICE float pow(float a, float b) { return powf(a, b); }
 FMHA_DEVICE float cbrt(float a) { return cbrtf(a); }

@@ -78,13 +78,14 @@ struct List {
       // Unless every path sets it, ptxas would keep a mod's state through the whole mainloop.
       if constexpr (!Config::always_has(kBuiltInMods)) mods_ = {};
       scale_ = scale;
-      mods_.first_to_last(rows.problem.options, [&](auto, auto& mod) FMHA_INLINE { mod.look_up(rows); });
+      mods_.first_to_last(rows.problem.options,
+                          [&](auto, auto& mod) FMHA_INLINE { mod.look_up(rows); });
     }
 
     // This needs no scores, so it can run under the QK GEMM.
     FMHA_DEVICE void load(const ScoreOptions& options, int first_key, bool has_next = false) {
-      mods_.first_to_last(options,
-                          [&](auto, auto& mod) FMHA_INLINE { mod.load(options, first_key, has_next); });
+      mods_.first_to_last(
+          options, [&](auto, auto& mod) FMHA_INLINE { mod.load(options, first_key, has_next); });
     }
 
     FMHA_DEVICE void apply(const ScoreOptions& options, Fragment<Config::kBlockN>& scores,

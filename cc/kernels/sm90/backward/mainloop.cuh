@@ -208,8 +208,10 @@ class Mainloop {
     softmax.look_up(params_.scheduler);
     softmax.draw_dropout();
     wgmma::wait<0>(scores.values);
+    // A nonlinear function's derivative needs the scores, so the other role then makes P again.
+    if constexpr (Config::kHasNonlinearFunction) step_.give_probs(scores);
     softmax.compute_probs(scores);
-    step_.give_probs(scores);
+    if constexpr (!Config::kHasNonlinearFunction) step_.give_probs(scores);
     probs.round_from(scores);
     softmax.drop(probs);
     step_.wait_for_dout();
@@ -238,6 +240,10 @@ class Mainloop {
     wgmma::wait<0>(dp.values);
     step_.release_dout();
     step_.take_probs(probs);
+    if constexpr (Config::kHasNonlinearFunction) {
+      softmax.look_up(params_.scheduler);
+      softmax.compute_probs(probs);
+    }
     softmax.compute_ds(dp, probs);
     ds.round_from(dp);
     step_.share_ds(ds);
