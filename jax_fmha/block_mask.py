@@ -15,12 +15,11 @@ from jax_fmha._frontend import arguments
 from jax_fmha._frontend.functions import checked_mask_mod
 from jax_fmha._graph import Graph, trace
 from jax_fmha._integers import ceil_div
-from jax_fmha._jax import sharding
 from jax_fmha._problem import Blocks
-from jax_fmha._varying import vary_together
 from jax_fmha._xla import blocks, tiles
-from jax_fmha._xla.blocks import BLOCK, FULL, HIDDEN, Bounds, Layout, Stored, Term
-from jax_fmha._xla.mask_function import BATCH, HEAD, MaskFunction
+from jax_fmha._xla.blocks import BLOCK, FULL, HIDDEN, MaskLayout, Stored, Term
+from jax_fmha._xla.mask_builder import MaskSources, build_mask
+from jax_fmha._xla.mask_function import BATCH, HEAD
 from jax_fmha._xla.tiles import Tiles
 
 MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
@@ -30,7 +29,7 @@ _MAX_BLOCKS = 2**30
 _MAX_DRAWN = 32  # Cells along each side.
 
 
-class _Fit(NamedTuple):
+class _CallShapes(NamedTuple):
     """The calls that a mask fits."""
 
     queries: range
@@ -53,7 +52,7 @@ class BlockMask:
     _blocks: Blocks
     # What gives the bits of the partial blocks, if there may be more of those than room for them.
     _terms: tuple[Term, ...]
-    _fit: _Fit = dataclasses.field(metadata={"static": True})
+    _fit: _CallShapes = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def from_dense(
@@ -166,7 +165,7 @@ class BlockMask:
             jnp.reshape(array, leading + array.shape[len(own_batch) + 1 :])
             for array in self._blocks
         )
-        layout = Layout(leading, queries, keys)
+        layout = MaskLayout(leading, queries, keys)
         if table.shape[-2:] != layout.grid or words.shape[-2] != layout.rows:
             table = table[..., : layout.grid[0], : layout.grid[1]]
             words = words[..., : layout.rows, :]
@@ -250,8 +249,8 @@ def create_block_mask(
     for name, size, letter, index in (("batch", batch, "b", BATCH), ("heads", heads, "h", HEAD)):
         if size is None and index in graph.inputs_of(graph.output):
             raise ValueError(f"{name} is None, but mask_mod reads {letter}; give its size")
-    fit = _Fit(range(queries, queries + 1), range(keys, keys + 1))
-    return _built(_Recipe(None, captured, positions), graph, shape, fit)
+    fit = _CallShapes(range(queries, queries + 1), range(keys, keys + 1))
+    return _built(MaskSources(None, captured, positions), graph, shape, fit)
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:
@@ -332,14 +331,6 @@ def _drawn(table: np.ndarray[Any, Any]) -> str:
     return "\n".join(f"│{''.join(row)}│" for row in cells)
 
 
-class _Recipe(NamedTuple):
-    """The arrays that a mask is built from."""
-
-    tiles: Tiles | None
-    captured: tuple[jax.Array, ...]
-    first_query_position: Any  # int32[*B|1]
-
-
 _listed = jax.jit(tiles.listed, static_argnums=1)
 
 
@@ -348,92 +339,23 @@ def _from_tiles(
 ) -> BlockMask:
     graph, captured = (None, ()) if mask_mod is None else _traced(mask_mod)
     reads = graph.inputs_of(graph.output) if graph else frozenset()
-    fit = _Fit(_rounding_to(visible.shape[-2], size[0]), keys, BATCH in reads, HEAD in reads)
+    fit = _CallShapes(_rounding_to(visible.shape[-2], size[0]), keys, BATCH in reads, HEAD in reads)
     position = None if graph is None else np.zeros((1,) * (visible.ndim - 3), np.int32)
-    return _built(_Recipe(Tiles(visible, size), captured, position), graph, visible.shape[:-2], fit)
+    return _built(
+        MaskSources(Tiles(visible, size), captured, position), graph, visible.shape[:-2], fit
+    )
 
 
-def _built(recipe: _Recipe, graph: Graph | None, shape: tuple[int, ...], fit: _Fit) -> BlockMask:
-    """A concrete mask gets all its bits. Its room changes in large steps, to spare compilations."""
-    layout = Layout(shape, fit.queries[-1], fit.keys[-1])
+def _built(
+    sources: MaskSources, graph: Graph | None, shape: tuple[int, ...], fit: _CallShapes
+) -> BlockMask:
+    layout = MaskLayout(shape, fit.queries[-1], fit.keys[-1])
     if layout.blocks > _MAX_BLOCKS:
         raise ValueError(
             f"a mask can have at most 2**30 blocks of {BLOCK} x {BLOCK}, but {layout.queries} "
             f"queries and {layout.keys} keys make {layout.blocks}"
         )
-    capacity = layout.capacity
-    found, terms, count = _build(recipe, graph, layout, capacity)
-    if count is None or isinstance(count, jax.core.Tracer):
-        return BlockMask(found, terms, fit)
-    needed = int(count)
-    if needed == 0:
-        return BlockMask(found._replace(words=_one_block(found.words)), (), fit)
-    if needed > capacity:
-        capacity <<= (ceil_div(needed, capacity) - 1).bit_length()
-        found, _, _ = _build(recipe, graph, layout, min(capacity, layout.blocks))
-    return BlockMask(found, (), fit)
-
-
-@jax.jit
-def _one_block(words: jax.Array) -> jax.Array:
-    return words[..., :1, :, :]
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _build(
-    recipe: _Recipe, graph: Graph | None, layout: Layout, capacity: int
-) -> tuple[Blocks, tuple[Term, ...], jax.Array | None]:
-    """The blocks. If they may lack bits, also the terms and the number of partial blocks."""
-    if 0 in (*layout.shape, layout.blocks):
-        return (
-            blocks.without_bits(jnp.zeros(layout.shape + layout.grid, bool), layout.rows),
-            (),
-            None,
-        )
-    recipe = jax.tree.map(lambda array: sharding.with_spec(array, [None] * array.ndim), recipe)
-    terms: list[Term] = []
-    bounds: list[Callable[[], Bounds]] = []
-    if recipe.tiles is not None:
-        terms.append(recipe.tiles)
-        bounds.append(functools.partial(recipe.tiles.bounds, layout.queries, layout.keys))
-        if graph is None and not any(side % BLOCK for side in recipe.tiles.size):
-            return blocks.without_bits(bounds[0]().may, layout.rows), (), None
-    if graph is not None:
-        function = _mask_function(recipe, graph, layout)
-        terms.append(function.term())
-        bounds.append(function.bounds)
-
-    def spanning(array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(array, layout.shape + array.shape[layout.rank :])
-
-    spanned = blocks.layout_of(terms, layout.rank, layout.queries, layout.keys)
-    found = blocks.build(terms, bounds, spanned, capacity)
-    found = Blocks(*vary_together(*map(spanning, found)))
-    if capacity == layout.blocks:
-        return found, (), None
-
-    # These too can then be sharded and mapped by their first axes, unless copies cost too much.
-    def spanning_if_small(array: jax.Array) -> jax.Array:
-        is_small = math.prod(array.shape[layout.rank :]) <= capacity * BLOCK
-        return spanning(array) if is_small else array
-
-    return found, jax.tree.map(spanning_if_small, tuple(terms)), blocks.partial_count(found.table)
-
-
-def _mask_function(recipe: _Recipe, graph: Graph, layout: Layout) -> MaskFunction:
-    def counting(*shape: int) -> jax.Array:
-        return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
-
-    *batch_shape, heads = layout.shape
-    ones = (1,) * layout.rank
-    return MaskFunction(
-        graph,
-        [jnp.expand_dims(array, range(layout.rank)) for array in recipe.captured],
-        counting(*batch_shape, 1, 1),
-        counting(*ones[1:], heads),
-        recipe.first_query_position[..., None, None] + counting(*ones, layout.queries),
-        counting(*ones, layout.keys),
-    )
+    return BlockMask(*build_mask(sources, graph, layout), fit)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -78,8 +78,8 @@ PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer, 
   call.require(element_count(shared) == axes.shared && own.size() == full.size() &&
                    element_count(buffer.shape) > 0,
                buffer.name, " is empty, or does not match the attribute shared_axes");
-  call.require(buffer.size(-3) <= axes.group_heads &&
-                   max(buffer.size(-2), buffer.size(-1)) <= kMaxTokens + BiasArray::kChunkColumns,
+  call.require(buffer.size(-3) <= axes.group_heads && buffer.size(-2) <= INT_MAX &&
+                   buffer.size(-1) <= kMaxTokens + BiasArray::kChunkColumns,
                buffer.name, " has too many heads or tokens");
 
   AxisMapBuilder present, absent;

@@ -123,33 +123,42 @@ class Writer {
   std::ostringstream text_;
 };
 
-// `last_arguments` are those of the family's `Config` after its variant.
-Status compile(const ForwardProblem& problem, const std::string& folder, const Variant& variant,
-               const char* last_arguments, const Device& device, KernelImage* image) {
-  const std::string pass = folder.substr(folder.find('/') + 1);
-  const std::string family = folder.substr(0, folder.find('/')) + "_" + pass;
-  const bool is_backward = pass == "backward";
-  const Writer writer(*problem.options.function, is_backward, is_backward && problem.reproducible);
-  const char* const element = problem.input_type == DataType::kFloat16 ? "Float16" : "Bfloat16";
-  const std::string source =
-      "#include \"kernels/" + folder + "/kernel.cuh\"\nnamespace fmha {\n" + writer.text() + "}\n";
-  const std::string kernel = "fmha::" + family + "::attention_" + pass +
-                             "<fmha::WithFunction<fmha::" + family + "::Config<fmha::" + element +
-                             ", fmha::" + family + "_variants::" + variant.name + last_arguments +
-                             ">, fmha::Function>>";
-  return compiled_kernel(source, kernel, device, &image->function);
-}
+// The kernels of one family, with a call's function.
+class Program {
+ public:
+  Program(const ForwardProblem& problem, const std::string& folder, const Variant& variant) {
+    const std::string pass = folder.substr(folder.find('/') + 1);
+    const std::string family = "fmha::" + folder.substr(0, folder.find('/')) + "_" + pass;
+    const bool is_backward = pass == "backward";
+    const Writer writer(*problem.options.function, is_backward,
+                        is_backward && problem.reproducible);
+    const char* const element = problem.input_type == DataType::kFloat16 ? "Float16" : "Bfloat16";
+    source_ = "#include \"kernels/" + folder + "/kernel.cuh\"\nnamespace fmha {\n" + writer.text() +
+              "}\n";
+    start_of_name_ = family + "::attention_" + pass + "<fmha::WithFunction<" + family +
+                     "::Config<fmha::" + element + ", " + family + "_variants::" + variant.name;
+  }
+
+  // `last_arguments` are those of the family's `Config` after its variant.
+  Status compile(const char* last_arguments, const Device& device, KernelImage* image) const {
+    const std::string kernel = start_of_name_ + last_arguments + ">, fmha::Function>>";
+    return compiled_kernel(source_, kernel, device, &image->function);
+  }
+
+ private:
+  std::string source_, start_of_name_;
+};
 
 }  // namespace
 
 Status compile_in(const ForwardProblem& problem, const char* folder, const Device& device,
                   Instance* kernel) {
   if (!problem.options.function) return {};
+  const Program program(problem, folder, *kernel->variant);
   // A retry needs this one in any case.
-  FMHA_RETURN_IF_FAILED(
-      compile(problem, folder, *kernel->variant, ", false", device, &kernel->image));
+  FMHA_RETURN_IF_FAILED(program.compile(", false", device, &kernel->image));
   if (kernel->has_inference_kernel && !problem.needs_residuals())
-    return compile(problem, folder, *kernel->variant, ", true", device, &kernel->inference_image);
+    return program.compile(", true", device, &kernel->inference_image);
   kernel->inference_image = kernel->image;
   return {};
 }
@@ -157,7 +166,7 @@ Status compile_in(const ForwardProblem& problem, const char* folder, const Devic
 Status compile_in(const BackwardProblem& problem, const char* folder, const Device& device,
                   Instance* kernel) {
   if (!problem.forward.options.function) return {};
-  return compile(problem.forward, folder, *kernel->variant, "", device, &kernel->image);
+  return Program(problem.forward, folder, *kernel->variant).compile("", device, &kernel->image);
 }
 
 }  // namespace fmha

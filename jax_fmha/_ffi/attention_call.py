@@ -26,6 +26,7 @@ MAX_LATENT_SIZES = 576, 512
 _ROW_BYTES = 16  # The kernels move multiples of this.
 _BIAS_COLUMNS = 8
 _MIN_LISTED_QUERIES = 128  # With fewer, a tile's rows come from several heads.
+_MAX_LISTED_HEAD_SIZE = 128
 _UNBOUNDED = 2**32  # Further than any 32-bit position is from any key.
 _PACKINGS = (None, "stacked", "grouped", "key_value", "latent")
 
@@ -184,7 +185,6 @@ def arguments(
 def block_lists(
     inputs: Inputs,
     options: Options,
-    batch_shape: tuple[int, ...],
     arrangement: Arrangement,
     blocks: Blocks | None,
     *,
@@ -193,18 +193,26 @@ def block_lists(
     """The scratch in which the handler lists each tile's blocks, if it does."""
     if blocks is None or not _has_block_lists(inputs, options, is_backward):
         return []
-    *_, key_heads, group_heads = _block_arrays(blocks)[0].shape[:-2]
+    # Batch elements share lists unless the mask, the row table or their lengths tell them apart.
+    of_batch = row_table(inputs, options), inputs.query_lengths, inputs.key_lengths
+    leading = np.broadcast_shapes(
+        _block_arrays(blocks)[0].shape[:-2],
+        *((*each.shape[: inputs.batch_rank], 1) for each in of_batch if each is not None),
+    )
     shape = scratch.block_lists_shape(
         queries=inputs.query.shape[-3], keys=inputs.keys, is_backward=is_backward
     )
-    return [
-        arrangement.pairs_result((*batch_shape[:-1], key_heads, group_heads, *shape), jnp.int32)
-    ]
+    return [arrangement.pairs_result((*leading, *shape), jnp.int32)]
 
 
 def _has_block_lists(inputs: Inputs, options: Options, is_backward: bool) -> bool:
     queries, _, head_size = inputs.query.shape[-3:]
     if not inputs.is_dense or queries < _MIN_LISTED_QUERIES:
+        return False
+    # No kernel that reads lists has these.
+    others = options.score_mod.soft_cap, options.dropout, inputs.bias, inputs.slopes
+    is_wide = max(head_size, options.value_size(inputs)) > _MAX_LISTED_HEAD_SIZE
+    if is_wide or any(each is not None for each in others):
         return False
     if inputs.mask is None or inputs.mask_blocks is not None or options.mask_mod is not None:
         return True

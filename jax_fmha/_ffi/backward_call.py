@@ -105,7 +105,10 @@ def _call(
     if "slopes" in request.names:
         results["slopes"] = arrangement.result((queries, group_heads, 3), jnp.float32)
     table_types = [] if program is None else program.gradient_types
-    of_tables = [arrangement.pairs_result(*each) for each in table_types]
+    in_bins = request.options.reproducible
+    of_tables = [
+        arrangement.pairs_result(*each)._replace(holds_int64=in_bins) for each in table_types
+    ]
 
     out, lse, lse_low, out_low = operands.saved
     out = out if out.dtype == dtype else out.astype(jnp.float32)
@@ -128,12 +131,13 @@ def _call(
         queries=queries,
         keys=keys,
         group_heads=group_heads,
+        head_sizes=head_size + value_size,
         reproducible=request.options.reproducible,
         has_mask_per_head=blocks is not None and blocks.table.shape[-3] > 1,
     )
     buffers = _scratch(inputs, request.options, arrangement, splits)
     buffers += attention_call.block_lists(
-        inputs, request.options, batch_shape, arrangement, blocks, is_backward=True
+        inputs, request.options, arrangement, blocks, is_backward=True
     )
     values = custom_call(
         BACKWARD_TARGET,

@@ -31,6 +31,7 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     order: Order
+    holds_int64: bool = False  # As pairs of uint32, each with its low word first.
 
 
 def custom_call(
@@ -147,7 +148,7 @@ def _lower(context: Any, *values: Any, large: Sequence[bool], **call: Any) -> An
         return [jnp.broadcast_to(*pair) for pair in zip(arrays, _shapes(operands), strict=True)]
 
     def summed(*arrays: jax.Array) -> list[jax.Array]:
-        return list(map(_summed_to, arrays, _shapes(context.avals_out)))
+        return list(map(_summed_to, arrays, call["results"]))
 
     values = mlir.lower_fun(repeated)(context.replace(avals_out=operands), *values)
     values = _emit(context.replace(avals_in=operands, avals_out=results), *values, **call)
@@ -158,20 +159,19 @@ def _shapes(avals: Sequence[Any]) -> list[tuple[int, ...]]:
     return [aval.shape for aval in avals]
 
 
-def _summed_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    axes = tuple(axis for axis, size in enumerate(shape) if size != array.shape[axis])
+def _summed_to(array: jax.Array, result: Result) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(result.shape) if size != array.shape[axis])
     if not axes:
         return array
-    if array.dtype != jnp.uint32:
+    if not result.holds_int64:
         return array.sum(axes, keepdims=True)
 
-    # Such a result holds 64-bit integers, each with its low word first.
     def total(words: jax.Array) -> jax.Array:
         return words.sum(axes, jnp.uint32, keepdims=True)
 
     low, high = array[..., 0::2], array[..., 1::2]
     carries = (total(low >> 16) + (total(low & 0xFFFF) >> 16)) >> 16
-    return jnp.stack([total(low), total(high) + carries], -1).reshape(shape)
+    return jnp.stack([total(low), total(high) + carries], -1).reshape(result.shape)
 
 
 def _emit(

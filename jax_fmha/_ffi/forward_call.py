@@ -39,9 +39,7 @@ def call_forward(
     lse = arrangement.result(rows, jnp.float32)
     results = [arrangement.result((*rows, padded_size), dtype), lse]
     results += [lse] * options.has_low_parts + out_low
-    lists = attention_call.block_lists(
-        inputs, options, inputs.batch_shape, arrangement, blocks, is_backward=False
-    )
+    lists = attention_call.block_lists(inputs, options, arrangement, blocks, is_backward=False)
 
     has_function = options.score_mod.function is not None
     arrays, attributes = attention_call.arguments(

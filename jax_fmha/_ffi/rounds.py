@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fmha._ffi.mask_operands import block_rounds
+from jax_fmha._ffi.block_operands import block_rounds
 from jax_fmha._problem import Blocks, Inputs, Options, Residuals
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.quantization import E4M3, rounded

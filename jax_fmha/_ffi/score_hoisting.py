@@ -18,10 +18,10 @@ from jax_fmha._graph import MOVES, Graph, Step, is_narrow_float, map_broadcast
 from jax_fmha._varying import vary_together
 
 _FEW = 64
-_ALWAYS_AFFORDABLE = 2**24
+_SMALL_ONE_HOT = 2**24
 
 
-class Hoisted:
+class HoistedValues:
     """The `wanted` values of `graph` and those that lead to them. Narrow floats are float32."""
 
     def __init__(
@@ -125,7 +125,7 @@ def _sum_by_row(
     terms, row = vary_together(terms.reshape(*leading, count, width), row.reshape(*leading, count))
 
     # Atomic additions to a few buckets would wait for each other.
-    is_affordable = width == 1 or terms.size * rows <= _ALWAYS_AFFORDABLE
+    is_affordable = width == 1 or terms.size * rows <= _SMALL_ONE_HOT
     if count == 1 or (min(count, rows) <= _FEW and is_affordable):
         hits = row[..., None, :, None] == jnp.arange(rows, dtype=np.int32)[:, None, None]
         return jnp.where(hits, terms[..., None, :, :], 0).sum(-2).reshape(shape)

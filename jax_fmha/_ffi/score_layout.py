@@ -15,7 +15,7 @@ MARGIN = 384  # Zeros that the padding rows and keys of a tile read.
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class TableLayout:
     queries: int
     keys: int
     batch: int  # How many values b takes outside of the rows.
@@ -28,7 +28,7 @@ class Layout:
     gathers_distances: bool
 
     @classmethod
-    def of(cls, inputs: Inputs, options: Options) -> "Layout":
+    def of(cls, inputs: Inputs, options: Options) -> "TableLayout":
         is_ragged = inputs.key_offsets is not None
         batch, heads = (
             1 if each is None else math.prod(each.shape)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha._ffi.score_layout import Layout
+from jax_fmha._ffi.score_layout import TableLayout
 from jax_fmha._ffi.score_ops import (
     MAX_OPS,
     MAX_TABLES,
@@ -39,7 +39,8 @@ _WITHOUT_GRADIENT = frozenset({"stop_gradient", "floor", "ceil", "round", "sign"
 # These keep 64-bit integers that came from 32-bit ones near that range, as indexing needs.
 _INDEX_STEPS = MOVES | {"convert_element_type", "select_n", "add", "sub", "neg", "abs", "sign"}
 _INDEX_STEPS |= {"min", "max", "div", "rem", "concatenate", "stack", "iota"}
-_ALWAYS_AFFORDABLE = 2**22
+_FOLDED = frozenset({"constant", "add", "sub", "mul", "div", "neg", "eq", "ne", "lt", "le"})
+_SMALL_TABLE = 2**22  # Elements.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,18 +53,18 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Lowered:
     graph: Graph  # Holds the tables' values.
     tables: tuple[Table, ...]
     attribute: tuple[int, ...]
 
 
 @functools.lru_cache(maxsize=256)
-def plan(function: Graph, layout: Layout, wanted: tuple[int, ...] | None) -> Plan:
+def lowered(function: Graph, layout: TableLayout, wanted: tuple[int, ...] | None) -> Lowered:
     """`wanted` is None for the forward pass. Raises `UnsupportedError`."""
     graph = _with_results(scalarized(function, layout, keeps_rules=True), layout, wanted)
     graph = scalarized(graph, layout, keeps_rules=False)
-    return _Emitter(graph, layout).plan(is_backward=wanted is not None)
+    return _Emitter(graph, layout).run(is_backward=wanted is not None)
 
 
 def differentiable_values(graph: Graph, inputs: Sequence[int]) -> set[int]:
@@ -79,8 +80,8 @@ def _kernel_steps(graph: Graph, axes: Sequence[Axis | None], values: Sequence[in
     return graph.steps_for(values, (value for value, axis in enumerate(axes) if axis is not None))
 
 
-def _with_results(graph: Graph, layout: Layout, wanted: Sequence[int] | None) -> Graph:
-    """The outputs become the logit and what else `_Emitter.plan` takes."""
+def _with_results(graph: Graph, layout: TableLayout, wanted: Sequence[int] | None) -> Graph:
+    """The outputs become the logit and what else `_Emitter.run` takes."""
     builder = Builder(keeps_rules=False)
     inputs = [builder.new_value(each) for each in graph.types[: graph.input_count]]
     values = dict(enumerate(inputs))
@@ -133,22 +134,22 @@ def _scalars(array: jax.Array) -> list[jax.Array]:
     return list(jnp.unstack(array.ravel())) if array.ndim else [array]
 
 
-class _Source(NamedTuple):
+class _TableRead(NamedTuple):
     value: int
     is_gathered: bool
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, layout: Layout) -> None:
+    def __init__(self, graph: Graph, layout: TableLayout) -> None:
         self._graph, self._layout = graph, layout
         self._needs = dependence(graph, SCORE_ROLES)
         self._axes = [layout.axis_for(needs) for needs in self._needs]
         self._ops = OpList()
         self._results = {_SCORE: self._ops.score()}
-        self._sources: list[_Source] = []
+        self._sources: list[_TableRead] = []
         self._indices = _index_values(graph)
 
-    def plan(self, *, is_backward: bool) -> Plan:
+    def run(self, *, is_backward: bool) -> Lowered:
         """The graph's outputs are the logit and `q_idx + T`. In the backward pass there follow the
         derivative by the score, and pairs of something read and the derivative by that.
         """
@@ -183,7 +184,7 @@ class _Emitter:
             )
         self._check_sizes(tables)
         axes = [stored_axis(table.axis, self._layout) for table in tables]
-        return Plan(graph, tables, ops.encode(order, axes, places))
+        return Lowered(graph, tables, ops.encode(order, axes, places))
 
     def _tables(
         self, types: dict[int, Type], learned: set[int]
@@ -210,7 +211,7 @@ class _Emitter:
                 axis, size = self._axes[value], math.prod(graph.types[value].shape)
                 entries = 1 if axis is None else self._layout.entries(axis)
                 is_long = size > MAX_UNROLLED and entries > 1
-                if is_long and size * entries > max(2 * captured, _ALWAYS_AFFORDABLE):
+                if is_long and size * entries > max(2 * captured, _SMALL_TABLE):
                     raise UnsupportedError(f"uses {step.name} on {size} elements for each token")
 
     def _axis(self, value: int) -> Axis:
@@ -220,11 +221,21 @@ class _Emitter:
 
     def _op(self, value: int) -> int:
         if value not in self._results:
-            if (constant := self._graph.constant(value)) is None:
-                self._results[value] = self._read(value, None)
-            else:
+            if (constant := self._graph.constant(value)) is not None:
                 self._results[value] = self._ops.constant(constant, self._type(value))
+            elif self._is_folded(value):
+                self._results[value] = self._emit(self._graph.producers[value])
+            else:
+                self._results[value] = self._read(value, None)
         return self._results[value]
+
+    def _is_folded(self, value: int) -> bool:
+        """Arithmetic on constants, which derivatives are full of, is not worth a table."""
+        graph = self._graph
+        return not graph.inputs_of(value) and all(
+            step.name in _FOLDED and graph.types[step.outputs[0]].dtype.itemsize <= 4
+            for step in graph.steps_for([value])
+        )
 
     def _type(self, value: int) -> Type:
         dtype = self._graph.types[value].dtype
@@ -241,7 +252,7 @@ class _Emitter:
                 first = ops.apply(Code.MUL, row, float(self._layout.entries(axis)))
                 entry = ops.apply(Code.ADD, first, entry)
             row = entry
-        source = _Source(value, row is not None)
+        source = _TableRead(value, row is not None)
         if source not in self._sources:
             self._sources.append(source)
         stored = Type.INT32 if kind == Type.BOOL else kind
@@ -270,7 +281,7 @@ class _Emitter:
         return row
 
 
-def stored_axis(axis: Axis, layout: Layout) -> Axis:
+def stored_axis(axis: Axis, layout: TableLayout) -> Axis:
     return Axis.NONE if axis == Axis.DISTANCE and layout.gathers_distances else axis
 
 

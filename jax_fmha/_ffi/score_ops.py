@@ -213,10 +213,8 @@ class OpList:
             return ops[0]
         if code == Code.SUB and values[1] is not None and kind == Type.FLOAT32:
             return self.apply(Code.ADD, ops[0], float(-values[1]))
-        if is_float_division and values[1] is not None:
-            fraction, exponent = np.frexp(values[1])
-            if abs(fraction) == 0.5 and abs(exponent) < 126:  # Then the reciprocal is exact.
-                return self.apply(Code.MUL, ops[0], 1 / float(values[1]))
+        if is_float_division and values[1] is not None and 2**-126 <= abs(values[1]) <= 2**126:
+            return self.apply(Code.MUL, ops[0], 1 / float(values[1]))  # As XLA does under jit.
         if self.ops[ops[0]].code == code and code in (Code.NEG, Code.NOT):
             return self.ops[ops[0]].operands[0]
         return None

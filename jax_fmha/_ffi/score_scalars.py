@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fmha._ffi.score_layout import Layout
+from jax_fmha._ffi.score_layout import TableLayout
 from jax_fmha._ffi.score_ops import Axis, UnsupportedError
 from jax_fmha._ffi.score_primitives import ELEMENTWISE
 from jax_fmha._graph import SCORE_ROLES, Builder, Dependences, Graph, Step, is_float, joined
@@ -43,7 +43,7 @@ _REDUCTIONS: Mapping[str, Callable[..., jax.Array]] = {
 }
 
 
-def scalarized(graph: Graph, layout: Layout, *, keeps_rules: bool) -> Graph:
+def scalarized(graph: Graph, layout: TableLayout, *, keeps_rules: bool) -> Graph:
     """Without `keeps_rules`, only the steps that can be hoisted keep custom derivatives."""
     target = _Target(layout, affordable=max(_SMALL, largest_input(graph)))
     inputs = [target.new_value(each) for each in graph.types[: graph.input_count]]
@@ -58,7 +58,7 @@ def largest_input(graph: Graph) -> int:
 class _Target(Builder):
     """The new graph. It is `affordable` to make an array of so many elements for all heads."""
 
-    def __init__(self, layout: Layout, affordable: int) -> None:
+    def __init__(self, layout: TableLayout, affordable: int) -> None:
         super().__init__(keeps_rules=True)
         self.layout, self.affordable = layout, affordable
         self._needs = Dependences(self.types, SCORE_ROLES)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fmha._ffi.score_hoisting import Hoisted
-from jax_fmha._ffi.score_layout import Layout
-from jax_fmha._ffi.score_lowering import Plan, Table, plan, stored_axis
+from jax_fmha._ffi.score_hoisting import HoistedValues
+from jax_fmha._ffi.score_layout import TableLayout
+from jax_fmha._ffi.score_lowering import Lowered, Table, lowered, stored_axis
 from jax_fmha._ffi.score_ops import Axis, UnsupportedError
 from jax_fmha._graph import SCORE_ROLES
 from jax_fmha._problem import Inputs, Options
@@ -30,15 +30,15 @@ def unsupported_reason(
     inputs: Inputs, options: Options, wanted: Sequence[int] | None
 ) -> str | None:
     """`wanted` is None for the forward pass, or else says which `score_arrays` need gradients."""
-    layout = Layout.of(inputs, options)
+    layout = TableLayout.of(inputs, options)
     try:
-        planned = _plan(layout, options, wanted)
+        parts = _lowered(layout, options, wanted)
     except UnsupportedError as error:
         return f"score_mod {error}, which the kernels cannot do"
 
     heads = math.prod(inputs.batch_shape) * inputs.query.shape[-2]
     words = 2 * _BINS if options.reproducible and wanted else 1
-    sizes = (math.prod(_shape_of(table, planned, layout)) for table in planned.tables)
+    sizes = (math.prod(_shape_of(table, parts, layout)) for table in parts.tables)
     if heads * max(sizes, default=0) * words <= _MAX_ELEMENTS:
         return None
 
@@ -65,8 +65,8 @@ class ScoreProgram:
     gradient_types: list[tuple[tuple[int, ...], Any]]  # Of the tables that get one.
 
     def __init__(self, inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> None:
-        self._layout = layout = Layout.of(inputs, options)
-        self._plan = planned = _plan(layout, options, wanted)
+        self._layout = layout = TableLayout.of(inputs, options)
+        self._lowered = parts = _lowered(layout, options, wanted)
         self._rank = rank = inputs.batch_rank + 2
         self._reproducible = options.reproducible
         first = len(SCORE_ROLES)
@@ -75,24 +75,22 @@ class ScoreProgram:
         arrays = [jnp.expand_dims(each, (rank - 2, rank - 1)) for each in inputs.score_arrays]
         coordinates = coordinates_of(inputs, options)
         self._hoisted = {}
-        for axis in dict.fromkeys(table.axis for table in planned.tables):
+        for axis in dict.fromkeys(table.axis for table in parts.tables):
             known = dict(enumerate([*layout.arguments(axis, coordinates), *arrays], start=1))
-            values = [
-                each for table in planned.tables if table.axis == axis for each in table.values
-            ]
-            self._hoisted[axis] = Hoisted(planned.graph, known, values, rank)
+            values = [each for table in parts.tables if table.axis == axis for each in table.values]
+            self._hoisted[axis] = HoistedValues(parts.graph, known, values, rank)
 
-        self.attribute = planned.attribute
-        self.tables = [self._stored(table) for table in planned.tables]
+        self.attribute = parts.attribute
+        self.tables = [self._stored(table) for table in parts.tables]
         self.gradient_types = [
             self._gradient_type(table, array.shape)
-            for table, array in zip(planned.tables, self.tables, strict=True)
+            for table, array in zip(parts.tables, self.tables, strict=True)
             if table.has_gradient
         ]
 
     def pull_back(self, table_gradients: Sequence[jax.Array]) -> list[jax.Array]:
         """From arrays of `gradient_types` to the float32 gradients of the wanted arrays."""
-        learned = [table for table in self._plan.tables if table.has_gradient]
+        learned = [table for table in self._lowered.tables if table.has_gradient]
         seeds: dict[Axis, list[tuple[int, jax.Array]]] = {}
         for table, gradient in zip(learned, table_gradients, strict=True):
             seeds.setdefault(table.axis, []).extend(self._seeds(table, gradient))
@@ -131,9 +129,9 @@ class ScoreProgram:
         if self._reproducible:
             gradient = _from_bins(gradient)
         leading = gradient.shape[:-2]
-        gradient = gradient.reshape(*leading, -1, *_shape_of(table, self._plan, self._layout)).sum(
-            -3
-        )
+        gradient = gradient.reshape(
+            *leading, -1, *_shape_of(table, self._lowered, self._layout)
+        ).sum(-3)
         entries = self._layout.entries(table.axis)
         if stored_axis(table.axis, self._layout) != table.axis:
             gradient = gradient.reshape(*leading, -1, entries)
@@ -144,19 +142,19 @@ class ScoreProgram:
         for value, rows in zip(
             table.values, jnp.split(gradient, len(table.values), -2), strict=True
         ):
-            seed = rows.mT.reshape(*leading, entries, *self._plan.graph.types[value].shape)
+            seed = rows.mT.reshape(*leading, entries, *self._lowered.graph.types[value].shape)
             is_finite = jnp.isfinite(self._hoisted[table.axis].values[value])
             seeds.append((value, jnp.where(is_finite, seed, 0)))
         return seeds
 
 
-def _plan(layout: Layout, options: Options, wanted: Sequence[int] | None) -> Plan:
-    return plan(options.score_mod.function, layout, None if wanted is None else tuple(wanted))
+def _lowered(layout: TableLayout, options: Options, wanted: Sequence[int] | None) -> Lowered:
+    return lowered(options.score_mod.function, layout, None if wanted is None else tuple(wanted))
 
 
-def _shape_of(table: Table, planned: Plan, layout: Layout) -> tuple[int, int]:
+def _shape_of(table: Table, parts: Lowered, layout: TableLayout) -> tuple[int, int]:
     """Its rows and entries."""
-    rows = sum(math.prod(planned.graph.types[value].shape) for value in table.values)
+    rows = sum(math.prod(parts.graph.types[value].shape) for value in table.values)
     entries = layout.entries(table.axis)
     if stored_axis(table.axis, layout) != table.axis:
         return rows * entries, 1

@@ -21,6 +21,7 @@ O_ACCUM_SLOT_WORDS = _TILE_ROWS * 256
 
 _TILE_KEYS, _Q_BLOCK_ROWS = 128, 64
 _ENOUGH_BACKWARD_TILES, _FEW_BACKWARD_TILES = 512, 288  # A few waves, and two.
+_MAX_PER_HEAD_WORDS = 2**30
 
 
 def max_tile_keys(*, queries: int, keys: int, left: int | None, right: int | None) -> int:
@@ -112,17 +113,20 @@ def dkv_splits(
     queries: int,
     keys: int,
     group_heads: int,
+    head_sizes: int,
     reproducible: bool,
     has_mask_per_head: bool,
 ) -> int:
     """With few tiles, the kernels share out a GQA group's heads, and then its queries.
 
-    Heads with masks of their own always go apart, so that each visits only its own blocks.
+    Heads with masks of their own go apart too, so that each visits only its own blocks, unless
+    their float32 dK and dV would take too much memory. `head_sizes` is that of key plus value.
     """
     tiles = batch_heads * ceil_div(keys, _TILE_KEYS)
     divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
     heads = next((each for each in divisors if tiles * each >= _ENOUGH_BACKWARD_TILES), group_heads)
-    heads = group_heads if has_mask_per_head else heads
+    if has_mask_per_head and batch_heads * group_heads * keys * head_sizes <= _MAX_PER_HEAD_WORDS:
+        heads = group_heads
     tokens = min(_FEW_BACKWARD_TILES // (tiles * heads), ceil_div(queries, _Q_BLOCK_ROWS))
     return heads * (1 if reproducible else max(tokens, 1))
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_fmha._graph.graph import Graph, Step
 
@@ -14,20 +13,29 @@ MASK_ROLES = SCORE_ROLES[1:]
 
 _POSITIONS = frozenset({"q", "kv"})
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_SMALL_OFFSET = 2**20
 
 
 class _Affine(NamedTuple):
-    """`q * q_idx + kv * kv_idx`, plus something that depends on `rest`."""
+    """`q * q_idx + kv * kv_idx + offset`, modulo the integers' range."""
 
     q: int
     kv: int
-    rest: frozenset[str]
+    offset: int | None  # None unless it is a constant.
+    rest: frozenset[str]  # What the offset depends on.
+
+    @property
+    def may_wrap(self) -> bool:
+        is_small = self.offset is not None and abs(self.offset) <= _SMALL_OFFSET
+        return not (is_small and max(abs(self.q), abs(self.kv), abs(self.q + self.kv)) <= 1)
 
     def times(self, factor: int) -> "_Affine":
-        return _Affine(self.q * factor, self.kv * factor, self.rest)
+        offset = None if self.offset is None else self.offset * factor
+        return _Affine(self.q * factor, self.kv * factor, offset, self.rest)
 
     def plus(self, other: "_Affine") -> "_Affine":
-        return _Affine(self.q + other.q, self.kv + other.kv, self.rest | other.rest)
+        offset = None if self.offset is None or other.offset is None else self.offset + other.offset
+        return _Affine(self.q + other.q, self.kv + other.kv, offset, self.rest | other.rest)
 
 
 class Dependences:
@@ -37,17 +45,15 @@ class Dependences:
         self._types = types
         self._found = {value: frozenset({role}) for value, role in enumerate(roles)}
         self._forms = {
-            value: _Affine(int("q" in each), int("kv" in each), each - _POSITIONS)
-            for value, each in self._found.items()
+            value: _Affine(int(role == "q"), int(role == "kv"), 0, frozenset())
+            for value, role in enumerate(roles)
+            if role in _POSITIONS
         }
-        self._constants: dict[int, np.ndarray] = {}
 
     def __getitem__(self, value: int) -> frozenset[str]:
         return self._found.get(value, frozenset())
 
     def add(self, step: Step) -> None:
-        if step.name == "constant":
-            self._constants[step.outputs[0]] = step.params["value"]
         needs = joined(*(self[value] for value in step.inputs))
         form = self._affine_form(step)
         if form and needs >= _POSITIONS and form.q == -form.kv and not form.rest & _POSITIONS:
@@ -64,19 +70,23 @@ class Dependences:
             jnp.issubdtype(each, jnp.signedinteger) and each.itemsize >= 4 for each in dtypes
         ):
             return None
-        forms = [self._forms.get(value, _Affine(0, 0, self[value])) for value in step.inputs]
+        if step.name == "constant":
+            return _Affine(0, 0, int(step.params["value"]), frozenset())
+        forms = [self._forms.get(value, _Affine(0, 0, None, self[value])) for value in step.inputs]
+        # Sums and multiples stay exact when they wrap. Comparing or widening them does not.
+        may_wrap = any(form.may_wrap for form in forms)
         if step.name == "convert_element_type":
-            return forms[0]
+            return None if may_wrap and dtypes[1].itemsize > dtypes[0].itemsize else forms[0]
         if step.name == "neg":
             return forms[0].times(-1)
         if step.name == "add":
             return forms[0].plus(forms[1])
-        if step.name == "sub" or step.name in _COMPARISONS:
+        if step.name == "sub" or (step.name in _COMPARISONS and not may_wrap):
             return forms[0].plus(forms[1].times(-1))
         if step.name == "mul":
-            for value, other in zip(step.inputs, reversed(forms), strict=True):
-                if value in self._constants:
-                    return other.times(int(self._constants[value]))
+            for form, other in (forms, forms[::-1]):
+                if form.q == form.kv == 0 and form.offset is not None:
+                    return other.times(form.offset)
         return None
 
 

@@ -28,9 +28,9 @@ HIDDEN, FULL, PARTIAL = 0, 1, 2
 _WORD_BITS = 32
 _BLOCK_WORDS = BLOCK // _WORD_BITS
 
-# Each turn of a loop costs a GPU a round trip to the host, about as long as this many pairs take.
+# Each iteration of a loop costs a GPU a round trip to the host, as long as so many pairs take.
 _CHUNK_PAIRS = 2**25
-_ROOMY_PAIRS = 2**26  # Masks up to this size have room for all their blocks.
+_SMALL_MASK_PAIRS = 2**26  # Masks up to this size have room for all their blocks.
 _PARTIAL_PER_EDGE = 8  # Others have room for so many for each block along the two edges.
 
 Index = tuple[jax.Array, ...]
@@ -64,7 +64,7 @@ class Stored(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class MaskLayout:
     """The sizes of an array of masks."""
 
     shape: tuple[int, ...]
@@ -90,7 +90,7 @@ class Layout:
     @property
     def capacity(self) -> int:
         """How many partial blocks each mask has room for, if their number is not known."""
-        if self.blocks <= self._blocks_in(_ROOMY_PAIRS):
+        if self.blocks <= self._blocks_in(_SMALL_MASK_PAIRS):
             return self.blocks
         return min(self.blocks, _PARTIAL_PER_EDGE * sum(self.grid))
 
@@ -105,9 +105,9 @@ class Layout:
         return pairs // max(1, math.prod(self.shape) * self.rows * BLOCK)
 
 
-def layout_of(arrays: Any, rank: int, queries: int, keys: int) -> Layout:
+def layout_of(arrays: Any, rank: int, queries: int, keys: int) -> MaskLayout:
     shapes = (leaf.shape[:rank] for leaf in jax.tree.leaves(arrays))
-    return Layout(np.broadcast_shapes((1,) * rank, *shapes), queries, keys)
+    return MaskLayout(np.broadcast_shapes((1,) * rank, *shapes), queries, keys)
 
 
 def element(array: jax.Array, *index: jax.Array) -> jax.Array:
@@ -155,7 +155,7 @@ def packed(mask: jax.Array) -> Blocks:
 
 
 def build(
-    terms: Sequence[Term], bounds: Sequence[Callable[[], Bounds]], layout: Layout, capacity: int
+    terms: Sequence[Term], bounds: Sequence[Callable[[], Bounds]], layout: MaskLayout, capacity: int
 ) -> Blocks:
     """Evaluates the terms on the blocks that their bounds leave undecided."""
     if layout.chunk == capacity == layout.blocks:  # Bounds would save nothing.
@@ -167,7 +167,7 @@ def build(
         return _in_place(for_each_mask(all_words, layout.rank, terms))
     of_terms = zip(*(each() for each in bounds), strict=True)
     must, may = (functools.reduce(jnp.logical_and, each) for each in of_terms)
-    return _settled(terms, _entries(must, may, PARTIAL), layout, capacity)
+    return _evaluate_partial_blocks(terms, _entries(must, may, PARTIAL), layout, capacity)
 
 
 def partial_count(table: jax.Array) -> jax.Array:
@@ -180,11 +180,13 @@ def first_round(blocks: Blocks) -> Blocks:
     return blocks._replace(table=jnp.where(blocks.table - PARTIAL < capacity, blocks.table, HIDDEN))
 
 
-def round_of(terms: Sequence[Term], blocks: Blocks, layout: Layout, round: jax.Array) -> Blocks:
+def round_of(terms: Sequence[Term], blocks: Blocks, layout: MaskLayout, round: jax.Array) -> Blocks:
     capacity = blocks.words.shape[-3]
     is_partial = (blocks.table - PARTIAL) // capacity == round
     is_full = (blocks.table == FULL) & (round == 0)
-    return _settled(terms, _entries(is_full, is_full | is_partial, PARTIAL), layout, capacity)
+    return _evaluate_partial_blocks(
+        terms, _entries(is_full, is_full | is_partial, PARTIAL), layout, capacity
+    )
 
 
 def visible_pairs(terms: Sequence[Term], rows: jax.Array, keys: jax.Array) -> jax.Array:
@@ -230,7 +232,7 @@ def _in_place(words: jax.Array) -> Blocks:
     return Blocks(table, lax.collapse(words, words.ndim - 4, words.ndim - 2))
 
 
-def _words_of(terms: Sequence[Term], layout: Layout, ids: jax.Array) -> jax.Array:
+def _words_of(terms: Sequence[Term], layout: MaskLayout, ids: jax.Array) -> jax.Array:
     """`uint32[len(ids), rows, 4]` of a single mask. Padding repeats the last row and key."""
 
     def of_block(row_block: jax.Array, key_block: jax.Array) -> jax.Array:
@@ -256,7 +258,9 @@ class _Progress(NamedTuple):
     partials: jax.Array  # How many there are so far.
 
 
-def _settled(terms: Sequence[Term], table: jax.Array, layout: Layout, capacity: int) -> Blocks:
+def _evaluate_partial_blocks(
+    terms: Sequence[Term], table: jax.Array, layout: MaskLayout, capacity: int
+) -> Blocks:
     """Evaluates the blocks that `table` calls partial, and numbers those that are."""
     blocks, chunk = layout.blocks, layout.chunk
 
@@ -282,7 +286,7 @@ def _settled(terms: Sequence[Term], table: jax.Array, layout: Layout, capacity: 
             ends[-1],
         )
 
-    def turn(state: tuple[jax.Array, _Progress]) -> tuple[jax.Array, _Progress]:
+    def iteration(state: tuple[jax.Array, _Progress]) -> tuple[jax.Array, _Progress]:
         start, done = state
         step = functools.partial(advance, start)
         return start + chunk, for_each_mask(step, layout.rank, terms, ids, done)
@@ -295,5 +299,5 @@ def _settled(terms: Sequence[Term], table: jax.Array, layout: Layout, capacity: 
         jnp.int32(0), table, words, jnp.zeros_like(counts), *jax.tree.leaves(terms)
     )
     state = start, _Progress(table, words, counts)
-    _, done = lax.while_loop(lambda state: state[0] < most, turn, state)
+    _, done = lax.while_loop(lambda state: state[0] < most, iteration, state)
     return Blocks(done.table.reshape(layout.shape + layout.grid), done.words)

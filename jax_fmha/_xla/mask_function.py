@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha._graph import Graph, Step, map_broadcast
+from jax_fmha._graph import MASK_ROLES, Graph, Step, dependence, map_broadcast
 from jax_fmha._xla import intervals
 from jax_fmha._xla.blocks import BLOCK, Bounds, Index, element, for_each_mask, in_blocks
 from jax_fmha._xla.intervals import Interval
@@ -37,7 +37,7 @@ class Along(enum.Enum):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Hoisted:
+class HoistedMask:
     """A term: the steps of a graph that depend on pairs, and tables of what they read."""
 
     tables: tuple[jax.Array, ...]  # [..., tokens or 1, *the value's shape]
@@ -64,7 +64,7 @@ class MaskFunction(NamedTuple):
     key_batch: jax.Array | None = None  # [..., S]
     is_consecutive: bool = True  # Whether `position` and `key` rise in steps of 1.
 
-    def term(self) -> Hoisted:
+    def term(self) -> HoistedMask:
         kinds = self._kinds(with_distances=False)
 
         def is_hoisted(value: int) -> bool:
@@ -75,7 +75,7 @@ class MaskFunction(NamedTuple):
 
         _, values = _cut(self.graph, is_hoisted)
         tables = self._tables(values, kinds)
-        return Hoisted(
+        return HoistedMask(
             tuple(tables[value] for value in values),
             tuple((value, kinds[value]) for value in values),
             self.graph,
@@ -94,8 +94,11 @@ class MaskFunction(NamedTuple):
 
     def _kinds(self, with_distances: bool) -> dict[int, Along]:
         graph, has_sequences = self.graph, self.batch.shape[-1] > 1
+        needs = dependence(graph, MASK_ROLES)
 
         def kind(value: int) -> Along:
+            if with_distances and "distance" in needs[value]:
+                return Along.DISTANCES
             inputs = graph.inputs_of(value)
             reads_sequence = has_sequences and BATCH in inputs
             if KEY not in inputs:
@@ -103,10 +106,7 @@ class MaskFunction(NamedTuple):
             is_by_row = QUERY in inputs or (reads_sequence and self.key_batch is None)
             return Along.PAIRS if is_by_row else Along.KEYS
 
-        kinds = {value: kind(value) for value in range(len(graph.types))}
-        if with_distances:
-            _find_distances(graph, kinds)
-        return kinds
+        return {value: kind(value) for value in range(len(graph.types))}
 
     def _tables(self, values: Iterable[int], kinds: Mapping[int, Along]) -> dict[int, jax.Array]:
         """Each has size 1 along the axes that the arguments that it reads lack."""
@@ -157,22 +157,6 @@ class MaskFunction(NamedTuple):
         hull = intervals.hull(jnp.take(table, jnp.maximum(entries, 0), axis, mode="clip"), axis + 1)
         diagonal = len(column) - 1 + row[:, None] - column[None]
         return Interval(*(jnp.take(end, diagonal, axis, mode="clip") for end in hull))
-
-
-def _find_distances(graph: Graph, kinds: dict[int, Along]) -> None:
-    """Follows int32 sums, which stay exact when they wrap. A comparison of two such does not."""
-    factors = {QUERY: (1, 0), KEY: (0, 1)}
-    signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
-    for step in graph.steps:
-        varying = [value for value in step.inputs if kinds[value] is not Along.NOTHING]
-        is_by_distance = all(kinds[value] is Along.DISTANCES for value in varying)
-        if varying and step.name in signs and all(value in factors for value in varying):
-            terms = zip(signs[step.name], step.inputs, strict=True)
-            q, kv = np.sum([sign * np.array(factors.get(v, (0, 0))) for sign, v in terms], 0)
-            factors[step.outputs[0]] = q, kv
-            is_by_distance |= q == -kv
-        if is_by_distance and kinds[step.outputs[0]] is Along.PAIRS:
-            kinds.update(dict.fromkeys(step.outputs, Along.DISTANCES))
 
 
 def _cut(graph: Graph, is_given: Callable[[int], bool]) -> tuple[list[Step], list[int]]:

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_fmha import BlockMask, and_masks, create_block_mask, or_masks
-from jax_fmha._ffi.mask_operands import block_rounds
+from jax_fmha._ffi.block_operands import block_rounds
 from jax_fmha._graph import trace
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla import blocks, intervals
@@ -80,7 +80,7 @@ def assert_is(mask, expected):
 @pytest.fixture
 def little_room(monkeypatch):
     """Small masks go the way of large ones: bounds, several chunks and several rounds."""
-    monkeypatch.setattr(blocks, "_ROOMY_PAIRS", 0)
+    monkeypatch.setattr(blocks, "_SMALL_MASK_PAIRS", 0)
     monkeypatch.setattr(blocks, "_CHUNK_PAIRS", 7 * 128 * 128)
     monkeypatch.setattr(blocks, "_PARTIAL_PER_EDGE", 1)
 

@@ -175,6 +175,19 @@ def test_an_index_out_of_range_is_as_in_jnp(implementation):
     check(implementation, attention_inputs((1,), 130), score_mod=score_mod)
 
 
+def test_a_comparison_whose_sides_wrap_around(implementation):
+    """So it is no function of the distance."""
+
+    def unbounded(score, b, h, q, k):
+        return jnp.where(q <= k + (2**31 - 1), score, -jnp.inf)
+
+    inputs = attention_inputs((1,), 130)
+    results = dot_product_attention(
+        *inputs, score_mod=unbounded, return_lse=True, implementation=implementation
+    )
+    assert_attention(results, *inputs, mask=np.arange(130)[None] == 0)
+
+
 def test_a_16_bit_table_has_its_gradient_summed_in_float32(implementation):
     score_mod = relative_bias(reach=3, dtype=jnp.bfloat16)
     check(implementation, attention_inputs((2,), 300), score_mod=score_mod)

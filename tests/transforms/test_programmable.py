@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 
 import jax_fmha
 from jax_fmha import create_block_mask, dot_product_attention, paged_attention, sage_attention
-from jax_fmha._xla.blocks import Layout
+from jax_fmha._xla.blocks import MaskLayout
 from jax_fmha.flax import MultiHeadAttention, attention_fn
 from tests.support import gpu_compiler, transformations
 from tests.support.forms import ring_under_vmap, whole_ring
@@ -283,6 +283,30 @@ def test_a_training_step_on_eight_gpus_sums_only_the_tables_gradient(axis_type):
     assert program.memory.temp_size_in_bytes < tokens**2 // 4
 
 
+@needs_kernels
+def test_a_mask_for_each_head_adds_little_memory_to_a_long_batch():
+    """The batch shares the block lists, and a GQA group's heads do not each get dK and dV."""
+    tokens = 2**17
+
+    def temporary_bytes(block_mask):
+        def loss(inputs, block_mask):
+            out = dot_product_attention(*inputs, block_mask=block_mask, implementation="cuda")
+            return out.astype(jnp.float32).sum()
+
+        mesh = Mesh(np.array(gpu_compiler.h100s()[:1]), ("data",))
+        inputs = [gpu_compiler.array(mesh, (4, tokens, heads, 128), P()) for heads in (32, 8, 8)]
+        block_mask = jax.tree.map(
+            lambda each: gpu_compiler.array(mesh, each.shape, P(), each.dtype), block_mask
+        )
+        program = gpu_compiler.Program(jax.grad(loss), mesh, inputs, block_mask)
+        return program.memory.temp_size_in_bytes
+
+    visible = jax.ShapeDtypeStruct((1, 32, tokens // 128, tokens // 128), bool)
+    table_bytes = 4 * math.prod(visible.shape)
+    block_mask = jax.eval_shape(jax_fmha.BlockMask.from_dense, visible)
+    assert temporary_bytes(block_mask) < temporary_bytes(None) + 7 * table_bytes
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
 @pytest.mark.parametrize("axis", ["shard_map", "vmap"])
 def test_a_ring_counts_through_the_whole_sequence(on_cpu_devices, layout, axis):
@@ -297,7 +321,7 @@ def test_a_ring_counts_through_the_whole_sequence(on_cpu_devices, layout, axis):
 
 @pytest.fixture
 def room_for_two_blocks(monkeypatch):
-    monkeypatch.setattr(Layout, "capacity", property(lambda self: min(self.blocks, 2)))
+    monkeypatch.setattr(MaskLayout, "capacity", property(lambda self: min(self.blocks, 2)))
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -75,7 +75,10 @@ struct MaskBits {
       for (int column = columns.begin >> 7; column <= (columns.end - 1) >> 7; ++column)
         kinds |= kinds_in_table(masks, row, column);
     }
-    return kind_among(kinds);
+    // Decoding sequences share a row of the table, and only its own bits tell what each one sees.
+    const bool is_shared = rows.end - rows.begin < min(block_rows, kFewRows);
+    const BlockKind kind = kind_among(kinds);
+    return kind == BlockKind::kPartial && is_shared ? kind_in_words(masks, rows, columns) : kind;
   }
 
   // `head_cells` are those of one key head.
@@ -98,7 +101,25 @@ struct MaskBits {
   }
 
  private:
+  static constexpr int kFewRows = 32;
+
   static FMHA_HOST_DEVICE int bit_of(BlockKind kind) { return 1 << int(kind); }
+
+  FMHA_HOST_DEVICE BlockKind kind_in_words(MaskRange masks, Range rows, Range columns) const {
+    const int first = columns.begin >> 5, last = (columns.end - 1) >> 5;
+    const uint32_t uniform = word(masks.first, rows.begin, first) ? ~0u : 0u;
+#pragma unroll 1
+    for (int mask = masks.first + masks.count - 1; mask >= masks.first; --mask) {
+#pragma unroll 1
+      for (int row = rows.begin; row < rows.end; ++row) {
+#pragma unroll 1
+        for (int index = first; index <= last; ++index) {
+          if (word(mask, row, index) != uniform) return BlockKind::kPartial;
+        }
+      }
+    }
+    return uniform ? BlockKind::kFull : BlockKind::kHidden;
+  }
 
   FMHA_HOST_DEVICE uint32_t word(int mask, int row, int index) const {
     if (index < 0) return ~0u;

@@ -1,0 +1,157 @@
+// A score function's loads and gathers, and the registers in which a lane keeps them.
+#pragma once
+
+#include "kernels/common/score_mod/function_ops.cuh"
+#include "kernels/common/score_mod/function_tables.cuh"
+#include "kernels/common/score_mod/hooks.cuh"
+
+namespace fmha::score_mod {
+
+// One operation that reads a table. A gather has no constant row. Registers allow only one read
+// that varies along a fragment's columns to load `kIsEarly`, under the QK GEMM.
+template <int kOp, int kTableIndex, TableAxis kTableAxis, int kTableRow, bool kLoadsEarly,
+          bool kNeedsGradient>
+struct Read {
+  static constexpr int kTable = kTableIndex, kRow = kTableRow < 0 ? 0 : kTableRow;
+  static constexpr TableAxis kAxis = kTableAxis;
+  static constexpr bool kIsGather = kTableRow < 0, kIsEarly = kLoadsEarly;
+  static constexpr bool kHasGradient = kNeedsGradient;
+  // How the table's column moves with the query, and with the key.
+  static constexpr int kQueryStep = kAxis == TableAxis::kQuery || kAxis == TableAxis::kDistance;
+  static constexpr int kKeyStep = kAxis == TableAxis::kDistance ? -1 : kAxis == TableAxis::kKey;
+
+  // `distance` counts from the table's first.
+  static FMHA_DEVICE int column_at(int token, int key, int distance) {
+    return kAxis == TableAxis::kDistance ? ScoreTable::kMargin + distance
+                                         : kQueryStep * token + kKeyStep * key;
+  }
+};
+
+template <class... Each>
+struct Reads {};
+
+// A lane's part of one read, in a pass whose fragments have `kColumns`.
+template <class Each, int kColumns, bool kKeysAreRows, bool kIsPacked>
+struct LaneRead {
+  static constexpr int kRowStep = kKeysAreRows ? Each::kKeyStep : Each::kQueryStep;
+  static constexpr int kColumnStep = kKeysAreRows ? Each::kQueryStep : Each::kKeyStep;
+  // A forward tile may start before the first query, and a table of queries has no margin there.
+  static constexpr bool kHasOwnRows =
+      kIsPacked || (!kKeysAreRows && Each::kAxis == TableAxis::kQuery);
+  using Layout = TableLayout<kColumns, kRowStep, kColumnStep, kHasOwnRows>;
+
+  int starts[kLaneRows];
+  uint32_t values[Layout::kCount];
+  int sums_start;
+  float terms[Layout::kCount];
+
+  // `first_column` is the fragment's, if `starts` do not include it.
+  template <bool kIsEarly>
+  FMHA_DEVICE void load(const ScoreTable& table, int first_column = 0) {
+    if constexpr (!Each::kIsGather) {
+#pragma unroll
+      for (int index = 0; index < Layout::kCount; ++index) {
+        const int start = Layout::start_of(starts, index) + kColumnStep * first_column;
+        values[index] = load_entry<kIsEarly>(table.values + start + Layout::offset_of(index));
+      }
+    }
+  }
+};
+
+// All reads of a function, which also stands for one pair in its expressions.
+template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked,
+          class List = typename Config::Function::Reads>
+struct LaneReads;
+
+template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked, class... All>
+struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
+    : LaneRead<All, kColumns, kKeysAreRows, kIsPacked>... {
+  template <class Each>
+  using Own = LaneRead<Each, kColumns, kKeysAreRows, kIsPacked>;
+
+  // Calls `visit(read, lane's part)`.
+  template <class Visit>
+  FMHA_DEVICE void for_each(Visit visit) {
+    (visit(All{}, static_cast<Own<All>&>(*this)), ...);
+  }
+
+  struct Pair {
+    LaneReads& reads;
+    const ScoreTables& tables;
+    int row, slot, first_column;
+
+    template <class T, class Each>
+    FMHA_DEVICE T load() const {
+      return op::from_bits<T>(own<Each>().values[index<Each>()]);
+    }
+
+    template <class T, class Each>
+    FMHA_DEVICE T gather(int table_row) const {
+      const int start = Own<Each>::Layout::start_of(own<Each>().starts, index<Each>()) +
+                        Own<Each>::kColumnStep * first_column;
+      return op::from_bits<T>(
+          load_entry<false>(tables.tables[Each::kTable].values + start + offset<Each>(table_row)));
+    }
+
+    template <class Each>
+    FMHA_DEVICE void add_gradient(float term) const {
+      own<Each>().terms[index<Each>()] += term;
+    }
+
+    template <class Each>
+    FMHA_DEVICE void add_gradient(float term, int table_row) const {
+      add_to_gradient<Config::Function::kIsReproducible>(
+          true, tables.gradients[Each::kTable].sums,
+          own<Each>().sums_start + offset<Each>(table_row), term);
+    }
+
+   private:
+    template <class Each>
+    FMHA_DEVICE Own<Each>& own() const {
+      return reads;
+    }
+    template <class Each>
+    FMHA_DEVICE int index() const {
+      return Own<Each>::Layout::index_of(row, slot);
+    }
+    template <class Each>
+    FMHA_DEVICE int offset(int table_row) const {
+      const PairShape& shape = tables.tables[Each::kTable].shape;
+      const int columns = Each::kAxis == TableAxis::kNone ? 1 : shape.columns;
+      return clamp(table_row, 0, shape.rows - 1) * columns +
+             Own<Each>::Layout::offset_of(index<Each>());
+    }
+  };
+
+  // Calls `change(value, pair)` for each of the lane's pairs.
+  template <class Change>
+  FMHA_DEVICE void change(const ScoreTables& tables, Fragment<kColumns>& fragment, int first_column,
+                          Change change) {
+#pragma unroll
+    for (int index = 0; index < kLaneRows * Fragment<kColumns>::kSlots; ++index) {
+      const int row = index / 2 % 2, slot = index / 4 * 2 + index % 2;
+      float& value = fragment.at(row, slot);
+      value = change(value, Pair{*this, tables, row, slot, first_column});
+    }
+  }
+
+  FMHA_DEVICE void find_logits(const ScoreOptions& options, Fragment<kColumns>& scores,
+                               float factor, int first_column) {
+    change(Config::tables(options), scores, first_column,
+           [&](float score, const Pair& pair) FMHA_INLINE {
+             const float logit = Config::Function::logit(op::Product{score, factor}, pair);
+             // What a bias hides stays hidden.
+             return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
+           });
+  }
+};
+
+// A place in a table or its gradient. Tables have fewer than 2^31 entries.
+FMHA_DEVICE int place_in(const PairShape& shape, int key_head, int head_in_group, int row,
+                         int column) {
+  const int head =
+      shape.key_heads.at(key_head) * shape.group_heads + min(head_in_group, shape.group_heads - 1);
+  return (head * shape.rows + row) * shape.columns + column;
+}
+
+}  // namespace fmha::score_mod
