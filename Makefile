@@ -10,7 +10,8 @@ KERNELS_FROM ?=
 PYTEST_FLAGS ?=
 # Of the random campaign, with 90 cases each.
 ROUNDS ?= 25
-SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts or bad_offsets or bad_metadata
+SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts or bad_offsets or bad_metadata \
+  or ends_inside_a_block or index_out_of_range or share_a_row_of_blocks
 # How many processes share those tests.
 SHARES ?= 8
 
