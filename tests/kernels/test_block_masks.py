@@ -379,7 +379,8 @@ def test_decoding_sequences_that_share_a_row_of_blocks(implementation, heads):
     """The table calls most blocks partial, which each sequence's own bits hide or show wholly."""
     lengths = [(1, 900), (3, 130), (1, 640), (31, 700), (0, 5), (33, 400), (2, 899)]
     mask_mod = scattered(900, 900, len(lengths), heads)
-    check_paged(implementation, Batch(lengths, spare=2), 16, attend_paged, mask_mod=mask_mod)
+    batch = Batch(lengths, spare=2)
+    check_paged(implementation, batch, 16, attend_paged, mask_mod=mask_mod, is_causal=False)
 
 
 def test_paged_with_a_mask_of_the_last_keys(implementation):

@@ -35,8 +35,10 @@ struct MaskBits {
     uint64_t both = 0;
     // Mostly one word is enough, and two at once would take registers that callers lack.
 #pragma unroll 1
-    for (int index = (first + 31) >> 5; index >= first >> 5; --index)
+    for (int index = (first + 31) >> 5; index >= first >> 5; --index) {
+      asm volatile("" : "+r"(row), "+r"(mask)::"memory");  // So would hoisted addresses.
       both = both << kWordBits | word(mask, row, index);
+    }
     return static_cast<uint32_t>(both >> (first & 31));
   }
 
@@ -50,12 +52,8 @@ struct MaskBits {
   FMHA_HOST_DEVICE int kinds_in_table(MaskRange masks, int row_block, int column_block) const {
     int kinds = 0;
 #pragma unroll 1
-    for (int mask = masks.first + masks.count - 1; mask >= masks.first; --mask) {
-      const int found = entry(mask, row_block, column_block);
-      kinds |= bit_of(found <= 0   ? BlockKind::kHidden
-                      : found == 1 ? BlockKind::kFull
-                                   : BlockKind::kPartial);
-    }
+    for (int mask = masks.first + masks.count - 1; mask >= masks.first; --mask)
+      kinds |= bit_of_entry(entry(mask, row_block, column_block));
     return kinds;
   }
 
@@ -67,18 +65,26 @@ struct MaskBits {
 
   // In these two, neither range is empty.
 
-  FMHA_HOST_DEVICE BlockKind kind_in_table(MaskRange masks, Range rows, Range columns) const {
+  // Decoding sequences share a row of the table, and only its own bits tell what each one sees.
+  FMHA_HOST_DEVICE BlockKind kind_in_table(const MaskRange& masks, const Range& rows,
+                                           Range columns) const {
+    const bool is_shared = rows.end - rows.begin < kFewRows;
     int kinds = 0;
 #pragma unroll 1
-    for (int row = rows.begin >> 7; row <= (rows.end - 1) >> 7; ++row) {
+    for (int row = rows.end - 1; row >= rows.begin; row = (is_shared ? row : row & -128) - 1) {
 #pragma unroll 1
-      for (int column = columns.begin >> 7; column <= (columns.end - 1) >> 7; ++column)
-        kinds |= kinds_in_table(masks, row, column);
+      for (int column = columns.begin >> 7; column <= (columns.end - 1) >> 7; ++column) {
+#pragma unroll 1
+        for (int mask = masks.first + masks.count - 1; mask >= masks.first; --mask) {
+          // The caller has `masks` and `rows` in shared memory, and no registers to keep them in.
+          asm volatile("" ::: "memory");
+          const int found = entry(mask, row >> 7, column);
+          kinds |= is_shared && found >= kFirstPartial ? kinds_in_row(mask, found, row)
+                                                       : bit_of_entry(found);
+        }
+      }
     }
-    // Decoding sequences share a row of the table, and only its own bits tell what each one sees.
-    const bool is_shared = rows.end - rows.begin < min(block_rows, kFewRows);
-    const BlockKind kind = kind_among(kinds);
-    return kind == BlockKind::kPartial && is_shared ? kind_in_words(masks, rows, columns) : kind;
+    return kind_among(kinds);
   }
 
   // `head_cells` are those of one key head.
@@ -105,20 +111,30 @@ struct MaskBits {
 
   static FMHA_HOST_DEVICE int bit_of(BlockKind kind) { return 1 << int(kind); }
 
-  FMHA_HOST_DEVICE BlockKind kind_in_words(MaskRange masks, Range rows, Range columns) const {
-    const int first = columns.begin >> 5, last = (columns.end - 1) >> 5;
-    const uint32_t uniform = word(masks.first, rows.begin, first) ? ~0u : 0u;
-#pragma unroll 1
-    for (int mask = masks.first + masks.count - 1; mask >= masks.first; --mask) {
-#pragma unroll 1
-      for (int row = rows.begin; row < rows.end; ++row) {
-#pragma unroll 1
-        for (int index = first; index <= last; ++index) {
-          if (word(mask, row, index) != uniform) return BlockKind::kPartial;
-        }
-      }
-    }
-    return uniform ? BlockKind::kFull : BlockKind::kHidden;
+  static FMHA_HOST_DEVICE int bit_of_entry(int found) {
+    return bit_of(found <= 0   ? BlockKind::kHidden
+                  : found == 1 ? BlockKind::kFull
+                               : BlockKind::kPartial);
+  }
+
+  FMHA_HOST_DEVICE const uint32_t* words_of(int mask, int row) const {
+    const int64_t own_row = int64_t{mask} * word_shape.rows + clamp(row, 0, word_shape.rows - 1);
+    return words + own_row * word_shape.columns;
+  }
+
+  // Where `words` has a row of the partial block whose entry is `found`.
+  FMHA_HOST_DEVICE int row_in_words(int found, int row) const {
+    return uint32_t(found - kFirstPartial) * block_rows + min(row % kBlockSide, block_rows - 1);
+  }
+
+  FMHA_HOST_DEVICE int kinds_in_row(int mask, int found, int row) const {
+    struct alignas(16) Row {
+      uint64_t low, high;
+    };
+    const Row own = *reinterpret_cast<const Row*>(words_of(mask, row_in_words(found, row)));
+    return bit_of(!(own.low | own.high)    ? BlockKind::kHidden
+                  : !~(own.low & own.high) ? BlockKind::kFull
+                                           : BlockKind::kPartial);
   }
 
   FMHA_HOST_DEVICE uint32_t word(int mask, int row, int index) const {
@@ -126,11 +142,10 @@ struct MaskBits {
     if (table) {
       const int found = entry(mask, row >> 7, index / kBlockWords);
       if (found < kFirstPartial) return found > 0 ? ~0u : 0u;
-      row = uint32_t(found - kFirstPartial) * block_rows + min(row % kBlockSide, block_rows - 1);
+      row = row_in_words(found, row);
       index %= kBlockWords;
     }
-    const int64_t own_row = int64_t{mask} * word_shape.rows + clamp(row, 0, word_shape.rows - 1);
-    return words[own_row * word_shape.columns + min(index, word_shape.columns - 1)];
+    return words_of(mask, row)[min(index, word_shape.columns - 1)];
   }
 };
 

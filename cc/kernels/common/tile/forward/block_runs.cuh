@@ -21,6 +21,7 @@ class BlockRunFinder {
       split_ = tile_.locate(index, entry, problem, scheduler);
       const ScoreOptions& options = problem.options;
       cells_ = options.mask.cells + options.mask.cell_shape.first_of(tile_.batch_key_head(problem));
+      mask_rows_ = tile_.live_tokens(0, scheduler.tile_tokens).from(-tile_.first_query);
       if (!options.has_row_masks) {
         tile_.interval = kOwnKeys, tile_.is_last = true;
         tile_.take_keys(split_, key_alignment(problem), scheduler, kBlockN);
@@ -105,10 +106,10 @@ class BlockRunFinder {
       const Range tokens = tile_.live_tokens(0, scheduler.tile_tokens);
       const int first = tile_.first_key + survey.first_key + block * kBlockN -
                         tile_.rows[tokens.begin].mask_origin;
-      const Range rows = tokens.from(-tile_.first_query), keys = {first, first + kBlockN};
+      const Range keys = {first, first + kBlockN};
       const MaskBits& mask = problem.options.mask;
-      return mask.table ? mask.kind_in_table(tile_.masks, rows, keys)
-                        : mask.kind_in_cells(cells_, rows, keys);
+      return mask.table ? mask.kind_in_table(tile_.masks, mask_rows_, keys)
+                        : mask.kind_in_cells(cells_, mask_rows_, keys);
     };
   }
 
@@ -169,6 +170,7 @@ class BlockRunFinder {
   Tile tile_;
   Survey intervals_[kIntervalCount];
   const uint8_t* cells_;
+  Range mask_rows_;
   int split_;
 };
 
