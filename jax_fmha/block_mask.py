@@ -19,7 +19,7 @@ from jax_fmha._problem import Blocks
 from jax_fmha._xla import blocks, tiles
 from jax_fmha._xla.blocks import BLOCK, FULL, HIDDEN, MaskLayout, Stored, Term
 from jax_fmha._xla.mask_builder import MaskSources, build_mask
-from jax_fmha._xla.mask_function import BATCH, HEAD
+from jax_fmha._xla.mask_function import BATCH, HEAD, QUERY
 from jax_fmha._xla.tiles import Tiles
 
 MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], ArrayLike]
@@ -39,20 +39,28 @@ class _CallShapes(NamedTuple):
     reads_head: bool = False
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["_blocks", "_terms"],
+    meta_fields=["_fit"],
+    drop_fields=["_position"],
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class BlockMask:
     """Which blocks of a mask are hidden, which are wholly visible, and the pairs of the others.
 
     Make one with `create_block_mask`, `from_dense` or `from_indices`, and pass it as `block_mask=`.
     It is a pytree whose arrays start with the axes `[*B|1, N|1]`. It describes query rows and keys
-    by their indices in the arrays, whatever `first_query_position` the call has.
+    by their indices in the arrays, so the call's `first_query_position` does not move it.
     """
 
     _blocks: Blocks
     # What gives the bits of the partial blocks, if there may be more of those than room for them.
     _terms: tuple[Term, ...]
-    _fit: _CallShapes = dataclasses.field(metadata={"static": True})
+    _fit: _CallShapes
+    # The first query's, if it matters and the host knows it. It is no part of the pytree, where
+    # each new value would cause a compilation.
+    _position: np.ndarray[Any, Any] | None = None
 
     @classmethod
     def from_dense(
@@ -150,15 +158,20 @@ class BlockMask:
         return mask_mod
 
     def for_call(
-        self, batch_shape: tuple[int, ...], heads: int, queries: int, keys: int
+        self, batch_shape: tuple[int, ...], heads: int, queries: int, keys: int, position: int = 0
     ) -> tuple[Blocks, Graph | None, tuple[jax.Array, ...]]:
-        """What the attention functions take from it. It raises if it was built for other sizes.
+        """What the attention functions take from it. It raises if it was built for another call.
 
         Returns:
           The blocks, with leading axes `[*B|1, N|1]`. If they may lack bits, also the graph of
           `as_mask_mod` and the arrays that it reads.
         """
         self._check_fit(batch_shape, heads, queries, keys)
+        if position and self._position is not None and (self._position != position).any():
+            raise ValueError(
+                f"block_mask was built for first_query_position={self._position.squeeze()}, "
+                f"but the call has {position}; give the same to create_block_mask"
+            )
         *own_batch, own_heads = self._blocks.table.shape[:-2]
         leading = *(batch_shape if math.prod(own_batch) != 1 else [1] * len(batch_shape)), own_heads
         table, words = (
@@ -250,7 +263,9 @@ def create_block_mask(
         if size is None and index in graph.inputs_of(graph.output):
             raise ValueError(f"{name} is None, but mask_mod reads {letter}; give its size")
     fit = _CallShapes(range(queries, queries + 1), range(keys, keys + 1))
-    return _built(MaskSources(None, captured, positions), graph, shape, fit)
+    mask = _built(MaskSources(None, captured, positions), graph, shape, fit)
+    is_known = isinstance(positions, np.ndarray) and QUERY in graph.inputs_of(graph.output)
+    return dataclasses.replace(mask, _position=positions if is_known else None)
 
 
 def and_masks(*mask_mods: MaskMod) -> MaskMod:

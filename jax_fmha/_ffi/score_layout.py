@@ -47,7 +47,9 @@ class TableLayout:
 
     def axis_for(self, needs: frozenset[str]) -> Axis | None:
         """Of the table for a value with this `dependence`. None if only a kernel can compute it."""
-        along = needs - {"h"} if self.has_offsets else needs - {"b", "h"}
+        # A paged sequence's own table by key or distance would grow with the spare capacity.
+        shares_keys = self.is_paged and not needs.isdisjoint({"kv", "distance"})
+        along = needs - {"h"} if self.has_offsets or shares_keys else needs - {"b", "h"}
         if not along:
             return Axis.NONE
         if along <= {"b", "q"}:

@@ -170,19 +170,16 @@ class _Emitter:
             results += [ops.apply(Code.DTABLE, *pair) for pair in slopes.items()]
         order = ops.needed_for(results)
         if len(order) > MAX_OPS:
-            raise UnsupportedError(
-                f"takes {len(order)} operations for each pair, not up to {MAX_OPS}"
-            )
+            raise UnsupportedError(f"takes more than {MAX_OPS} operations for each pair")
 
         reads = [ops.ops[op] for op in order if ops.ops[op].code in (Code.LOAD, Code.GATHER)]
         tables, places = self._tables(
             {op.source: op.type for op in reads}, {ops.ops[read].source for read in slopes}
         )
         if len(tables) > MAX_TABLES:
-            raise UnsupportedError(
-                f"reads {len(tables)} tables for each pair, not up to {MAX_TABLES}"
-            )
+            raise UnsupportedError(f"reads more than {MAX_TABLES} tables for each pair")
         self._check_sizes(tables)
+        self._check_precision(tables)
         axes = [stored_axis(table.axis, self._layout) for table in tables]
         return Lowered(graph, tables, ops.encode(order, axes, places))
 
@@ -214,6 +211,19 @@ class _Emitter:
                 if is_long and size * entries > max(2 * captured, _SMALL_TABLE):
                     raise UnsupportedError(f"uses {step.name} on {size} elements for each token")
 
+    def _check_precision(self, tables: Sequence[Table]) -> None:
+        """Tables are float32, which could lose all of a difference like `time[q] - time[kv]`."""
+        graph = self._graph
+        axes = {
+            table.axis
+            for table in tables
+            for value in table.values
+            if graph.types[value].dtype == np.float64
+            and any(graph.types[each].dtype.itemsize == 8 for each in graph.inputs_of(value))
+        }
+        if len(axes - {Axis.NONE}) > 1:
+            raise UnsupportedError("combines arrays by query and by key in float64, not float32")
+
     def _axis(self, value: int) -> Axis:
         axis = self._axes[value]
         assert axis is not None
@@ -241,7 +251,8 @@ class _Emitter:
         dtype = self._graph.types[value].dtype
         if _is_wide_integer(dtype) and value not in self._indices:
             step = self._graph.producers.get(value)
-            raise UnsupportedError(f"uses {step.name if step else 'an array'} in {dtype}")
+            what = step.name if step and step.name not in MOVES else "an array"
+            raise UnsupportedError(f"uses {what} in {dtype}, not int32")
         return type_for(dtype)
 
     def _read(self, value: int, row: int | None) -> int:

@@ -34,7 +34,7 @@ def unsupported_reason(
     try:
         parts = _lowered(layout, options, wanted)
     except UnsupportedError as error:
-        return f"score_mod {error}, which the kernels cannot do"
+        return f"the kernels cannot run a score_mod that {error}"
 
     heads = math.prod(inputs.batch_shape) * inputs.query.shape[-2]
     words = 2 * _BINS if options.reproducible and wanted else 1

@@ -11,6 +11,7 @@ import numpy as np
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Array, Integers, describe
 from jax_fmha._problem import Dropout, ScoreMod
+from jax_fmha.block_mask import BlockMask
 
 Shape = tuple[int, ...]
 KeyRanges = tuple[Integers, Integers]
@@ -72,6 +73,9 @@ def _with_shape(name: str, array: Array, shape: Shape, axes: str) -> Array:
 
 
 def _booleans(name: str, value: Any) -> jax.Array:
+    if callable(value) or isinstance(value, BlockMask):
+        keyword = "mask_mod" if callable(value) else "block_mask"
+        raise TypeError(f"{name} must be an array, but is {describe(value)}; pass it as {keyword}=")
     array = arguments.as_array(name, value)
     if array.dtype != bool:
         raise TypeError(f"{name} must be boolean, with True for visible, but is {array.dtype}")

@@ -89,7 +89,7 @@ def _with_masks(
             )
         *batch, queries, heads, _ = inputs.query.shape
         blocks, graph, captured = block_mask.for_call(
-            tuple(batch), heads, queries, inputs.key.shape[-3]
+            tuple(batch), heads, queries, inputs.key.shape[-3], options.first_query_position
         )
     if mask_mod is not None:
         function = checked_mask_mod(mask_mod)

@@ -172,6 +172,7 @@ class Builder:
             "convert_element_type": self.conversion,
             "custom_jvp_call": self.custom_derivative,
             "custom_vjp_call": self.custom_derivative,
+            "dynamic_slice": self.indexing,
             "scan": self.scan,
             "while": self.loop,
         }
@@ -181,7 +182,9 @@ class Builder:
         neutral = {"sharding": None, "out_sharding": None, "weak_type": False}
         params = {name: neutral.get(name, value) for name, value in equation.params.items()}
         avals = [each.aval for each in equation.outvars]
-        return self.add(equation.primitive.name, equation.primitive, params, inputs, avals)
+        # Some of jnp's functions, such as searchsorted, share a primitive that holds the operation.
+        name = type(params["_prim"]).__name__.lower() if "_prim" in params else None
+        return self.add(name or equation.primitive.name, equation.primitive, params, inputs, avals)
 
     def conversion(self, equation: JaxprEqn, inputs: list[int]) -> Sequence[int]:
         source, target = self.types[inputs[0]].dtype, equation.params["new_dtype"]
@@ -197,6 +200,28 @@ class Builder:
             with np.errstate(over="ignore"):
                 return [self.constant(self.constants[inputs[0]], target)]
         return self.primitive(equation, inputs)
+
+    def indexing(self, equation: JaxprEqn, inputs: list[int]) -> Sequence[int]:
+        """Makes `array[i, j]` of `array[i][j]`, which would copy a row for each token."""
+        operand, *starts = inputs
+        kept = list(range(len(starts)))  # The operand's axes, among those of the first slice.
+        while (before := self.producers.get(operand)) and before.name == "squeeze":
+            (operand,) = before.inputs
+            axes = np.delete(np.arange(self.types[operand].ndim), before.params["dimensions"])
+            kept = [int(axes[axis]) for axis in kept]
+        if not before or before.name != "dynamic_slice":
+            return self.primitive(equation, inputs)
+        (array, *all_starts), sizes = before.inputs, list(before.params["slice_sizes"])
+        is_whole = all(sizes[axis] == self.types[array].shape[axis] for axis in kept)
+        if not is_whole or len({self.types[each].dtype for each in (*starts, *all_starts)}) > 1:
+            return self.primitive(equation, inputs)
+        for axis, start, size in zip(kept, starts, equation.params["slice_sizes"], strict=True):
+            all_starts[axis], sizes[axis] = start, size
+        result = jax.ShapeDtypeStruct(sizes, self.types[array].dtype)
+        params = {**before.params, "slice_sizes": tuple(sizes)}
+        (sliced,) = self.add(before.name, before.primitive, params, [array, *all_starts], [result])
+        dropped = [axis for axis in range(len(sizes)) if axis not in kept]
+        return self.call(lambda x: lax.squeeze(x, dropped), sliced)
 
     def branches(self, equation: JaxprEqn, inputs: list[int]) -> Sequence[int]:
         """Runs all branches. Those not taken pass no gradient to scalars, not even NaN."""

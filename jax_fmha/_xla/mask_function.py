@@ -68,10 +68,8 @@ class MaskFunction(NamedTuple):
         kinds = self._kinds(with_distances=False)
 
         def is_hoisted(value: int) -> bool:
-            if not self.graph.inputs_of(value):  # XLA makes more of a constant than of a table.
-                return False
-            is_small = math.prod(self.graph.types[value].shape) <= _MAX_HOISTED
-            return kinds[value] is Along.NOTHING or (kinds[value] is not Along.PAIRS and is_small)
+            # XLA makes more of a constant than of a table.
+            return bool(self.graph.inputs_of(value)) and self._fits_a_table(value, kinds[value])
 
         _, values = _cut(self.graph, is_hoisted)
         tables = self._tables(values, kinds)
@@ -84,13 +82,17 @@ class MaskFunction(NamedTuple):
     def bounds(self) -> Bounds:
         graph, rank = self.graph, self.head.ndim
         kinds = self._kinds(with_distances=self.is_consecutive)
-        steps, values = _cut(graph, lambda value: kinds[value] is not Along.PAIRS)
+        steps, values = _cut(graph, lambda value: self._fits_a_table(value, kinds[value]))
         values = [value for value in values if intervals.has_order(graph.types[value].dtype)]
         tables = self._tables(values, kinds)
         known = {value: self._on_blocks(tables[value], kinds[value]) for value in values}
         if not known:
             return Bounds(*intervals.unknown((1,) * (rank + 2), np.dtype(bool)))
         return Bounds(*for_each_mask(functools.partial(_bound, graph, steps), rank + 2, known))
+
+    def _fits_a_table(self, value: int, along: Along) -> bool:
+        is_small = math.prod(self.graph.types[value].shape) <= _MAX_HOISTED
+        return along is Along.NOTHING or (along is not Along.PAIRS and is_small)
 
     def _kinds(self, with_distances: bool) -> dict[int, Along]:
         graph, has_sequences = self.graph, self.batch.shape[-1] > 1

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_fmha import BlockMask, and_masks, create_block_mask, or_masks
+from jax_fmha import BlockMask, and_masks, create_block_mask, dot_product_attention, or_masks
 from jax_fmha._ffi.block_operands import block_rounds
 from jax_fmha._graph import trace
 from jax_fmha._problem import Inputs, Options
@@ -275,6 +275,59 @@ def test_memory_is_far_below_a_bit_for_each_pair(tokens):
     compiled = jax.jit(build).lower(jax.ShapeDtypeStruct((1, tokens), jnp.int32)).compile()
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < tokens**2 / 8 / 8
+
+
+CHAINS = {
+    "row": lambda a, b, h, q, kv: a[0][q % 4][kv],
+    "pair": lambda a, b, h, q, kv: a[h, q - 150][kv - 7],
+    "column": lambda a, b, h, q, kv: a[h][:, kv][q % 5],
+    "window": lambda a, b, h, q, kv: lax.dynamic_slice(a[h, 1], [q], [20])[kv % 20],
+    "narrow index": lambda a, b, h, q, kv: a[1, (q % 4).astype(jnp.uint8)][kv],
+    "computed row": lambda a, b, h, q, kv: (~a[h, q % 4])[kv],
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chained_indexing(name):
+    mask_mod = functools.partial(
+        CHAINS[name], held(np.random.default_rng(0).random((2, 4, 290)) < 0.7)
+    )
+    assert_is(create_block_mask(mask_mod, 200, 300, heads=2), brute_force(mask_mod, 200, 300, 1, 2))
+
+
+@pytest.mark.parametrize("name", ["row", "pair", "column"])
+def test_chained_indexing_copies_no_row_for_each_token(name):
+    tokens = 2**16
+
+    def build(array):
+        return create_block_mask(functools.partial(CHAINS[name], array), tokens, tokens, heads=1)
+
+    compiled = jax.jit(build).lower(jax.ShapeDtypeStruct((2, 4, tokens), bool)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < tokens**2 / 8 / 8
+
+
+def test_a_call_at_another_position_raises():
+    def attend(built, called, mask_mod=lambda b, h, q, kv: kv <= q):
+        mask = create_block_mask(mask_mod, 5, 40, first_query_position=built)
+        query, key = jnp.ones((5, 1, 8)), jnp.ones((40, 1, 8))
+        options = {"block_mask": mask, "first_query_position": called, "return_lse": True}
+        return dot_product_attention(query, key, key, scale=0, **options)[1][0, 0]
+
+    for built in (0, 34):
+        with pytest.raises(
+            ValueError, match=f"^block_mask .*position={built}, but the call has 35"
+        ):
+            attend(built, 35)
+    np.testing.assert_allclose([attend(35, 35), attend(35, 0)], np.log(36), 1e-6)
+    np.testing.assert_allclose(attend(0, 35, lambda b, h, q, kv: kv < 9), np.log(9), 1e-6)
+
+
+def test_masks_for_other_positions_have_one_structure():
+    masks = [
+        create_block_mask(lambda b, h, q, kv: kv <= q, 5, 40, first_query_position=position)
+        for position in (0, 35)
+    ]
+    assert jax.tree.structure(masks[0]) == jax.tree.structure(masks[1])
 
 
 @pytest.mark.parametrize("room", [None, "little_room"])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -372,6 +373,9 @@ def test_x64_mode():
         ids = jnp.arange(13) % 3 * 2**32 + jnp.arange(13) % 2
         Call(function, (table(4, 13, dtype=np.float64), ids)).check()
         assert "int64" in Call(lambda a, s, b, h, q, kv: s + (a[q] - a[kv]), ids).reason()
+        times = 1.7e9 + jnp.arange(13.0)
+        assert "float64" in Call(lambda a, s, b, h, q, kv: s - abs(a[q] - a[kv]), times).reason()
+        assert "float64" in Call(lambda a, s, b, h, q, kv: s + a[q] - a[kv], times).reason()
         assert "mul in int64" in Call(lambda a, s, b, h, q, kv: q.astype(int) * kv >> 32).reason()
 
 
@@ -464,11 +468,21 @@ def test_sequences_share_the_tables_that_do_not_depend_on_them(layout):
     ]
 
 
+@pytest.mark.parametrize("layout", ["paged", "paged_offsets"])
+def test_no_paged_sequence_has_a_table_of_the_caches_capacity(layout):
+    def function(a, score, b, h, q, kv):
+        return score + a[b, h] * (kv - q) + (kv < 9 * a[b, 0])
+
+    call = Call(function, table(4, 13), layout, keys=999)
+    assert all(shape[0] == 1 for shape in call.traced()[1] if shape[-1] > 999)
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
         (lambda a, s, b, h, q, kv: lax.lgamma(s), "lgamma"),
         (lambda a, s, b, h, q, kv: jnp.sort(jnp.stack([s, a[0, q]]))[0], "sort"),
+        (lambda a, s, b, h, q, kv: s * jnp.searchsorted(a[0], s), "uses (searchsorted|scan)"),
         (lambda a, s, b, h, q, kv: lax.fori_loop(0, 3, lambda _, x: x * x, s), "scan"),
         (lambda a, s, b, h, q, kv: jnp.tanh(s * a[0]).sum(), "reduce_sum on 3000 elements"),
         (lambda a, s, b, h, q, kv: s + jnp.cumsum(a[q % 4])[kv], "3000 elements for each token"),
@@ -479,7 +493,7 @@ def test_sequences_share_the_tables_that_do_not_depend_on_them(layout):
     ],
 )
 def test_the_reason_names_what_the_kernels_cannot_do(function, words):
-    assert words in Call(function, table(4, 3000), queries=3000).reason()
+    assert re.search(words, Call(function, table(4, 3000), queries=3000).reason())
 
 
 def test_graphs_differ_by_constants_but_not_by_arrays():

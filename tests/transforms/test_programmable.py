@@ -443,6 +443,7 @@ BAD_FUNCTIONS = [
     ("mask_mod", lambda b, h, q, k: DOCUMENTS[0, q] == 0, TypeError, "jnp.asarray"),
     ("mask_mod", lambda b, h, q, k: 0 <= q - k < 5, TypeError, "chained comparisons"),
     ("block_mask", striped, TypeError, "must be a BlockMask"),
+    ("mask", striped, TypeError, "pass it as mask_mod="),
 ]
 
 
