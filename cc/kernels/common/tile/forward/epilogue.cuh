@@ -64,9 +64,11 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
   using Element = typename Config::Element;
   if constexpr (Config::may_have(kBias)) restore_nan(problem.options.retry, summary);
   const auto head = [&] {
-    // Both terms are computed here, since no register is free to hold them through the mainloop.
+    // Each is the form in which ptxas fits those kernels without a spill.
     const uint32_t row =
-        opaque(threadIdx.x) % kWarpSize / 4 + 8 * (opaque(threadIdx.x) % kLaneRows);
+        Config::kWgTiles == 3 && Config::always_has(kBias)
+            ? opaque(threadIdx.x) % kWarpSize / 4 + 8 * (opaque(threadIdx.x) % kLaneRows)
+            : opaque(row_in_warp(kept_row()));
     return tile.batch_head(problem, warp_rows[row]);
   };
   if (const float* sinks = tile.sinks(problem); __builtin_expect(sinks != nullptr, false))
