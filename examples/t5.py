@@ -168,7 +168,7 @@ def main() -> None:
         one, other = np.asarray(pair, np.float32)
         error = np.linalg.norm(one - other) / np.linalg.norm(other)
         print(f"The {name} are within {error:.1e} of those with a dense bias, in relative L2.")
-        assert error < (1e-3 if dtype == "float32" else 0.2)
+        assert error < (1e-3 if dtype == "float32" else 0.1)
 
 
 if __name__ == "__main__":
