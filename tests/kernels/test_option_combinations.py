@@ -32,7 +32,9 @@ VARIANT_CASES = [
 PROGRAMMABLE_CASES = [
     *((300, (size, size), ("lists",)) for size in (64, 128)),
     *((300, (size, size), ("lists", "function")) for size in (64, 128)),
-    *((300, (size, size), ("function",)) for size in (64, 128, 192, 256)),
+    # These kernels do not pack GQA, and are chosen where that adds no tile.
+    *((380, (size, size), ("function",)) for size in (64, 128, 192, 256)),
+    (300, (128, 128), ("function",)),
 ]
 
 
@@ -84,7 +86,10 @@ def visible_in(array, b, h, q, k):
 @pytest.mark.parametrize(("queries", "sizes", "features"), PROGRAMMABLE_CASES, ids=str)
 def test_every_variant_for_functions(kernels, emulator, queries, sizes, features):
     emulator(num_sms=3)
-    options = {"segment_ids": (runs([200, 100]), runs([610, 90])), "sinks": normal(4, np.float32)}
+    options = {
+        "segment_ids": (runs([200, queries - 200]), runs([610, 90])),
+        "sinks": normal(4, np.float32),
+    }
     if "lists" in features:
         options["mask_mod"] = Partial(visible_in, random_mask((queries, 700), 128))
     if "function" in features:
