@@ -15,10 +15,10 @@ from jax_fmha._frontend import arguments
 from jax_fmha._frontend.functions import checked_mask_mod
 from jax_fmha._graph import Graph, trace
 from jax_fmha._integers import ceil_div
+from jax_fmha._ops.mask_builder import MaskSources, build_mask
 from jax_fmha._problem import Blocks
 from jax_fmha._xla import blocks, tiles
 from jax_fmha._xla.blocks import BLOCK, FULL, HIDDEN, MaskLayout, Stored, Term
-from jax_fmha._xla.mask_builder import MaskSources, build_mask
 from jax_fmha._xla.mask_function import BATCH, HEAD, QUERY
 from jax_fmha._xla.tiles import Tiles
 
