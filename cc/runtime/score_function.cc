@@ -20,7 +20,8 @@ class Writer {
       : function_(function), ops_(function.ops) {
     text_ << std::boolalpha << "struct Function {\n"
           << "  static constexpr bool kIsNonlinear = " << function.is_nonlinear() << ";\n"
-          << "  static constexpr bool kIsReproducible = " << is_reproducible << ";\n";
+          << "  static constexpr bool kIsReproducible = " << is_reproducible << ";\n"
+          << "  static constexpr int kPairsPerStep = " << function.pairs_per_step() << ";\n";
     write_reads(is_backward ? TableAxis::kQuery : TableAxis::kKey);
     start("logit(op::Product score, const Pair& pair)");
     text_ << "    return v" << only(ScoreOp::kLogit).arguments[0] << ";\n  }\n";
@@ -65,8 +66,13 @@ class Writer {
   void start(const char* signature) {
     text_ << "  template <class Pair>\n  static FMHA_DEVICE float " << signature << " {\n";
     for (size_t index = 0; index < ops_.size(); ++index) {
-      if (ops_[index].code >= ScoreOp::kLogit) continue;
-      text_ << "    const auto v" << index << " = ";
+      const ScoreOp& op = ops_[index];
+      if (op.code >= ScoreOp::kLogit) continue;
+      const bool is_product = op.code == ScoreOp::kScore ||
+                              (op.code == ScoreOp::kMul && op.type == ValueType::kFloat32);
+      // At each cast NVRTC would follow initialisers along every path, in exponential time.
+      text_ << "    " << (is_product ? "op::Product" : type_of(op)) << " v" << index << ";\n"
+            << "    v" << index << " = ";
       write_value(index);
       text_ << ";\n";
     }

@@ -141,6 +141,37 @@ def test_gradients_of_every_kind_of_array(implementation, queries, keys):
     check(implementation, inputs, score_mod=every_kind(2, queries, keys))
 
 
+def with_more_steps(count, score_mod):
+    """Each reads the last one's result twice, so the paths through them double."""
+
+    def longer(*arguments):
+        logit = score_mod.func(*arguments)
+        for _ in range(count):
+            logit += jnp.sin(logit) / (2 * count)
+        return logit
+
+    return Partial(longer, *score_mod.args)
+
+
+@pytest.mark.parametrize(
+    ("steps", "queries", "size"), [(4, 130, 64), (4, 120, 256), (20, 120, 128)]
+)
+def test_a_function_too_long_to_unroll(kernels, steps, queries, size):
+    """Its loop takes four pairs at a time, or one."""
+    inputs = attention_inputs((1,), queries, 150, (2, 1), (size, size))
+    check(kernels, inputs, score_mod=with_more_steps(steps, every_kind(1, queries, 150, 2)))
+
+
+def test_a_function_near_the_limit_gives_small_kernels(cpu_handlers, monkeypatch, tmp_path):
+    """ptxas takes seconds for 2 MB of PTX, and many minutes for 7 MB."""
+    monkeypatch.setenv("JAX_FMHA_CACHE_DIR", str(tmp_path))
+    score_mod = with_more_steps(120, relative_bias())
+    check("cuda", attention_inputs((1,), 40, 70), score_mod=score_mod)
+    sizes = [entry.stat().st_size for entry in tmp_path.iterdir()]
+    assert len(sizes) == 2
+    assert max(sizes) < 2e6
+
+
 def test_nan_in_entries_that_only_hidden_pairs_read(implementation):
     score_mod = every_kind(2, 130, 200)
     _, by_query, by_key, by_distance, _ = score_mod.args

@@ -22,6 +22,9 @@ struct ScoreOp {
     kSelect = 8,
     kAdd = 9,
     kSub = 10,
+    kMul = 11,
+    kDiv = 12,
+    kRem = 13,
     kLogit = 49,
     kDscore = 50,
     kDtable = 51,
@@ -41,28 +44,29 @@ struct OpSignature {
 
   const char* name;  // In kernels/common/score_mod/function_ops.cuh.
   int operands, types;
+  int instructions = 1;   // Roughly. Those with branches count for more.
   bool compares = false;  // Then `types` are the operands', and the result is a bool.
 };
 
 // By opcode.
 inline constexpr OpSignature kOpSignatures[] = {
-    {"score", 0, OpSignature::kFloats},
-    {"constant", 0, OpSignature::kAny},
-    {"load", 0, OpSignature::kAny},
-    {"gather", 0, OpSignature::kAny},
+    {"score", 0, OpSignature::kFloats, 0},
+    {"constant", 0, OpSignature::kAny, 0},
+    {"load", 0, OpSignature::kAny, 4},
+    {"gather", 0, OpSignature::kAny, 8},
     {"cast", 1, OpSignature::kAny},
     {"bitcast", 1, OpSignature::kNumbers},
-    {"round_to_bfloat16", 1, OpSignature::kFloats},
-    {"round_to_float16", 1, OpSignature::kFloats},
+    {"round_to_bfloat16", 1, OpSignature::kFloats, 2},
+    {"round_to_float16", 1, OpSignature::kFloats, 2},
     {"select", 3, OpSignature::kAny},
     {"add", 2, OpSignature::kNumbers},
     {"sub", 2, OpSignature::kNumbers},
     {"mul", 2, OpSignature::kNumbers},
-    {"div", 2, OpSignature::kNumbers},
-    {"rem", 2, OpSignature::kNumbers},
+    {"div", 2, OpSignature::kNumbers, 8},
+    {"rem", 2, OpSignature::kNumbers, 100},
     {"neg", 1, OpSignature::kNumbers},
     {"abs", 1, OpSignature::kNumbers},
-    {"sign", 1, OpSignature::kNumbers},
+    {"sign", 1, OpSignature::kNumbers, 3},
     {"min", 2, OpSignature::kNumbers},
     {"max", 2, OpSignature::kNumbers},
     {"bit_and", 2, OpSignature::kBits},
@@ -73,31 +77,31 @@ inline constexpr OpSignature kOpSignatures[] = {
     {"shift_right", 2, OpSignature::kIntegers},
     {"population_count", 1, OpSignature::kIntegers},
     {"clz", 1, OpSignature::kIntegers},
-    {"eq", 2, OpSignature::kAny, true},
-    {"ne", 2, OpSignature::kAny, true},
-    {"lt", 2, OpSignature::kAny, true},
-    {"le", 2, OpSignature::kAny, true},
-    {"exp", 1, OpSignature::kFloats},
+    {"eq", 2, OpSignature::kAny, 1, true},
+    {"ne", 2, OpSignature::kAny, 1, true},
+    {"lt", 2, OpSignature::kAny, 1, true},
+    {"le", 2, OpSignature::kAny, 1, true},
+    {"exp", 1, OpSignature::kFloats, 2},
     {"exp2", 1, OpSignature::kFloats},
-    {"expm1", 1, OpSignature::kFloats},
-    {"log", 1, OpSignature::kFloats},
-    {"log1p", 1, OpSignature::kFloats},
+    {"expm1", 1, OpSignature::kFloats, 20},
+    {"log", 1, OpSignature::kFloats, 20},
+    {"log1p", 1, OpSignature::kFloats, 40},
     {"tanh", 1, OpSignature::kFloats},
-    {"logistic", 1, OpSignature::kFloats},
-    {"pow", 2, OpSignature::kFloats},
-    {"sqrt", 1, OpSignature::kFloats},
+    {"logistic", 1, OpSignature::kFloats, 4},
+    {"pow", 2, OpSignature::kFloats, 100},
+    {"sqrt", 1, OpSignature::kFloats, 6},
     {"rsqrt", 1, OpSignature::kFloats},
-    {"cbrt", 1, OpSignature::kFloats},
-    {"sin", 1, OpSignature::kFloats},
-    {"cos", 1, OpSignature::kFloats},
+    {"cbrt", 1, OpSignature::kFloats, 12},
+    {"sin", 1, OpSignature::kFloats, 14},
+    {"cos", 1, OpSignature::kFloats, 6},
     {"floor", 1, OpSignature::kFloats},
     {"ceil", 1, OpSignature::kFloats},
     {"round_to_even", 1, OpSignature::kFloats},
-    {"round_away", 1, OpSignature::kFloats},
-    {"erf", 1, OpSignature::kFloats},
-    {"logit", 1, OpSignature::kFloats},
-    {"dscore", 1, OpSignature::kFloats},
-    {"dtable", 2, OpSignature::kFloats},
+    {"round_away", 1, OpSignature::kFloats, 4},
+    {"erf", 1, OpSignature::kFloats, 24},
+    {"logit", 1, OpSignature::kFloats, 0},
+    {"dscore", 1, OpSignature::kFloats, 2},
+    {"dtable", 2, OpSignature::kFloats, 4},
 };
 static_assert(std::size(kOpSignatures) == ScoreOp::kDtable + 1);
 
@@ -109,6 +113,21 @@ struct ScoreFunction {
   std::vector<TableAxis> axes;
   ScoreTables tables;
   std::vector<Region> gradient_regions;
+
+  // How many of a lane's pairs have a copy of the function, or 0 for all. ptxas's time grows much
+  // faster than the code, so a long function runs in a loop.
+  int pairs_per_step() const {
+    int instructions = 0;
+    for (const ScoreOp& op : ops) {
+      if (op.type != ValueType::kFloat32 &&
+          (op.code == ScoreOp::kDiv || op.code == ScoreOp::kRem)) {
+        instructions += ops[op.arguments[1]].code == ScoreOp::kConstant ? 6 : 100;
+      } else {
+        instructions += kOpSignatures[op.code].instructions;
+      }
+    }
+    return instructions <= 80 ? 0 : instructions <= 320 ? 4 : 1;
+  }
 
   // Whether a derivative depends on the score, which the backward pass must then keep beside P.
   bool is_nonlinear() const {

@@ -3,7 +3,7 @@
 // runtime/score_function.cc writes `Config::Function` from the call's list of operations:
 //
 //   Reads                                 A `Reads` of each load and gather.
-//   kIsNonlinear, kIsReproducible
+//   kIsNonlinear, kIsReproducible, kPairsPerStep
 //   logit(score, pair)
 //   differentiate(score, pair, gradient)  Gives the score's gradient, and adds to the tables'.
 #pragma once
@@ -133,10 +133,12 @@ class FunctionBackward : public BackwardHooks {
       }
     });
     reads.change(
-        tables, gradients, 0, [&](float gradient, const typename Reads::Pair& pair) FMHA_INLINE {
-          const float score = Function::kIsNonlinear ? scores_.at(pair.row, pair.slot) : 0.f;
+        tables, gradients, 0,
+        [&](float gradient, const typename Reads::Pair& pair, const float& kept) FMHA_INLINE {
+          const float score = Function::kIsNonlinear ? kept : 0.f;
           return Function::differentiate(op::Product{score, factor_}, pair, gradient);
-        });
+        },
+        scores_);
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (read.kHasGradient && !read.kIsGather) {
         sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset,

@@ -31,7 +31,7 @@ template <class... Each>
 struct Reads {};
 
 // A lane's part of one read, in a pass whose fragments have `kColumns`.
-template <class Each, int kColumns, bool kKeysAreRows, bool kIsPacked>
+template <class Function, class Each, int kColumns, bool kKeysAreRows, bool kIsPacked>
 struct LaneRead {
   static constexpr int kRowStep = kKeysAreRows ? Each::kKeyStep : Each::kQueryStep;
   static constexpr int kColumnStep = kKeysAreRows ? Each::kQueryStep : Each::kKeyStep;
@@ -39,6 +39,8 @@ struct LaneRead {
   static constexpr bool kHasOwnRows =
       kIsPacked || (!kKeysAreRows && Each::kAxis == TableAxis::kQuery);
   using Layout = TableLayout<kColumns, kRowStep, kColumnStep, kHasOwnRows>;
+  // Whether `values` has it. Otherwise each pair loads its own: a loop cannot index registers.
+  static constexpr bool kIsInRegisters = !Each::kIsGather && Function::kPairsPerStep == 0;
 
   int starts[kLaneRows];
   uint32_t values[Layout::kCount];
@@ -48,7 +50,7 @@ struct LaneRead {
   // `first_column` is the fragment's, if `starts` do not include it.
   template <bool kIsEarly>
   FMHA_DEVICE void load(const ScoreTable& table, int first_column = 0) {
-    if constexpr (!Each::kIsGather) {
+    if constexpr (kIsInRegisters) {
 #pragma unroll
       for (int index = 0; index < Layout::kCount; ++index) {
         const int start = Layout::start_of(starts, index) + kColumnStep * first_column;
@@ -65,9 +67,9 @@ struct LaneReads;
 
 template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked, class... All>
 struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
-    : LaneRead<All, kColumns, kKeysAreRows, kIsPacked>... {
+    : LaneRead<typename Config::Function, All, kColumns, kKeysAreRows, kIsPacked>... {
   template <class Each>
-  using Own = LaneRead<Each, kColumns, kKeysAreRows, kIsPacked>;
+  using Own = LaneRead<typename Config::Function, Each, kColumns, kKeysAreRows, kIsPacked>;
 
   // Calls `visit(read, lane's part)`.
   template <class Visit>
@@ -82,7 +84,11 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
 
     template <class T, class Each>
     FMHA_DEVICE T load() const {
-      return op::from_bits<T>(own<Each>().values[index<Each>()]);
+      if constexpr (Own<Each>::kIsInRegisters) {
+        return op::from_bits<T>(own<Each>().values[index<Each>()]);
+      } else {
+        return gather<T, Each>(0);  // `starts` include its row.
+      }
     }
 
     template <class T, class Each>
@@ -123,15 +129,21 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
     }
   };
 
-  // Calls `change(value, pair)` for each of the lane's pairs.
-  template <class Change>
+  // Calls `change(value, pair, other values...)` for each of the lane's pairs. A long function runs
+  // in a loop, which rotates each step's pairs to the front of the fragments.
+  template <class Change, class... Others>
   FMHA_DEVICE void change(const ScoreTables& tables, Fragment<kColumns>& fragment, int first_column,
-                          Change change) {
+                          Change change, Others&... others) {
+#pragma unroll 1
+    for (uint32_t step = 0; step < kPairs / kStep; ++step) {
 #pragma unroll
-    for (int index = 0; index < kLaneRows * Fragment<kColumns>::kSlots; ++index) {
-      const int row = index / 2 % 2, slot = index / 4 * 2 + index % 2;
-      float& value = fragment.at(row, slot);
-      value = change(value, Pair{*this, tables, row, slot, first_column});
+      for (int index = 0; index < kStep; ++index) {
+        const int pair = step * kStep + index, row = pair / 2 % 2, slot = pair / 4 * 2 + pair % 2;
+        float& value = fragment.values[index];
+        value =
+            change(value, Pair{*this, tables, row, slot, first_column}, others.values[index]...);
+      }
+      if constexpr (kStep < kPairs) (rotate(fragment), ..., rotate(others));
     }
   }
 
@@ -143,6 +155,19 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
              // What a bias hides stays hidden.
              return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
            });
+  }
+
+ private:
+  static constexpr int kPairs = kLaneRows * Fragment<kColumns>::kSlots;
+  static constexpr int kStep =
+      Config::Function::kPairsPerStep == 0 ? kPairs : Config::Function::kPairsPerStep;
+  static_assert(kPairs % kStep == 0);
+
+  static FMHA_DEVICE void rotate(Fragment<kColumns>& fragment) {
+    const Fragment<kColumns> before = fragment;
+#pragma unroll
+    for (int index = 0; index < kPairs; ++index)
+      fragment.values[index] = before.values[(index + kStep) % kPairs];
   }
 };
 

@@ -27,7 +27,7 @@ struct TableLayout {
 
   // `starts` are the places of the rows' first slots. Only a packed layout reads the second.
   static FMHA_DEVICE int start_of(const int (&starts)[kLaneRows], int index) {
-    return starts[kIsPacked ? index / kSlots : 0];
+    return kIsPacked && index >= kSlots ? starts[1] : starts[0];
   }
 
   static FMHA_DEVICE constexpr int offset_of(int index) {
