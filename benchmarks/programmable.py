@@ -249,9 +249,10 @@ class Flex:
         block_mask = None
         if mask or row.causal:
             sizes = None, row.heads[0] if mask is listed else None, row.tokens, row.tokens
-            block_mask = torch.compile(create_block_mask, dynamic=False)(
-                mask_mod, *sizes, device=array.device
-            )
+            build = create_block_mask
+            if row.tokens > 16384:  # Eagerly it holds every pair, but compiling can take minutes.
+                build = torch.compile(build, dynamic=False)
+            block_mask = build(mask_mod, *sizes, device=array.device)
         return functools.partial(
             torch.compile(flex_attention, dynamic=False),
             score_mod=score and score_mod,
