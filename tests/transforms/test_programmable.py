@@ -266,8 +266,16 @@ def test_b_and_h_are_the_calls_in_a_shard_map(on_cpu_devices):
 
 
 @needs_kernels
+@pytest.mark.parametrize("updates", [True, False], ids=["update", "gradients"])
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-def test_a_training_step_on_eight_gpus_sums_only_the_tables_gradient(axis_type):
+def test_a_training_step_on_eight_gpus_sums_only_the_tables_gradient(axis_type, updates):
+    if axis_type == AUTO and not updates and jax.__version_info__ < (0, 11):
+        pytest.skip("older compilers replicate a conditional's results if their users allow it")
+
+    def step(*learned):
+        gradients = jax.grad(loss, (0, 1))(*learned)
+        return jax.tree.map(jnp.subtract, learned, gradients) if updates else gradients
+
     def loss(inputs, table):
         options = {"score_mod": Partial(relative, table), "mask_mod": striped}
         out = dot_product_attention(*inputs, implementation="cuda", **options)
@@ -276,7 +284,7 @@ def test_a_training_step_on_eight_gpus_sums_only_the_tables_gradient(axis_type):
     mesh, tokens = gpu_compiler.mesh_of(axis_type), 2**15
     inputs = [gpu_compiler.array(mesh, (2, tokens, HEADS, 64), BATCH_AND_HEADS)] * 3
     table = gpu_compiler.array(mesh, TABLE.shape, P(), np.float32)
-    program = gpu_compiler.Program(jax.grad(loss, (0, 1)), mesh, inputs, table)
+    program = gpu_compiler.Program(step, mesh, inputs, table)
     for operation in ("forward", "backward"):
         assert {math.prod(call[0]) for call in program.calls(operation)} == {tokens * 64}
     assert program.has(*gpu_compiler.COLLECTIVES) == ["all-reduce"]
