@@ -162,6 +162,11 @@ def test_a_function_too_long_to_unroll(kernels, steps, queries, size):
     check(kernels, inputs, score_mod=with_more_steps(steps, every_kind(1, queries, 150, 2)))
 
 
+def test_a_function_that_only_the_backward_pass_runs_in_a_loop(kernels):
+    score_mod = with_more_steps(1, every_kind(1, 120, 150, 2))
+    check(kernels, attention_inputs((1,), 120, 150, (2, 1)), score_mod=score_mod, reproducible=True)
+
+
 def test_a_function_near_the_limit_gives_small_kernels(cpu_handlers, monkeypatch, tmp_path):
     """ptxas takes seconds for 2 MB of PTX, and many minutes for 7 MB."""
     monkeypatch.setenv("JAX_FMHA_CACHE_DIR", str(tmp_path))
@@ -445,6 +450,12 @@ def test_paged_with_arrays_for_each_sequence(implementation):
     check_paged(
         implementation, batch, 16, attend_paged, score_mod=every_kind(3, 200, 200), is_causal=True
     )
+
+
+def test_paged_with_a_function_too_long_to_unroll(kernels):
+    batch = Batch([(70, 200), (0, 5), (1, 130)], spare=2)
+    score_mod = with_more_steps(4, every_kind(3, 200, 200))
+    check_paged(kernels, batch, 16, attend_paged, score_mod=score_mod, is_causal=True)
 
 
 @pytest.mark.parametrize("cache", ["16 bits", "e4m3"])
