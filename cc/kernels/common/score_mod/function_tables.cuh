@@ -2,7 +2,7 @@
 // their gradients.
 //
 // Along a fragment's rows and along its columns, a table's column moves by 1, by -1 or not at all.
-// So all of a lane's loads are at constant offsets from one address, and its two rows share most.
+// So unrolled, a lane's loads are at constant offsets from one address, and its rows share most.
 #pragma once
 
 #include "arch/atomics.cuh"
