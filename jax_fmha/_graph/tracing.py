@@ -41,7 +41,7 @@ def trace(function: Callable[..., Any], *dtypes: DTypeLike) -> tuple[Graph, tupl
 def trace_arrays(
     function: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]
 ) -> tuple[Graph, tuple[jax.Array, ...]]:
-    # JAX caches traces by function, but one whose closure has changed must be traced anew.
+    # JAX caches traces by function, but one whose closure has changed must be retraced.
     jaxpr = jax.make_jaxpr(lambda *arguments: function(*arguments))(*types)
     graph, captured = _flatten(jaxpr)
     return graph, tuple(jnp.asarray(array) for array in captured)
