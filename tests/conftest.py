@@ -20,6 +20,7 @@ from hypothesis.internal.conjecture import providers
 
 from jax_fmha import _extension
 from jax_fmha._jax import operation
+from jax_fmha._xla import blocks
 from tests import _on_cpu
 from tests.support import selection
 
@@ -179,6 +180,14 @@ def on_cpu_devices(request, emulator):
         implementation = _implementation(request)
         emulator(num_sms=4)  # Many small launches spend their time on idle blocks.
         yield implementation
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    """Small masks go the way of large ones: bounds, several chunks and several rounds."""
+    monkeypatch.setattr(blocks, "_SMALL_MASK_PAIRS", 0)
+    monkeypatch.setattr(blocks, "_CHUNK_PAIRS", 7 * 128 * 128)
+    monkeypatch.setattr(blocks, "_PARTIAL_PER_EDGE", 1)
 
 
 @pytest.fixture

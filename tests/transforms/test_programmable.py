@@ -1,4 +1,4 @@
-"""score_mod, mask_mod and block_mask under transformations, on meshes, in a ring and in Flax."""
+"""score_mod, mask_mod and block_mask under transformations, on meshes and in a ring."""
 
 import functools
 import math
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
@@ -15,61 +14,25 @@ from jax.tree_util import Partial
 import jax_fmha
 from jax_fmha import create_block_mask, dot_product_attention, paged_attention, sage_attention
 from jax_fmha._xla.blocks import MaskLayout
-from jax_fmha.flax import MultiHeadAttention, attention_fn
 from tests.support import gpu_compiler, transformations
 from tests.support.forms import ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, cotangents_for, normal
 from tests.support.meshes import AUTO, BATCH_AND_HEADS, EXPLICIT, MESH_TYPES, place, use_mesh
+from tests.support.programmable_cases import (
+    DOCUMENTS,
+    FUNCTIONS,
+    HEADS,
+    TABLE,
+    TOKENS,
+    assert_close,
+    dense,
+    in_document,
+    relative,
+    small_inputs,
+    striped,
+)
 from tests.support.programmable_checks import as_array, both_passes, check
 from tests.support.programs import assert_equals_loop, assert_same, needs_kernels
-
-HEADS, TOKENS, REACH = 4, 48, 8
-TABLE = normal((HEADS, 2 * REACH + 1), np.float32, seed=11)
-DOCUMENTS = np.int32([np.arange(TOKENS) // 20, np.arange(TOKENS) // 7])
-
-
-def relative(table, score, b, h, q, k):
-    return score + table[h, jnp.clip(q - k, -REACH, REACH) + REACH]
-
-
-def in_document(ids, b, h, q, k):
-    return (ids[b, q] == ids[b, k]) & (q - k != h + 1)
-
-
-def striped(b, h, q, k):
-    return (q + 2 * k) % 5 != 0
-
-
-FUNCTIONS = {"score_mod": Partial(relative, TABLE), "mask_mod": Partial(in_document, DOCUMENTS)}
-
-
-def small_inputs(batch=(2,), heads=(HEADS, 2), dtype=jnp.bfloat16):
-    return attention_inputs(batch, TOKENS, heads=heads, dtype=dtype)
-
-
-def on_all_pairs(function, batch, heads, queries, keys, *scores):
-    indices = jnp.indices((batch, heads, queries, keys), jnp.int32)
-    return jnp.vectorize(function)(*scores, *indices)
-
-
-def dense_weights(query, key, score_mod, mask_mod):
-    key = jnp.repeat(key, query.shape[2] // key.shape[2], 2)
-    scores = jnp.einsum("btnd,bsnd->bnts", query, key, precision="highest")
-    logits = on_all_pairs(score_mod, *scores.shape, scores * query.shape[-1] ** -0.5)
-    return jax.nn.softmax(logits, where=on_all_pairs(mask_mod, *scores.shape))
-
-
-def dense(query, key, value, score_mod, mask_mod):
-    """With the whole matrix, which JAX can differentiate in any way."""
-    value = jnp.repeat(value, query.shape[2] // value.shape[2], 2)
-    weights = dense_weights(query, key, score_mod, mask_mod)
-    return jnp.einsum("bnts,bsnd->btnd", weights, value, precision="highest")
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert not np.isnan(one).any()
-        np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max())
 
 
 @pytest.mark.parametrize("transformation", transformations.ALL)
@@ -465,75 +428,3 @@ def test_functions_may_return_python_numbers():
     query, key, value = small_inputs(heads=(2, 2), dtype=np.float32)
     out = dot_product_attention(query, key, value, score_mod=lambda *_: 0, mask_mod=lambda *_: True)
     assert_close(out, np.broadcast_to(value.mean(1, keepdims=True), out.shape))
-
-
-X = normal((2, TOKENS, 32), np.float32)
-
-
-def layer_of(kind, **keywords):
-    return kind(HEADS, 32, rngs=nnx.Rngs(0), **{"decode": False} | keywords)
-
-
-@pytest.mark.parametrize("mask", ["mask_mod", "block_mask"])
-@pytest.mark.parametrize("form", ["function", "module"])
-def test_flax_layers_learn_a_table(form, mask):
-    def loss(form, table):
-        functions = {"score_mod": Partial(relative, table), "mask_mod": striped}
-        function = lambda *inputs, **_: dense(*inputs, **functions)  # noqa: E731
-        if form != "dense":
-            if mask == "block_mask":
-                functions[mask] = create_block_mask(functions.pop("mask_mod"), TOKENS, TOKENS)
-            function = functools.partial(attention_fn, **functions)
-        if form == "module":
-            return (layer_of(MultiHeadAttention)(X, **functions) * X).sum()
-        return (layer_of(nnx.MultiHeadAttention, attention_fn=function)(X) * X).sum()
-
-    step = jax.jit(jax.value_and_grad(loss, 1), static_argnums=0)
-    assert_close(step(form, TABLE), step("dense", TABLE))
-
-
-@pytest.mark.parametrize("mask", ["mask_mod", "block_mask"])
-def test_flax_decoding_counts_through_the_cache(mask):
-    score_mod = Partial(relative, jnp.asarray(TABLE))
-
-    @nnx.jit
-    def decode(layer, tokens):
-        options = {"mask_mod": striped}
-        if mask == "block_mask":
-            position = layer.cache_index[...]
-            options = {mask: create_block_mask(striped, 16, TOKENS, first_query_position=position)}
-        return layer(tokens, decode=True, score_mod=score_mod, **options)
-
-    layer = layer_of(MultiHeadAttention)
-    expected = layer(X, is_causal=True, score_mod=score_mod, mask_mod=striped)
-    layer.init_cache(X.shape)
-    assert_close(jnp.hstack([decode(layer, each) for each in np.split(X, 3, 1)]), expected)
-
-
-@pytest.mark.filterwarnings("ignore:Using .Module.sow")
-@pytest.mark.parametrize("kind", ["nnx", "linen"])
-def test_flax_sows_the_weights_that_the_functions_give(kind):
-    def bend(score, b, h, q, k):
-        return jnp.tanh(score) * (h + 1)
-
-    query, key, value = small_inputs(heads=(2, 2), dtype=np.float32)
-    functions = {"score_mod": bend, "mask_mod": striped}
-    attend = functools.partial(attention_fn, query, key, value, implementation="xla", **functions)
-    if kind == "nnx":
-        layer = layer_of(nnx.MultiHeadAttention)
-        out, (weights,) = attend(module=layer), layer.attention_weights.get_value()
-    else:
-
-        class Layer(linen.Module):
-            def __call__(self):
-                return attend(module=self)
-
-        out, state = Layer().apply({}, mutable="intermediates")
-        (weights,) = state["intermediates"]["attention_weights"]
-    assert_close(out, dense(query, key, value, **functions))
-    assert_close(weights, dense_weights(query, key, **functions))
-
-
-def test_flaxs_own_einsums_cannot_take_functions():
-    with pytest.raises(ValueError, match="mask_mod must be None in a layer that has its own"):
-        attention_fn(*small_inputs(), qk_attn_weights_einsum=jnp.einsum, mask_mod=striped)
