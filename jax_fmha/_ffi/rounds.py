@@ -47,7 +47,7 @@ def forward_rounds(
         state = _loop(count, merge_round, Residuals(out, zeros - jnp.inf, zeros), inputs)
         return _narrowed(state, inputs, options)
 
-    return lax.cond(count <= 1, lambda: list(call(inputs, options, rounds.first)), in_rounds)
+    return _either(count, lambda: list(call(inputs, options, rounds.first)), in_rounds)
 
 
 def backward_rounds(
@@ -71,7 +71,14 @@ def backward_rounds(
         sums = _loop(count, add_round, zeros, inputs)
         return {name: each.astype(types[name].dtype) for name, each in sums.items()}
 
-    return lax.cond(count <= 1, at_once, in_rounds)
+    return _either(count, at_once, in_rounds)
+
+
+def _either(
+    count: jax.Array, at_once: Callable[[], Results], in_rounds: Callable[[], Results]
+) -> Results:
+    # On a boolean, JAX 0.10's partitioner would lose the results' sharding, and gather them.
+    return lax.switch(count - 1, (at_once, in_rounds))
 
 
 def _loop(

@@ -232,9 +232,6 @@ def test_b_and_h_are_the_calls_in_a_shard_map(on_cpu_devices):
 @pytest.mark.parametrize("updates", [True, False], ids=["update", "gradients"])
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_a_training_step_on_eight_gpus_sums_only_the_tables_gradient(axis_type, updates):
-    if axis_type == AUTO and not updates and jax.__version_info__ < (0, 11):
-        pytest.skip("older compilers replicate a conditional's results if their users allow it")
-
     def step(*learned):
         gradients = jax.grad(loss, (0, 1))(*learned)
         return jax.tree.map(jnp.subtract, learned, gradients) if updates else gradients
