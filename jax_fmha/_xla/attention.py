@@ -62,9 +62,9 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
                 near = scores.sees_some(tile_rows, first_key, first_key + BLOCK_TOKENS).any()
             if near is None:
                 return attend_block(state, first_key, block), None
-            return lax.cond(
-                near, attend_block, lambda state, *_: state, state, first_key, block
-            ), None
+            # On a boolean, JAX 0.10's partitioner would lose the results' sharding.
+            branches = lambda state, *_: state, attend_block
+            return lax.switch(near.astype(jnp.int32), branches, state, first_key, block), None
 
         shape = (*inputs.batch_shape, tile.query.shape[axis], group_heads)
         empty = softmax.empty_state(shape, value_size, tile.query)

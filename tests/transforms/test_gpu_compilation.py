@@ -55,6 +55,14 @@ def test_batch_and_heads(mesh):
     program.assert_only_custom_calls()
 
 
+def test_plain_jax_keeps_the_sharding_where_it_skips_blocks(mesh):
+    def loss(*arrays):
+        return attend(*arrays, implementation="xla")[0].astype(jnp.float32).sum()
+
+    arrays = [array(mesh, (2, 4096, 4, 64), BATCH_AND_HEADS)] * 3
+    assert not Program(jax.grad(loss, (0, 1, 2)), mesh, *arrays).has(*COLLECTIVES)
+
+
 def test_lengths_follow_their_batch(mesh):
     def with_lengths(query, key, value, lengths):
         return attend(query, key, value, key_value_seq_lengths=lengths)
