@@ -14,18 +14,41 @@ namespace {
 constexpr const char* kTypeNames[] = {"bool", "int", "uint32_t", "float"};
 constexpr uint32_t kBitsOfOne = 0x3f800000;
 
+// How many of a lane's pairs get a copy of the `needed` operations, or 0 for all. ptxas's time
+// grows much faster than the code, so a long function runs in a loop. Its step is as wide as that
+// allows, since the pairs hide each other's latency: one at a time takes twice as long as four.
+int pairs_per_step(const std::vector<ScoreOp>& ops, const std::vector<bool>& needed) {
+  constexpr int kMaxUnrolled = 80, kMaxStep = 2560;  // Instructions.
+  int instructions = 0;
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const ScoreOp& op = ops[index];
+    if (!needed[index]) continue;
+    if (op.type != ValueType::kFloat32 && (op.code == ScoreOp::kDiv || op.code == ScoreOp::kRem)) {
+      instructions += ops[op.arguments[1]].code == ScoreOp::kConstant ? 6 : 100;
+    } else {
+      instructions += kOpSignatures[op.code].instructions;
+    }
+  }
+  if (instructions <= kMaxUnrolled) return 0;
+  int pairs = 8;
+  while (pairs > 1 && pairs * instructions > kMaxStep) pairs /= 2;
+  return pairs;
+}
+
 class Writer {
  public:
   Writer(const ScoreFunction& function, bool is_backward, bool is_reproducible)
-      : function_(function), ops_(function.ops) {
+      : function_(function),
+        ops_(function.ops),
+        keeps_score_(is_backward && function.depends_on_score(ScoreOp::kDtable)),
+        keeps_derivative_(is_backward && !keeps_score_ && function.is_nonlinear()) {
     text_ << std::boolalpha << "struct Function {\n"
-          << "  static constexpr bool kIsNonlinear = " << function.is_nonlinear() << ";\n"
-          << "  static constexpr bool kIsReproducible = " << is_reproducible << ";\n"
-          << "  static constexpr int kPairsPerStep = " << function.pairs_per_step() << ";\n";
+          << "  static constexpr bool kKeepsScore = " << keeps_score_ << ";\n"
+          << "  static constexpr bool kKeepsDerivative = " << keeps_derivative_ << ";\n"
+          << "  static constexpr bool kIsReproducible = " << is_reproducible << ";\n";
     write_reads(is_backward ? TableAxis::kQuery : TableAxis::kKey);
-    start("logit(op::Product score, const Pair& pair)");
-    text_ << "    return v" << only(ScoreOp::kLogit).arguments[0] << ";\n  }\n";
-    if (is_backward) write_derivatives();
+    write_logit();
+    if (is_backward) write_differentiate();
     text_ << "};\n";
   }
 
@@ -62,12 +85,13 @@ class Writer {
     text_ << "  using Reads = score_mod::Reads<" << names << ">;\n";
   }
 
-  // Every member function has all values, and the compiler drops those that it does not need.
-  void start(const char* signature) {
-    text_ << "  template <class Pair>\n  static FMHA_DEVICE float " << signature << " {\n";
+  // Writes a member function up to its results, and before it its pairs per step.
+  void start(const char* step_name, const char* signature, const std::vector<bool>& needed) {
+    text_ << "  static constexpr int " << step_name << " = " << pairs_per_step(ops_, needed)
+          << ";\n  template <class Pair>\n  static FMHA_DEVICE float " << signature << " {\n";
     for (size_t index = 0; index < ops_.size(); ++index) {
       const ScoreOp& op = ops_[index];
-      if (op.code >= ScoreOp::kLogit) continue;
+      if (!needed[index] || op.code >= ScoreOp::kLogit) continue;
       const bool is_product = op.code == ScoreOp::kScore ||
                               (op.code == ScoreOp::kMul && op.type == ValueType::kFloat32);
       // At each cast NVRTC would follow initialisers along every path, in exponential time.
@@ -105,8 +129,24 @@ class Writer {
     }
   }
 
-  void write_derivatives() {
-    start("differentiate(op::Product score, const Pair& pair, float gradient)");
+  void write_logit() {
+    if (keeps_derivative_) {
+      start("kLogitsPerStep", "logit(op::Product score, const Pair& pair, float& derivative)",
+            function_.needed_by({ScoreOp::kLogit, ScoreOp::kDscore}));
+      text_ << "    derivative = v" << only(ScoreOp::kDscore).arguments[0] << ";\n";
+    } else {
+      start("kLogitsPerStep", "logit(op::Product score, const Pair& pair)",
+            function_.needed_by({ScoreOp::kLogit}));
+    }
+    text_ << "    return v" << only(ScoreOp::kLogit).arguments[0] << ";\n  }\n";
+  }
+
+  void write_differentiate() {
+    start("kGradientsPerStep",
+          keeps_score_ ? "differentiate(float gradient, const Pair& pair, op::Product score)"
+                       : "differentiate(float gradient, const Pair& pair)",
+          keeps_derivative_ ? function_.needed_by({ScoreOp::kDtable})
+                            : function_.needed_by({ScoreOp::kDtable, ScoreOp::kDscore}));
     for (const ScoreOp& op : ops_) {
       if (op.code != ScoreOp::kDtable) continue;
       const ScoreOp& read = ops_[op.arguments[0]];
@@ -115,7 +155,8 @@ class Writer {
       if (read.code == ScoreOp::kGather) text_ << ", v" << read.arguments[1];
       text_ << ");\n";
     }
-    text_ << "    return " << chained(only(ScoreOp::kDscore).arguments[0]) << ";\n  }\n";
+    const uint32_t dscore = only(ScoreOp::kDscore).arguments[0];
+    text_ << "    return " << (keeps_derivative_ ? "gradient" : chained(dscore)) << ";\n  }\n";
   }
 
   std::string chained(uint32_t derivative) const {
@@ -126,6 +167,7 @@ class Writer {
 
   const ScoreFunction& function_;
   const std::vector<ScoreOp>& ops_;
+  const bool keeps_score_, keeps_derivative_;
   std::ostringstream text_;
 };
 

@@ -6,11 +6,12 @@ import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fmha import _extension
+from jax_fmha import _extension, dot_product_attention
 from tests import _on_cpu
 from tests.support.programs import run
 
@@ -286,3 +287,26 @@ def test_the_emulator_runs_what_score_functions_compile_to(emulator, capability)
     for (name, function), actual in zip(INTEGER_FUNCTIONS.items(), wholes, strict=True):
         np.testing.assert_array_equal(actual, wrapped(function(*integers)), err_msg=name)
     assert total[0] == integers[0].sum() << 20
+
+
+@pytest.mark.parametrize("steps", [3, 12], ids=["unrolled", "in a loop"])
+def test_a_nonlinear_functions_backward_kernel_does_not_spill(monkeypatch, capfd, folder, steps):
+    def score_mod(score, *_):
+        for _step in range(steps):
+            score = 1.3 * jnp.tanh(score) + 0.21 * score
+        return score
+
+    def loss(x):
+        out = dot_product_attention(x, x, x, score_mod=score_mod, implementation="cuda")
+        return out.sum(dtype=jnp.float32)
+
+    monkeypatch.delenv("JAX_FMHA_KERNELS", raising=False)
+    jax.grad(loss)(jnp.ones((1, 130, 1, 128), jnp.bfloat16)).block_until_ready()
+    # The emulator stopped at PTX. An entry's key ends with the kernel's name and its source.
+    pattern = re.compile(rb"\n(fmha::sm90_backward::[^\n]*)\n([^\0]*)")
+    [found] = filter(None, (pattern.search(entry.read_bytes()) for entry in folder.iterdir()))
+    monkeypatch.setenv("JAX_FMHA_LOG_COMPILES", "1")
+    _on_cpu.compile_source(found[2].decode(), found[1].decode(), "sm_90a")
+    log = capfd.readouterr().err
+    assert " 0 bytes spill stores" in log
+    assert "Performance Loss" not in log

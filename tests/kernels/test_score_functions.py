@@ -154,10 +154,10 @@ def with_more_steps(count, score_mod):
 
 
 @pytest.mark.parametrize(
-    ("steps", "queries", "size"), [(4, 130, 64), (4, 120, 256), (20, 120, 128)]
+    ("steps", "queries", "size"), [(4, 130, 64), (4, 120, 256), (40, 120, 128)]
 )
 def test_a_function_too_long_to_unroll(kernels, steps, queries, size):
-    """Its loop takes four pairs at a time, or one."""
+    """Its loops take eight pairs at a time, or fewer."""
     inputs = attention_inputs((1,), queries, 150, (2, 1), (size, size))
     check(kernels, inputs, score_mod=with_more_steps(steps, every_kind(1, queries, 150, 2)))
 
@@ -165,6 +165,18 @@ def test_a_function_too_long_to_unroll(kernels, steps, queries, size):
 def test_a_function_that_only_the_backward_pass_runs_in_a_loop(kernels):
     score_mod = with_more_steps(1, every_kind(1, 120, 150, 2))
     check(kernels, attention_inputs((1,), 120, 150, (2, 1)), score_mod=score_mod, reproducible=True)
+
+
+@pytest.mark.parametrize(("steps", "size"), [(1, 64), (1, 256), (6, 128), (6, 256)])
+def test_a_derivative_that_is_kept_in_place_of_the_score(kernels, steps, size):
+    """The learned bias comes last, so its gradient needs no score."""
+    bent = with_more_steps(steps, Partial(lambda score: 3 * jnp.tanh(score)))
+    score_mod = Partial(
+        lambda table, score, *indices: relative(table, bent(score), *indices), table_of(2, 41)
+    )
+    inputs = attention_inputs((2,), 130, 150, (2, 1), (size, size))
+    options = {"key_value_seq_lengths": [150, 70], "is_causal": True, "with_nan": True}
+    check(kernels, inputs, score_mod=score_mod, **options)
 
 
 def test_a_function_near_the_limit_gives_small_kernels(cpu_handlers, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
 // The operations of a user's score function. Only the host sees them, and writes CUDA from them.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/problem/score_function.h"
@@ -114,33 +115,31 @@ struct ScoreFunction {
   ScoreTables tables;
   std::vector<Region> gradient_regions;
 
-  // How many of a lane's pairs have a copy of the function, or 0 for all. ptxas's time grows much
-  // faster than the code, so a long function runs in a loop.
-  int pairs_per_step() const {
-    int instructions = 0;
-    for (const ScoreOp& op : ops) {
-      if (op.type != ValueType::kFloat32 &&
-          (op.code == ScoreOp::kDiv || op.code == ScoreOp::kRem)) {
-        instructions += ops[op.arguments[1]].code == ScoreOp::kConstant ? 6 : 100;
-      } else {
-        instructions += kOpSignatures[op.code].instructions;
-      }
+  // For each operation, whether it has one of `codes` or goes into one that has.
+  std::vector<bool> needed_by(std::initializer_list<int> codes) const {
+    std::vector<bool> needed(ops.size());
+    for (size_t index = ops.size(); index-- > 0;) {
+      const ScoreOp& op = ops[index];
+      if (!needed[index] && std::count(codes.begin(), codes.end(), op.code) == 0) continue;
+      needed[index] = true;
+      if (op.code == ScoreOp::kGather) needed[op.arguments[1]] = true;
+      for (int each = 0; each < kOpSignatures[op.code].operands; ++each)
+        needed[op.arguments[each]] = true;
     }
-    return instructions <= 80 ? 0 : instructions <= 320 ? 4 : 1;
+    return needed;
   }
 
-  // Whether a derivative depends on the score, which the backward pass must then keep beside P.
-  bool is_nonlinear() const {
-    std::vector<bool> needs_score;
-    for (const ScoreOp& op : ops) {
-      bool needs = op.code == ScoreOp::kScore;
-      if (op.code == ScoreOp::kGather) needs = needs_score[op.arguments[1]];
-      for (int index = 0; index < kOpSignatures[op.code].operands; ++index)
-        needs = needs || needs_score[op.arguments[index]];
-      if (needs && op.code >= ScoreOp::kDscore) return true;
-      needs_score.push_back(needs);
+  bool depends_on_score(int code) const {
+    const std::vector<bool> needed = needed_by({code});
+    for (size_t index = 0; index < ops.size(); ++index) {
+      if (needed[index] && ops[index].code == ScoreOp::kScore) return true;
     }
     return false;
+  }
+
+  // Then the backward pass must keep a value for each pair beside P.
+  bool is_nonlinear() const {
+    return depends_on_score(ScoreOp::kDscore) || depends_on_score(ScoreOp::kDtable);
   }
 };
 

@@ -2,10 +2,13 @@
 //
 // runtime/score_function.cc writes `Config::Function` from the call's list of operations:
 //
-//   Reads                                 A `Reads` of each load and gather.
-//   kIsNonlinear, kIsReproducible, kPairsPerStep
-//   logit(score, pair)
-//   differentiate(score, pair, gradient)  Gives the score's gradient, and adds to the tables'.
+//   Reads                                   A `Reads` of each load and gather.
+//   kKeepsScore, kKeepsDerivative           What the backward pass holds beside P, if anything.
+//   kIsReproducible
+//   logit(score, pair[, derivative])        Sets the derivative by the score, if that is kept.
+//   differentiate(gradient, pair[, score])  Adds to the tables' gradients, and gives the score's
+//                                           but for a kept derivative.
+//   kLogitsPerStep, kGradientsPerStep       The pairs in a step of each one's loop, or 0 for none.
 #pragma once
 
 #include "kernels/common/score_mod/function_config.cuh"
@@ -90,7 +93,8 @@ class FunctionForward : public ForwardHooks {
     }
   }
 
-  LaneReads<Config, Config::kBlockN, false, Config::kPacksGqa> reads_;
+  LaneReads<Config, Config::kBlockN, false, Config::kPacksGqa, Config::Function::kLogitsPerStep>
+      reads_;
 };
 
 template <class Config>
@@ -111,15 +115,23 @@ class FunctionBackward : public BackwardHooks {
     reads_.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (!is_early(read)) own.template load<false>(table_of(step, read));
     });
-    if constexpr (Function::kIsNonlinear) scores_ = scores, factor_ = factor;
-    reads_.find_logits(step.options(), scores, factor, 0);
+    if constexpr (Function::kKeepsDerivative) {
+      kept_ = {};
+      reads_.find_logits(step.options(), scores, factor, 0, kept_);
+      // Otherwise their arithmetic would sink to their use, and its operands spill.
+#pragma unroll
+      for (float& derivative : kept_.values) asm volatile("" : "+f"(derivative));
+    } else {
+      if constexpr (Function::kKeepsScore) kept_ = scores, factor_ = factor;
+      reads_.find_logits(step.options(), scores, factor, 0);
+    }
   }
 
   // It reads the tables again, where it needs them, so that they hold no registers in between.
   template <class Step>
   FMHA_DEVICE void differentiate(const Step& step, Scores& gradients) {
     const ScoreTables& tables = Config::tables(step.options());
-    Reads reads;
+    Reads<Function::kGradientsPerStep> reads;
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       const int column = locate(step, read, own);
       own.template load<false>(table_of(step, read));
@@ -132,13 +144,19 @@ class FunctionBackward : public BackwardHooks {
         for (float& term : own.terms) term = -0.f;  // Adding to this costs nothing.
       }
     });
-    reads.change(
-        tables, gradients, 0,
-        [&](float gradient, const typename Reads::Pair& pair, const float& kept) FMHA_INLINE {
-          const float score = Function::kIsNonlinear ? kept : 0.f;
-          return Function::differentiate(op::Product{score, factor_}, pair, gradient);
-        },
-        scores_);
+    const auto gradient_of = [&](float gradient, const auto& pair, auto... score) FMHA_INLINE {
+      return Function::differentiate(gradient, pair, op::Product{score, factor_}...);
+    };
+    if constexpr (Function::kKeepsScore) {
+      reads.change(tables, gradients, 0, gradient_of, kept_);
+    } else {
+      reads.change(tables, gradients, 0, gradient_of);
+    }
+    if constexpr (Function::kKeepsDerivative) {
+#pragma unroll
+      for (int index = 0; index < kLaneRows * Scores::kSlots; ++index)
+        gradients.values[index] = op::chain(gradients.values[index], kept_.values[index]);
+    }
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (read.kHasGradient && !read.kIsGather) {
         sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset,
@@ -152,7 +170,8 @@ class FunctionBackward : public BackwardHooks {
 
  private:
   using Function = typename Config::Function;
-  using Reads = LaneReads<Config, Config::kBlockM, true, false>;
+  template <int kPairsPerStep>
+  using Reads = LaneReads<Config, Config::kBlockM, true, false, kPairsPerStep>;
 
   template <class Each>
   static FMHA_HOST_DEVICE constexpr bool is_early(Each) {
@@ -181,8 +200,8 @@ class FunctionBackward : public BackwardHooks {
     return column;
   }
 
-  Reads reads_;
-  Scores scores_;
+  Reads<Function::kLogitsPerStep> reads_;
+  Scores kept_;
   float factor_ = 1.f;
 };
 

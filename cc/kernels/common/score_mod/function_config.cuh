@@ -10,7 +10,7 @@ template <class Base, class UserFunction>
 struct WithFunction : Base {
   using Function = UserFunction;
   using Params = WithTables<typename Base::Params>;
-  static constexpr bool kHasNonlinearFunction = Function::kIsNonlinear;
+  static constexpr bool kHasNonlinearFunction = Function::kKeepsScore || Function::kKeepsDerivative;
 
   static FMHA_HOST_DEVICE constexpr bool always_has(Features features) {
     return (features & kScoreFunction) || Base::always_has(features);

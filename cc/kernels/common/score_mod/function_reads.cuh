@@ -31,7 +31,7 @@ template <class... Each>
 struct Reads {};
 
 // A lane's part of one read, in a pass whose fragments have `kColumns`.
-template <class Function, class Each, int kColumns, bool kKeysAreRows, bool kIsPacked>
+template <class Each, int kColumns, bool kKeysAreRows, bool kIsPacked, bool kIsUnrolled>
 struct LaneRead {
   static constexpr int kRowStep = kKeysAreRows ? Each::kKeyStep : Each::kQueryStep;
   static constexpr int kColumnStep = kKeysAreRows ? Each::kQueryStep : Each::kKeyStep;
@@ -40,7 +40,7 @@ struct LaneRead {
       kIsPacked || (!kKeysAreRows && Each::kAxis == TableAxis::kQuery);
   using Layout = TableLayout<kColumns, kRowStep, kColumnStep, kHasOwnRows>;
   // Whether `values` has it. Otherwise each pair loads its own: a loop cannot index registers.
-  static constexpr bool kIsInRegisters = !Each::kIsGather && Function::kPairsPerStep == 0;
+  static constexpr bool kIsInRegisters = !Each::kIsGather && kIsUnrolled;
 
   int starts[kLaneRows];
   uint32_t values[Layout::kCount];
@@ -60,16 +60,18 @@ struct LaneRead {
   }
 };
 
-// All reads of a function, which also stands for one pair in its expressions.
-template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked,
+// All reads of a function, which also stands for one pair in its expressions. `kPairsPerStep` is 0
+// if the function is unrolled.
+template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked, int kPairsPerStep,
           class List = typename Config::Function::Reads>
 struct LaneReads;
 
-template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked, class... All>
-struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
-    : LaneRead<typename Config::Function, All, kColumns, kKeysAreRows, kIsPacked>... {
+template <class Config, int kColumns, bool kKeysAreRows, bool kIsPacked, int kPairsPerStep,
+          class... All>
+struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads<All...>>
+    : LaneRead<All, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep == 0>... {
   template <class Each>
-  using Own = LaneRead<typename Config::Function, Each, kColumns, kKeysAreRows, kIsPacked>;
+  using Own = LaneRead<Each, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep == 0>;
 
   // Calls `visit(read, lane's part)`.
   template <class Visit>
@@ -147,20 +149,21 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, Reads<All...>>
     }
   }
 
+  // It fills in a fragment of `derivatives` too, if the function keeps them.
+  template <class... Derivatives>
   FMHA_DEVICE void find_logits(const ScoreOptions& options, Fragment<kColumns>& scores,
-                               float factor, int first_column) {
-    change(Config::tables(options), scores, first_column,
-           [&](float score, const Pair& pair) FMHA_INLINE {
-             const float logit = Config::Function::logit(op::Product{score, factor}, pair);
-             // What a bias hides stays hidden.
-             return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
-           });
+                               float factor, int first_column, Derivatives&... derivatives) {
+    const auto logit_of = [&](float score, const Pair& pair, auto&... derivative) FMHA_INLINE {
+      const float logit = Config::Function::logit(op::Product{score, factor}, pair, derivative...);
+      // What a bias hides stays hidden.
+      return Config::may_have(kBias) && score * factor == -INFINITY ? -INFINITY : logit;
+    };
+    change(Config::tables(options), scores, first_column, logit_of, derivatives...);
   }
 
  private:
   static constexpr int kPairs = kLaneRows * Fragment<kColumns>::kSlots;
-  static constexpr int kStep =
-      Config::Function::kPairsPerStep == 0 ? kPairs : Config::Function::kPairsPerStep;
+  static constexpr int kStep = kPairsPerStep == 0 ? kPairs : kPairsPerStep;
   static_assert(kPairs % kStep == 0);
 
   static FMHA_DEVICE void rotate(Fragment<kColumns>& fragment) {

@@ -127,8 +127,9 @@ class Step {
 
   static constexpr int kProbQuads = Config::kBlockM / 8;
   // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of those
-  // with score mods, only the ones with two q_blocks in a step need any.
+  // with score mods, only the ones with a nonlinear function or two q_blocks in a step need any.
   static constexpr int kStashedQuads = Config::kWgSchedule == WgSchedule::kLean ? 2
+                                       : Config::kHasNonlinearFunction          ? 8
                                        : Config::kQBlocks == 1                  ? 0
                                        : Config::kIsGeneral                     ? 8
                                                                                 : 4;
