@@ -295,6 +295,20 @@ def test_functions_and_their_gradients(name):
     Call(FUNCTIONS[name], table(4, 13)).check()
 
 
+@pytest.mark.parametrize("exponent", [-2.0, -1.5, -0.5, 0.0, 0.5, 1.0, 1.5, 3.0])
+def test_whole_and_half_powers_need_no_general_one(exponent):
+    call = Call(lambda a, s, b, h, q, kv: s**exponent)
+    assert "pow" not in call.ops([])
+    score, dlogit, _ = call.pairs()
+    score[..., :9] = [-np.inf, -4, -0.0, 0, 1e-9, 49, 1e9, np.inf, np.nan]
+    with np.errstate(all="ignore"):
+        logit, dscore, _ = call.actual(score, dlogit)
+        # NumPy would take the root for a scalar exponent of 0.5.
+        expected = np.power(score.astype(float), np.full(score.shape, exponent))
+    np.testing.assert_allclose(logit, expected, 1e-6)
+    np.testing.assert_allclose(dscore[..., 9:], call.expected(score, dlogit)[1][..., 9:], 2e-6)
+
+
 def test_activations():
     names = "relu relu6 elu selu celu gelu silu mish softplus soft_sign log_sigmoid leaky_relu"
     names += " hard_tanh hard_sigmoid hard_silu squareplus sparse_plus"
