@@ -24,7 +24,7 @@ int pairs_per_step(const std::vector<ScoreOp>& ops, const std::vector<bool>& nee
     const ScoreOp& op = ops[index];
     if (!needed[index]) continue;
     if (op.type != ValueType::kFloat32 && (op.code == ScoreOp::kDiv || op.code == ScoreOp::kRem)) {
-      instructions += ops[op.arguments[1]].code == ScoreOp::kConstant ? 6 : 100;
+      instructions += ops[op.arguments[1]].code == ScoreOp::kConstant ? 6 : 24;
     } else {
       instructions += kOpSignatures[op.code].instructions;
     }

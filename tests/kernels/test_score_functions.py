@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.tree_util import Partial
 
 from jax_fmha import dot_product_attention
@@ -187,6 +188,24 @@ def test_a_function_near_the_limit_gives_small_kernels(cpu_handlers, monkeypatch
     sizes = [entry.stat().st_size for entry in tmp_path.iterdir()]
     assert len(sizes) == 2
     assert max(sizes) < 2e6
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_integer_division_at_its_edges(kernels, dtype):
+    values = np.array([0, 1, -1, 2, 7, -7, 100, 2**31 - 1, -(2**31)]).astype(dtype)
+    pairs = np.broadcast_arrays(values[:, None], values)
+    values, quotients, remainders = jnp.asarray(values), lax.div(*pairs), lax.rem(*pairs)
+
+    def score_mod(score, b, h, q, k):
+        is_right = lax.div(values[q], values[k]) == quotients[q, k]
+        is_right &= lax.rem(values[q], values[k]) == remainders[q, k]
+        return jnp.where(is_right, 0.0, -jnp.inf)
+
+    inputs = attention_inputs((1,), 9, 9)
+    _, lse = dot_product_attention(
+        *inputs, score_mod=score_mod, return_lse=True, implementation=kernels
+    )
+    assert_lse_close(lse, np.full(lse.shape, np.log(9)))
 
 
 def test_nan_in_entries_that_only_hidden_pairs_read(implementation):

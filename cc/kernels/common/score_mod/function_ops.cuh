@@ -160,10 +160,17 @@ FMHA_INTEGER_OP(clz, FMHA_ONE, __clz(a))
 #undef FMHA_ONE
 #undef FMHA_INTEGER_OP
 
-FMHA_DEVICE int div(int a, int b) { return b == 0 ? -1 : b == -1 ? neg(a) : a / b; }
-FMHA_DEVICE int rem(int a, int b) { return b == 0 ? a : b == -1 ? 0 : a % b; }
-FMHA_DEVICE uint32_t div(uint32_t a, uint32_t b) { return b == 0 ? ~0u : a / b; }
-FMHA_DEVICE uint32_t rem(uint32_t a, uint32_t b) { return b == 0 ? a : a % b; }
+// By 0 the quotient is all ones and the remainder is `a`, and by -1 the quotient wraps. A choice of
+// results would become a branch around the division, so these divide by 1 and mend the result.
+FMHA_DEVICE int safe_divisor(int b) { return b == 0 || b == -1 ? 1 : b; }
+FMHA_DEVICE uint32_t safe_divisor(uint32_t b) { return b == 0 ? 1 : b; }
+FMHA_DEVICE int div(int a, int b) {
+  return mul(a / safe_divisor(b), b == -1 ? -1 : 1) | -int(b == 0);
+}
+FMHA_DEVICE uint32_t div(uint32_t a, uint32_t b) { return a / safe_divisor(b) | -uint32_t(b == 0); }
+FMHA_DEVICE int rem(int a, int b) { return a % safe_divisor(b) | (b == 0 ? a : 0); }
+FMHA_DEVICE uint32_t rem(uint32_t a, uint32_t b) { return a % safe_divisor(b) | (b == 0 ? a : 0); }
+
 FMHA_DEVICE int shift_right(int a, int b) { return a >> min(uint32_t(b), 31u); }
 FMHA_DEVICE uint32_t shift_right(uint32_t a, uint32_t b) { return __funnelshift_rc(a, 0, b); }
 

@@ -82,7 +82,8 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads
   struct Pair {
     LaneReads& reads;
     const ScoreTables& tables;
-    int row, slot, first_column;
+    int row, slot;
+    int first_column, group_column;  // The fragment's, and in that the slot's group of eight.
 
     template <class T, class Each>
     FMHA_DEVICE T load() const {
@@ -95,7 +96,7 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads
 
     template <class T, class Each>
     FMHA_DEVICE T gather(int table_row) const {
-      const int start = Own<Each>::Layout::start_of(own<Each>().starts, index<Each>()) +
+      const int start = Own<Each>::Layout::start_of(own<Each>().starts, first_index<Each>()) +
                         Own<Each>::kColumnStep * first_column;
       return op::from_bits<T>(
           load_entry<false>(tables.tables[Each::kTable].values + start + offset<Each>(table_row)));
@@ -122,12 +123,19 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads
     FMHA_DEVICE int index() const {
       return Own<Each>::Layout::index_of(row, slot);
     }
+    // Of the same place in the first group. Even in a loop it is a constant, and so are the offsets
+    // between a step's loads.
+    template <class Each>
+    FMHA_DEVICE int first_index() const {
+      return Own<Each>::Layout::index_of(row, slot & 1);
+    }
     template <class Each>
     FMHA_DEVICE int offset(int table_row) const {
       const PairShape& shape = tables.tables[Each::kTable].shape;
       const int columns = Each::kAxis == TableAxis::kNone ? 1 : shape.columns;
       return clamp(table_row, 0, shape.rows - 1) * columns +
-             Own<Each>::Layout::offset_of(index<Each>());
+             Own<Each>::Layout::offset_of(first_index<Each>()) +
+             Own<Each>::kColumnStep * group_column;
     }
   };
 
@@ -141,9 +149,10 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads
 #pragma unroll
       for (int index = 0; index < kStep; ++index) {
         const int pair = step * kStep + index, row = pair / 2 % 2, slot = pair / 4 * 2 + pair % 2;
+        const int group_column = int(step * kStep / 4 * 8) + index / 4 * 8;
         float& value = fragment.values[index];
-        value =
-            change(value, Pair{*this, tables, row, slot, first_column}, others.values[index]...);
+        value = change(value, Pair{*this, tables, row, slot, first_column, group_column},
+                       others.values[index]...);
       }
       if constexpr (kStep < kPairs) (rotate(fragment), ..., rotate(others));
     }
