@@ -18,7 +18,7 @@ constexpr uint32_t kBitsOfOne = 0x3f800000;
 // grows much faster than the code, so a long function runs in a loop. Its step is as wide as that
 // allows, since the pairs hide each other's latency: one at a time takes twice as long as four.
 int pairs_per_step(const std::vector<ScoreOp>& ops, const std::vector<bool>& needed) {
-  constexpr int kMaxUnrolled = 80, kMaxStep = 2560;  // Instructions.
+  constexpr int kMaxInPair = 80, kMaxInStep = 2560;  // Instructions.
   int instructions = 0;
   for (size_t index = 0; index < ops.size(); ++index) {
     const ScoreOp& op = ops[index];
@@ -29,9 +29,9 @@ int pairs_per_step(const std::vector<ScoreOp>& ops, const std::vector<bool>& nee
       instructions += kOpSignatures[op.code].instructions;
     }
   }
-  if (instructions <= kMaxUnrolled) return 0;
+  if (instructions <= kMaxInPair) return 0;
   int pairs = 8;
-  while (pairs > 1 && pairs * instructions > kMaxStep) pairs /= 2;
+  while (pairs > 1 && pairs * instructions > kMaxInStep) pairs /= 2;
   return pairs;
 }
 

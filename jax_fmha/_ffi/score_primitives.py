@@ -131,7 +131,7 @@ def _other(ops: OpList, step: Step, operands: Sequence[int]) -> int:
             result = ops.select(ops.apply(Code.LT, float(number), x), case, result)
         return result
     if step.name == "pow":
-        return _pow(ops, x, ops.convert(Code.CAST, others[0], Type.FLOAT32))
+        return _pow(ops, x, others[0])
     if step.name == "integer_pow":
         return _integer_pow(ops, x, step.params["y"])
     if step.name == "round":
@@ -148,8 +148,8 @@ def _other(ops: OpList, step: Step, operands: Sequence[int]) -> int:
 def _pow(ops: OpList, x: int, exponent: int) -> int:
     """Small whole and half powers take a few instructions, where the general one takes 100."""
     known = ops.value_of(exponent)
-    if known is None or not abs(known) <= 4 or known % 0.5:
-        return ops.apply(Code.POW, x, exponent)
+    if known is None or not -5 <= known <= 4 or known % 0.5:  # -5 is for the derivative of -4.
+        return ops.apply(Code.POW, x, ops.convert(Code.CAST, exponent, Type.FLOAT32))
     if known % 1 == 0:
         return _integer_pow(ops, x, int(known))
     # Unlike a root, a power takes -inf and -0 for their absolute values.

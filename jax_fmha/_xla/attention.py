@@ -63,7 +63,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
             if near is None:
                 return attend_block(state, first_key, block), None
             # On a boolean, JAX 0.10's partitioner would lose the results' sharding.
-            branches = lambda state, *_: state, attend_block
+            branches = [lambda state, *_: state, attend_block]
             return lax.switch(near.astype(jnp.int32), branches, state, first_key, block), None
 
         shape = (*inputs.batch_shape, tile.query.shape[axis], group_heads)

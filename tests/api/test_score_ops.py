@@ -295,9 +295,9 @@ def test_functions_and_their_gradients(name):
     Call(FUNCTIONS[name], table(4, 13)).check()
 
 
-@pytest.mark.parametrize("exponent", [-2.0, -1.5, -0.5, 0.0, 0.5, 1.0, 1.5, 3.0])
+@pytest.mark.parametrize("exponent", [-4.0, -3.5, -0.5, 0.0, 0.5, 1.0, 1.5, 2, 4.0])
 def test_whole_and_half_powers_need_no_general_one(exponent):
-    call = Call(lambda a, s, b, h, q, kv: s**exponent)
+    call = Call(lambda a, s, b, h, q, kv: lax.pow(s, exponent))
     assert "pow" not in call.ops([])
     score, dlogit, _ = call.pairs()
     score[..., :9] = [-np.inf, -4, -0.0, 0, 1e-9, 49, 1e9, np.inf, np.nan]

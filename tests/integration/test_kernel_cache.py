@@ -291,6 +291,9 @@ def test_the_emulator_runs_what_score_functions_compile_to(emulator, capability)
 
 @pytest.mark.parametrize("steps", [3, 12], ids=["unrolled", "in a loop"])
 def test_a_nonlinear_functions_backward_kernel_does_not_spill(monkeypatch, capfd, folder, steps):
+    if pips_nvrtc()[1].startswith("13.0."):
+        pytest.skip("NVRTC 13.0 needs more registers")
+
     def score_mod(score, *_):
         for _step in range(steps):
             score = 1.3 * jnp.tanh(score) + 0.21 * score

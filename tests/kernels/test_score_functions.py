@@ -155,10 +155,10 @@ def with_more_steps(count, score_mod):
 
 
 @pytest.mark.parametrize(
-    ("steps", "queries", "size"), [(4, 130, 64), (4, 120, 256), (40, 120, 128)]
+    ("steps", "queries", "size"), [(4, 130, 64), (4, 120, 256), (20, 70, 64), (40, 120, 128)]
 )
 def test_a_function_too_long_to_unroll(kernels, steps, queries, size):
-    """Its loops take eight pairs at a time, or fewer."""
+    """Its loops take eight pairs at a time, or four, or two."""
     inputs = attention_inputs((1,), queries, 150, (2, 1), (size, size))
     check(kernels, inputs, score_mod=with_more_steps(steps, every_kind(1, queries, 150, 2)))
 

@@ -6,9 +6,9 @@
 //   kKeepsScore, kKeepsDerivative           What the backward pass holds beside P, if anything.
 //   kIsReproducible
 //   logit(score, pair[, derivative])        Sets the derivative by the score, if that is kept.
-//   differentiate(gradient, pair[, score])  Adds to the tables' gradients, and gives the score's
-//                                           but for a kept derivative.
-//   kLogitsPerStep, kGradientsPerStep       The pairs in a step of each one's loop, or 0 for none.
+//   differentiate(gradient, pair[, score])  Adds to the tables' gradients. Gives the score's, or
+//                                           `gradient` itself if the derivative is kept.
+//   kLogitsPerStep, kGradientsPerStep       The pairs in a step of each one's loop, or 0 for all.
 #pragma once
 
 #include "kernels/common/score_mod/function_config.cuh"

@@ -165,7 +165,8 @@ FMHA_INTEGER_OP(clz, FMHA_ONE, __clz(a))
 FMHA_DEVICE int safe_divisor(int b) { return b == 0 || b == -1 ? 1 : b; }
 FMHA_DEVICE uint32_t safe_divisor(uint32_t b) { return b == 0 ? 1 : b; }
 FMHA_DEVICE int div(int a, int b) {
-  return mul(a / safe_divisor(b), b == -1 ? -1 : 1) | -int(b == 0);
+  const int quotient = a / safe_divisor(b);
+  return (b == -1 ? neg(quotient) : quotient) | -int(b == 0);
 }
 FMHA_DEVICE uint32_t div(uint32_t a, uint32_t b) { return a / safe_divisor(b) | -uint32_t(b == 0); }
 FMHA_DEVICE int rem(int a, int b) { return a % safe_divisor(b) | (b == 0 ? a : 0); }

@@ -123,8 +123,8 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads
     FMHA_DEVICE int index() const {
       return Own<Each>::Layout::index_of(row, slot);
     }
-    // Of the same place in the first group. Even in a loop it is a constant, and so are the offsets
-    // between a step's loads.
+    // Of the same place in the first group. In a step of four pairs or more it is a constant, and
+    // so are the offsets between the step's loads.
     template <class Each>
     FMHA_DEVICE int first_index() const {
       return Own<Each>::Layout::index_of(row, slot & 1);

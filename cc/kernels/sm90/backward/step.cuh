@@ -128,11 +128,11 @@ class Step {
   static constexpr int kProbQuads = Config::kBlockM / 8;
   // As few as avoid spills, since these kernels are bound by shared memory's bandwidth. Of those
   // with score mods, only the ones with a nonlinear function or two q_blocks in a step need any.
-  static constexpr int kStashedQuads = Config::kWgSchedule == WgSchedule::kLean ? 2
-                                       : Config::kQBlocks == 1
-                                           ? (Config::kHasNonlinearFunction ? 4 : 0)
-                                       : Config::kIsGeneral || Config::kHasNonlinearFunction ? 8
-                                                                                             : 4;
+  static constexpr int kStashedQuads = [] {
+    if (Config::kWgSchedule == WgSchedule::kLean) return 2;
+    if (Config::kQBlocks == 1) return Config::kHasNonlinearFunction ? 4 : 0;
+    return Config::kIsGeneral || Config::kHasNonlinearFunction ? 8 : 4;
+  }();
   static_assert(kStashedQuads <= kChunkSide / 8);
 
   FMHA_DEVICE void wait_for_chunk_buffer(int chunk) {
