@@ -130,7 +130,7 @@ class Step {
   // with score mods, only the ones with a nonlinear function or two q_blocks in a step need any.
   static constexpr int kStashedQuads = [] {
     if (Config::kWgSchedule == WgSchedule::kLean) return 2;
-    if (Config::kQBlocks == 1) return Config::kHasNonlinearFunction ? 4 : 0;
+    if (Config::kQBlocks == 1) return Config::kHasNonlinearFunction ? 5 : 0;
     return Config::kIsGeneral || Config::kHasNonlinearFunction ? 8 : 4;
   }();
   static_assert(kStashedQuads <= kChunkSide / 8);
