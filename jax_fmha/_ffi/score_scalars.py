@@ -8,8 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,18 +19,12 @@ from jax import lax
 from jax_fmha._ffi.score_layout import TableLayout
 from jax_fmha._ffi.score_ops import Axis, UnsupportedError
 from jax_fmha._ffi.score_primitives import ELEMENTWISE
-from jax_fmha._graph import SCORE_ROLES, Builder, Dependences, Graph, Step, is_float, joined
+from jax_fmha._ffi.score_scalar_builder import SMALL_ARRAY, Index, ScalarBuilder
+from jax_fmha._graph import Graph, Step, is_float, joined
 
 MAX_UNROLLED = 256
-_SMALL = 2**18  # Elements that XLA makes in the time that a launch takes anyway.
-_MAX_STEPS = 20_000
-
-_Index = tuple[int, ...]  # For each axis, an int32 value of the new graph that is in range.
 
 _CUSTOM = frozenset({"custom_jvp", "custom_vjp"})
-_FOLDED: Mapping[str, Callable[..., Any]] = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "lt")
-}
 _REDUCTIONS: Mapping[str, Callable[..., jax.Array]] = {
     "reduce_sum": lax.add,
     "reduce_prod": lax.mul,
@@ -45,7 +38,7 @@ _REDUCTIONS: Mapping[str, Callable[..., jax.Array]] = {
 
 def scalarized(graph: Graph, layout: TableLayout, *, keeps_rules: bool) -> Graph:
     """Without `keeps_rules`, only the steps that can be hoisted keep custom derivatives."""
-    target = _Target(layout, affordable=max(_SMALL, largest_input(graph)))
+    target = ScalarBuilder(layout, affordable=max(SMALL_ARRAY, largest_input(graph)))
     inputs = [target.new_value(each) for each in graph.types[: graph.input_count]]
     source = _Source(graph, target, keeps_rules)
     return target.graph(inputs, [source.whole(value) for value in graph.outputs])
@@ -55,179 +48,19 @@ def largest_input(graph: Graph) -> int:
     return max(math.prod(each.shape) for each in graph.types[: graph.input_count])
 
 
-class _Target(Builder):
-    """The new graph. It is `affordable` to make an array of so many elements for all heads."""
-
-    def __init__(self, layout: TableLayout, affordable: int) -> None:
-        super().__init__(keeps_rules=True)
-        self.layout, self.affordable = layout, affordable
-        self._needs = Dependences(self.types, SCORE_ROLES)
-        self._seen = 0
-
-    def needs(self, value: int) -> frozenset[str]:
-        for step in self.steps[self._seen :]:
-            self._needs.add(step)
-        self._seen = len(self.steps)
-        if self._seen > _MAX_STEPS:
-            raise UnsupportedError(f"takes more than {_MAX_STEPS} operations on scalars")
-        return self._needs[value]
-
-    def axis(self, *values: int) -> Axis | None:
-        return self.layout.axis_for(joined(*map(self.needs, values)))
-
-    def one(self, function: Callable[..., jax.Array], *values: int) -> int:
-        return self.call(function, *values)[0]
-
-    def number(self, value: int) -> int:
-        return self.constant(value, np.int32)
-
-    def known(self, value: int) -> int | None:
-        return int(self.constants[value]) if value in self.constants else None
-
-    def indices(self, shape: Sequence[int]) -> list[_Index]:
-        return [tuple(map(self.number, each)) for each in np.ndindex(*shape)]
-
-    def weighted_sum(self, terms: Iterable[tuple[int, int]], offset: int = 0) -> int:
-        """Of values and factors. Terms along one axis are added first, to be hoisted as one."""
-        groups: dict[Axis | None, list[int]] = {axis: [] for axis in (*Axis, None)}
-        for value, factor in terms:
-            if (known := self.known(value)) is not None:
-                offset += known * factor
-            else:
-                term = value if factor == 1 else self.one(lax.mul, value, self.number(factor))
-                groups[self.axis(value)].append(term)
-        if offset or not any(groups.values()):
-            groups[Axis.NONE].append(self.number(offset))
-        return self.total(lax.add, [self.total(lax.add, each) for each in groups.values() if each])
-
-    def total(self, function: Callable[..., jax.Array], values: Iterable[int]) -> int:
-        return functools.reduce(functools.partial(self.one, function), values)
-
-    def ravel(self, index: _Index, shape: Sequence[int]) -> int:
-        return self.weighted_sum(
-            (each, math.prod(shape[at + 1 :])) for at, each in enumerate(index)
-        )
-
-    def unravel(self, flat: int, shape: Sequence[int]) -> _Index:
-        if (known := self.known(flat)) is not None:
-            return tuple(self.number(int(each)) for each in np.unravel_index(known, shape))
-        index = []
-        for at, size in enumerate(shape):
-            value = self.one(lax.div, flat, self.number(math.prod(shape[at + 1 :])))
-            index.append(self.one(lax.rem, value, self.number(size)))
-        return tuple(index)
-
-    def clamped(self, start: int, last: int) -> int:
-        """An integer of any type, as an int32 from 0 to `last`."""
-        if (known := self.known(start)) is not None or last == 0:
-            return self.number(min(max(known or 0, 0), last))
-        if self.types[start].dtype.itemsize < 4:
-            start = self.one(lambda x: x.astype(np.int32), start)
-        low, high = (self.constant(each, self.types[start].dtype) for each in (0, last))
-        return self.one(lambda *x: lax.clamp(*x).astype(np.int32), low, start, high)
-
-    def choice(self, index: int, count: int, case: Callable[[int], int]) -> int:
-        if (known := self.known(index)) is not None:
-            return case(known)
-        return self.one(lax.select_n, index, *map(case, range(count)))
-
-    def read(self, array: int, index: _Index) -> int:
-        """One element, by a "take" from a vector."""
-        if not index:
-            return array
-        shape = self.types[array].shape
-        known = [self.known(each) for each in index]
-        starts = [each or 0 for each in known]
-        limits = [size if at is None else at + 1 for at, size in zip(known, shape, strict=True)]
-        moving = [axis for axis, at in enumerate(known) if at is None]
-        index, shape = tuple(index[axis] for axis in moving), tuple(shape[axis] for axis in moving)
-        if math.prod(shape) >= 2**31:
-            raise UnsupportedError(
-                f"indexes an array of shape {shape}, with 2**31 elements or more"
-            )
-        array = self.one(lambda x: lax.slice(x, starts, limits).reshape(shape), array)
-        if not index:
-            return array
-
-        # Each head first gets its own slice, unless heads that share one would copy too much.
-        first = [axis for axis, each in enumerate(index) if self.axis(each) == Axis.NONE]
-        rows = math.prod(shape[axis] for axis in first)
-        copies = self.layout.copies(joined(*(self.needs(index[axis]) for axis in first)))
-        if copies > rows and copies * math.prod(shape) // rows > _SMALL:
-            first = []
-        stages = [first, [axis for axis in range(len(index)) if axis not in first]]
-        stages = [axes for axes in stages if axes]
-        sizes = [math.prod(shape[axis] for axis in axes) for axes in stages]
-        order = list(itertools.chain(*stages))
-        array = self.one(lambda x: x.transpose(order).reshape(sizes), array)
-        for axes in stages:
-            row = self.ravel(tuple(index[axis] for axis in axes), [shape[axis] for axis in axes])
-            kind = self.types[array]
-            result = jax.ShapeDtypeStruct(kind.shape[1:], kind.dtype)
-            (array,) = self.add("take", None, {}, [array, row], [result])
-        return array
-
-    def elementwise(self, step: Step, operands: Sequence[int], dtype: Any) -> int:
-        constants = [self.constants.get(each) for each in operands]
-        source = self.types[operands[-1]].dtype
-        if step.name == "select_n" and constants[0] is not None:
-            return operands[1 + min(max(int(constants[0]), 0), len(operands) - 2)]
-        is_integer = jnp.issubdtype(source, jnp.integer)
-        if step.name in _FOLDED and is_integer and all(each is not None for each in constants):
-            with np.errstate(over="ignore"):
-                return self.constant(_FOLDED[step.name](*constants), dtype)
-        if self.axis(*operands) is None:
-            if step.name in ("add", "sub") and is_float(dtype) and dtype.itemsize >= 4:
-                return self._sum(*operands, is_difference=step.name == "sub")
-            is_pair = {self.axis(each) for each in operands} == {Axis.QUERY, Axis.KEY}
-            if step.name in ("eq", "ne") and is_integer and source.itemsize == 8 and is_pair:
-                equal = self.one(_equal_by_halves, *operands)
-                return equal if step.name == "eq" else self.one(lax.bitwise_not, equal)
-        return self.copy(step, operands, [jax.ShapeDtypeStruct((), dtype)])[0]
-
-    def _sum(self, left: int, right: int, *, is_difference: bool) -> int:
-        """Makes `x + (a + b)` of `(x + a) + b` if that saves a table.
-
-        Other parentheses stay, as `score + (sums[q] - sums[k])` needs them for its precision.
-        """
-        if is_difference:
-            if self.axis(right) is None or right in self.constants:
-                return self.one(lax.sub, left, right)
-            right = self.one(lax.neg, right)
-        for outer, term in ((left, right), (right, left)):
-            step = self.producers.get(outer)
-            if step and step.name == "add" and self.axis(outer) is None:
-                for kept, other in (step.inputs, step.inputs[::-1]):
-                    if self._share_a_table(other, term):
-                        return self.one(lax.add, kept, self.one(lax.add, other, term))
-        return self.one(lax.add, left, right)
-
-    def _share_a_table(self, one: int, other: int) -> bool:
-        """Whether their sum's table is no larger than the larger of theirs."""
-        needs = self.needs(one), self.needs(other)
-        return self.axis(one, other) is not None and joined(*needs) in needs
-
-
-def _equal_by_halves(x: jax.Array, y: jax.Array) -> jax.Array:
-    """IDs from NumPy have 64 bits in x64 mode, and tables only 32."""
-    return (x.astype(np.uint32) == y.astype(np.uint32)) & (
-        (x >> 32).astype(np.uint32) == (y >> 32).astype(np.uint32)
-    )
-
-
 @dataclasses.dataclass
 class _Source:
     """A graph that is being rewritten. All results are values of the new one."""
 
     graph: Graph
-    target: _Target
+    target: ScalarBuilder
     keeps_rules: bool
     # For the graph of a custom derivative's call: the graph around it, and the step's inputs there.
     caller: "tuple[_Source, Sequence[int]] | None" = None
 
     def __post_init__(self) -> None:
         self._wholes: dict[int, int] = {}
-        self._elements: dict[tuple[int, _Index], int] = {}
+        self._elements: dict[tuple[int, Index], int] = {}
         self._inlined: dict[Step, _Source] = {}
         self._needs: dict[int, frozenset[str]] = {}
         for value in range(self.graph.input_count):
@@ -258,7 +91,7 @@ class _Source:
                 self._wholes[value] = stack
         return self._wholes[value]
 
-    def element(self, value: int, index: _Index) -> int:
+    def element(self, value: int, index: Index) -> int:
         zero = self.target.number(0)
         sizes = self._shape(value)
         index = tuple(zero if size == 1 else at for at, size in zip(index, sizes, strict=True))
@@ -275,7 +108,7 @@ class _Source:
     def _stays(self, step: Step) -> bool:
         return step.name in _CUSTOM and self.keeps_rules
 
-    def _unrolled(self, step: Step, shape: Sequence[int]) -> list[_Index]:
+    def _unrolled(self, step: Step, shape: Sequence[int]) -> list[Index]:
         if not 0 < math.prod(shape) <= MAX_UNROLLED:
             raise UnsupportedError(f"uses {step.name} on {math.prod(shape)} elements for each pair")
         return self.target.indices(shape)
@@ -285,7 +118,7 @@ class _Source:
         results = self.target.copy(step, [self.whole(value) for value in step.inputs], types)
         self._wholes.update(zip(step.outputs, results, strict=True))
 
-    def _element(self, value: int, index: _Index) -> int:
+    def _element(self, value: int, index: Index) -> int:
         if self.caller and value < self.graph.input_count:
             return self.caller[0].element(self.caller[1][value], index)
         if step := self.graph.producers.get(value):
@@ -297,7 +130,7 @@ class _Source:
                 self._copy(step)
         return self.target.read(self._wholes[value], index)
 
-    def _rule(self, step: Step, value: int, index: _Index) -> Callable[..., int] | None:
+    def _rule(self, step: Step, value: int, index: Index) -> Callable[..., int] | None:
         """None if it is better, or only possible, to read the step's whole result."""
         axis, size = self._axis(value), math.prod(self._shape(value))
         is_moving = any(self.target.known(each) is None for each in index)
@@ -334,28 +167,28 @@ class _Source:
             )
         )
 
-    def _broadcast(self, value: int, index: _Index) -> int:
+    def _broadcast(self, value: int, index: Index) -> int:
         return self.element(value, index if self._shape(value) else ())
 
-    def _elementwise(self, step: Step, value: int, index: _Index) -> int:
+    def _elementwise(self, step: Step, value: int, index: Index) -> int:
         operands = [self._broadcast(each, index) for each in step.inputs]
         return self.target.elementwise(step, operands, self.graph.types[value].dtype)
 
-    def _custom(self, step: Step, value: int, index: _Index) -> int:
+    def _custom(self, step: Step, value: int, index: Index) -> int:
         call = step.params["call"]
         if step not in self._inlined:
             self._inlined[step] = _Source(call, self.target, self.keeps_rules, (self, step.inputs))
         return self._inlined[step].element(call.outputs[step.outputs.index(value)], index)
 
-    def _reduced(self, step: Step, index: _Index) -> list[int]:
+    def _reduced(self, step: Step, index: Index) -> list[int]:
         (operand,), axes = step.inputs, step.params["axes"]
         places = self._unrolled(step, [self._shape(operand)[axis] for axis in axes])
         return [self.element(operand, _merged(index, axes, place)) for place in places]
 
-    def _reduce(self, step: Step, value: int, index: _Index) -> int:
+    def _reduce(self, step: Step, value: int, index: Index) -> int:
         return self._accumulated(_REDUCTIONS[step.name], self._reduced(step, index), value)
 
-    def _position(self, step: Step, value: int, index: _Index) -> int:
+    def _position(self, step: Step, value: int, index: Index) -> int:
         """Of the first extreme or NaN, as `jnp.select` needs it."""
         pick = lax.max if step.name == "argmax" else lax.min
 
@@ -367,7 +200,7 @@ class _Source:
 
         return self.target.one(position, *self._reduced(step, index))
 
-    def _dot(self, step: Step, value: int, index: _Index) -> int:
+    def _dot(self, step: Step, value: int, index: Index) -> int:
         summed, shared = step.params["dimension_numbers"]
         batch = len(shared[0])
         middle = len(self._shape(step.inputs[0])) - len(summed[0])
@@ -394,23 +227,23 @@ class _Source:
             *terms,
         )
 
-    def _from_iota(self, step: Step, value: int, index: _Index) -> int:
+    def _from_iota(self, step: Step, value: int, index: Index) -> int:
         dtype = self.graph.types[value].dtype
         return self.target.one(lambda x: x.astype(dtype), index[step.params["dimension"]])
 
-    def _from_broadcast_in_dim(self, step: Step, value: int, index: _Index) -> int:
+    def _from_broadcast_in_dim(self, step: Step, value: int, index: Index) -> int:
         axes = step.params["broadcast_dimensions"]
         return self.element(step.inputs[0], tuple(index[axis] for axis in axes))
 
-    def _from_squeeze(self, step: Step, value: int, index: _Index) -> int:
+    def _from_squeeze(self, step: Step, value: int, index: Index) -> int:
         axes = step.params["dimensions"]
         zeros = [self.target.number(0)] * len(axes)
         return self.element(step.inputs[0], _merged(index, axes, zeros))
 
-    def _from_transpose(self, step: Step, value: int, index: _Index) -> int:
+    def _from_transpose(self, step: Step, value: int, index: Index) -> int:
         return self.element(step.inputs[0], _merged((), step.params["permutation"], index))
 
-    def _from_reshape(self, step: Step, value: int, index: _Index) -> int:
+    def _from_reshape(self, step: Step, value: int, index: Index) -> int:
         source, shape = self._shape(step.inputs[0]), self._shape(value)
         order = step.params["dimensions"] or range(len(source))
         sizes = [source[axis] for axis in order]
@@ -421,37 +254,37 @@ class _Source:
             index = self.target.unravel(self.target.ravel(index, shape), sizes)
         return self.element(step.inputs[0], _merged((), order, index))
 
-    def _from_rev(self, step: Step, value: int, index: _Index) -> int:
+    def _from_rev(self, step: Step, value: int, index: Index) -> int:
         mirrored = list(index)
         for axis in step.params["dimensions"]:
             last = self._shape(value)[axis] - 1
             mirrored[axis] = self.target.weighted_sum([(index[axis], -1)], last)
         return self.element(step.inputs[0], tuple(mirrored))
 
-    def _from_slice(self, step: Step, value: int, index: _Index) -> int:
+    def _from_slice(self, step: Step, value: int, index: Index) -> int:
         strides = step.params["strides"] or [1] * len(index)
         axes = zip(index, strides, step.params["start_indices"], strict=True)
         moved = tuple(self.target.weighted_sum([(at, stride)], start) for at, stride, start in axes)
         return self.element(step.inputs[0], moved)
 
-    def _from_split(self, step: Step, value: int, index: _Index) -> int:
+    def _from_split(self, step: Step, value: int, index: Index) -> int:
         axis, moved = step.params["axis"], list(index)
         start = int(sum(step.params["sizes"][: step.outputs.index(value)]))
         moved[axis] = self.target.weighted_sum([(index[axis], 1)], start)
         return self.element(step.inputs[0], tuple(moved))
 
-    def _from_unstack(self, step: Step, value: int, index: _Index) -> int:
+    def _from_unstack(self, step: Step, value: int, index: Index) -> int:
         row = self.target.number(step.outputs.index(value))
         return self.element(step.inputs[0], _merged(index, [step.params["axis"]], [row]))
 
-    def _from_stack(self, step: Step, value: int, index: _Index) -> int:
+    def _from_stack(self, step: Step, value: int, index: Index) -> int:
         axis = step.params["axis"]
         rest = index[:axis] + index[axis + 1 :]
         return self.target.choice(
             index[axis], len(step.inputs), lambda at: self.element(step.inputs[at], rest)
         )
 
-    def _from_concatenate(self, step: Step, value: int, index: _Index) -> int:
+    def _from_concatenate(self, step: Step, value: int, index: Index) -> int:
         axis = step.params["dimension"]
         ends = list(itertools.accumulate(self._shape(each)[axis] for each in step.inputs))
         rest = index[:axis] + index[axis + 1 :]
@@ -465,7 +298,7 @@ class _Source:
             self._unrolled(step, ends[-1:])
         return self.target.choice(index[axis], ends[-1], case)
 
-    def _from_pad(self, step: Step, value: int, index: _Index) -> int:
+    def _from_pad(self, step: Step, value: int, index: Index) -> int:
         operand, filler = step.inputs
         places = []
         for at, size, (low, _, between) in zip(
@@ -479,20 +312,20 @@ class _Source:
             places.append(self.target.number(place))
         return self.element(operand, tuple(places))
 
-    def _from_take(self, step: Step, value: int, index: _Index) -> int:
+    def _from_take(self, step: Step, value: int, index: Index) -> int:
         array, row = step.inputs
         if self._axis(array) is None:
             return self.element(array, (self.element(row, ()), *index))
         self._copy(step)
         return self.target.read(self._wholes[value], index)
 
-    def _from_dynamic_slice(self, step: Step, value: int, index: _Index) -> int:
+    def _from_dynamic_slice(self, step: Step, value: int, index: Index) -> int:
         operand, *starts = step.inputs
         elements = {axis: self.element(each, ()) for axis, each in enumerate(starts)}
         return self._in_window(operand, step.params["slice_sizes"], elements, index)
 
     def _in_window(
-        self, operand: int, sizes: Sequence[int], starts: Mapping[int, int], offsets: _Index
+        self, operand: int, sizes: Sequence[int], starts: Mapping[int, int], offsets: Index
     ) -> int:
         index = list(offsets)
         for axis, start in starts.items():
@@ -500,7 +333,7 @@ class _Source:
             index[axis] = self.target.weighted_sum([(first, 1), (offsets[axis], 1)])
         return self.element(operand, tuple(index))
 
-    def _from_gather(self, step: Step, value: int, index: _Index) -> int:
+    def _from_gather(self, step: Step, value: int, index: Index) -> int:
         (operand, indices), target = step.inputs, self.target
         numbers, sizes = step.params["dimension_numbers"], step.params["slice_sizes"]
         batch = tuple(at for axis, at in enumerate(index) if axis not in numbers.offset_dims)
@@ -533,7 +366,7 @@ class _Source:
         return target.one(lax.select, is_valid, result, outside)
 
 
-def _merged(rest: _Index, axes: Sequence[int], values: Sequence[int]) -> _Index:
+def _merged(rest: Index, axes: Sequence[int], values: Sequence[int]) -> Index:
     """An index with `values` at `axes`, and `rest` elsewhere."""
     given, others = dict(zip(axes, values, strict=True)), iter(rest)
     return tuple(given[at] if at in given else next(others) for at in range(len(rest) + len(axes)))

@@ -4,7 +4,6 @@ Each new list of operations compiles kernels, which takes seconds. So most cases
 depends only on the distance, and share theirs.
 """
 
-import functools
 from pathlib import Path
 
 import jax
@@ -15,19 +14,14 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jax_fmha import dot_product_attention
-from tests.support.batches import MIXED, Batch
-from tests.support.forms import attend_packed, check_paged, ring_under_vmap, whole_ring
-from tests.support.inputs import attention_inputs, cotangents_for, normal, with_a_sink, with_offsets
+from tests.support.inputs import attention_inputs, cotangents_for, with_a_sink, with_offsets
+from tests.support.learned_scores import every_kind, relative, relative_bias, table_of
 from tests.support.options import random_mask, random_ranges, runs
 from tests.support.programmable_checks import (
     assert_captured_gradients,
-    attend_paged,
     both_passes,
     check,
-    check_ragged,
-    eight_bit_pools,
 )
-from tests.support.programs import run_python
 from tests.support.reference import (
     Naive,
     assert_all_as_accurate,
@@ -36,35 +30,6 @@ from tests.support.reference import (
 )
 
 DATA = Path(__file__).parents[1] / "data"
-
-
-def table_of(*shape, dtype=np.float32, seed=20):
-    return normal(shape, dtype, seed=seed)
-
-
-def relative(table, score, b, h, q, k):
-    reach = table.shape[1] // 2
-    return score + table[h, jnp.clip(q - k, -reach, reach) + reach]
-
-
-def relative_bias(heads=4, reach=150, dtype=np.float32):
-    return Partial(relative, table_of(heads, 2 * reach + 1, dtype=dtype))
-
-
-def of_every_kind(temperature, by_query, by_key, by_distance, by_pair, score, b, h, q, k):
-    score = 4 * jnp.tanh(score * temperature / 4) * by_query[b, h, q] + by_key[b, h, k]
-    return relative(by_distance, score, b, h, q, k) + by_pair[h, q % 5, k % 7]
-
-
-def every_kind(batch, queries, keys, heads=4):
-    return Partial(
-        of_every_kind,
-        np.array(1.5, np.float32),
-        1 + table_of(batch, heads, queries, seed=21) / 4,
-        table_of(batch, heads, keys, seed=22),
-        table_of(heads, 41, seed=23),
-        table_of(heads, 5, 7, seed=24),
-    )
 
 
 @pytest.mark.parametrize(
@@ -140,54 +105,6 @@ def test_the_function_comes_after_cap_bias_and_alibi(implementation):
 def test_gradients_of_every_kind_of_array(implementation, queries, keys):
     inputs = attention_inputs((2,), queries, keys)
     check(implementation, inputs, score_mod=every_kind(2, queries, keys))
-
-
-def with_more_steps(count, score_mod):
-    """Each reads the last one's result twice, so the paths through them double."""
-
-    def longer(*arguments):
-        logit = score_mod.func(*arguments)
-        for _ in range(count):
-            logit += jnp.sin(logit) / (2 * count)
-        return logit
-
-    return Partial(longer, *score_mod.args)
-
-
-@pytest.mark.parametrize(
-    ("steps", "queries", "size"), [(4, 130, 64), (4, 120, 256), (20, 70, 64), (40, 120, 128)]
-)
-def test_a_function_too_long_to_unroll(kernels, steps, queries, size):
-    """Its loops take eight pairs at a time, or four, or two."""
-    inputs = attention_inputs((1,), queries, 150, (2, 1), (size, size))
-    check(kernels, inputs, score_mod=with_more_steps(steps, every_kind(1, queries, 150, 2)))
-
-
-def test_a_function_that_only_the_backward_pass_runs_in_a_loop(kernels):
-    score_mod = with_more_steps(1, every_kind(1, 120, 150, 2))
-    check(kernels, attention_inputs((1,), 120, 150, (2, 1)), score_mod=score_mod, reproducible=True)
-
-
-@pytest.mark.parametrize(("steps", "size"), [(1, 64), (1, 256), (6, 128), (6, 256)])
-def test_a_derivative_that_is_kept_in_place_of_the_score(kernels, steps, size):
-    """The learned bias comes last, so its gradient needs no score."""
-    bent = with_more_steps(steps, Partial(lambda score: 3 * jnp.tanh(score)))
-    score_mod = Partial(
-        lambda table, score, *indices: relative(table, bent(score), *indices), table_of(2, 41)
-    )
-    inputs = attention_inputs((2,), 130, 150, (2, 1), (size, size))
-    options = {"key_value_seq_lengths": [150, 70], "is_causal": True, "with_nan": True}
-    check(kernels, inputs, score_mod=score_mod, **options)
-
-
-def test_a_function_near_the_limit_gives_small_kernels(cpu_handlers, monkeypatch, tmp_path):
-    """ptxas takes seconds for 2 MB of PTX, and many minutes for 7 MB."""
-    monkeypatch.setenv("JAX_FMHA_CACHE_DIR", str(tmp_path))
-    score_mod = with_more_steps(120, relative_bias())
-    check("cuda", attention_inputs((1,), 40, 70), score_mod=score_mod)
-    sizes = [entry.stat().st_size for entry in tmp_path.iterdir()]
-    assert len(sizes) == 2
-    assert max(sizes) < 2e6
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32])
@@ -372,129 +289,3 @@ def test_gradients_of_every_kind_of_array_are_reproducible(cpu_handlers, emulato
         emulator(seed=seed)
         again = check("cuda", inputs, score_mod=score_mod, reproducible=True)
         jax.tree.map(np.testing.assert_array_equal, first, again)
-
-
-def times(constant):
-    return lambda score, b, h, q, k: score * constant
-
-
-def test_closures_that_differ_in_a_python_constant(implementation):
-    inputs = attention_inputs((1,), 70)
-    for constant in (0.5, 3.0, 0.5):
-        results = dot_product_attention(
-            *inputs, score_mod=times(constant), return_lse=True, implementation=implementation
-        )
-        assert_attention(results, *inputs, scale=constant / 8)
-
-
-def test_closures_that_differ_in_a_python_constant_from_the_disk_cache(emulated, tmp_path):
-    def entries_after(*constants):
-        run_python(
-            f"""
-            import tests.conftest
-            from jax_fmha import _extension
-            from tests.kernels.test_score_functions import *
-
-            _extension.platform_unsupported_reason = lambda platform: None
-            inputs = attention_inputs((1,), 70)
-            for constant in {constants}:
-                results = dot_product_attention(
-                    *inputs, score_mod=times(constant), return_lse=True, implementation="cuda"
-                )
-                assert_attention(results, *inputs, scale=constant / 8)
-            """,
-            JAX_FMHA_CACHE_DIR=str(tmp_path),
-            JAX_PLATFORMS="cpu",
-        )
-        return {path: path.stat().st_ino for path in tmp_path.rglob("*") if path.is_file()}
-
-    written = entries_after(0.5, 3.0)
-    assert written
-    assert entries_after(3.0, 0.5) == written
-
-
-def test_a_new_closure_over_new_values_is_not_compiled_again(implementation, caplog):
-    inputs = attention_inputs((1,), 71)
-
-    def compilations(seed):
-        table = jnp.asarray(table_of(4, 31, seed=seed))
-        caplog.clear()
-        with jax.log_compiles():
-            results = dot_product_attention(
-                *inputs,
-                score_mod=lambda *arguments: relative(table, *arguments),
-                return_lse=True,
-                implementation=implementation,
-            )
-        count = caplog.text.count("Compiling")
-        assert_attention(results, *inputs, score_mod=Partial(relative, table))
-        return count
-
-    jax.clear_caches()
-    assert [compilations(seed) > 0 for seed in range(3)] == [True, False, False]
-
-
-FORMS = {
-    "packed": functools.partial(attend_packed, "grouped"),
-    "ring": whole_ring(functools.partial(ring_under_vmap, shards=2), 2, "contiguous"),
-    "zigzag ring": whole_ring(functools.partial(ring_under_vmap, shards=2), 2, "zigzag"),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_other_forms(implementation, form):
-    inputs, score_mod = attention_inputs((2,), 200), every_kind(2, 200, 200)
-    check(implementation, inputs, FORMS[form], score_mod=score_mod, is_causal=True)
-
-
-def test_ragged_self_attention(implementation):
-    batch = Batch([(length, length) for length in (200, 0, 1, 129, 64)], spare=9)
-    check_ragged(implementation, batch, is_self_attention=True, score_mod=relative_bias())
-
-
-def test_ragged_with_more_or_fewer_keys_than_queries(implementation):
-    batch = Batch(MIXED, spare=9)
-    check_ragged(implementation, batch, score_mod=relative_bias(), is_causal=True)
-
-
-def test_ragged_with_arrays_for_each_sequence(implementation):
-    batch = Batch([(length, length) for length in (130, 0, 70)], spare=9)
-    check_ragged(implementation, batch, is_self_attention=True, score_mod=every_kind(3, 130, 130))
-
-
-def test_a_nan_stays_in_its_sequence(implementation):
-    batch = Batch([(length, length) for length in (5, 7, 100)])
-    batch.spoil(1)
-    check_ragged(implementation, batch, is_self_attention=True, score_mod=relative_bias())
-
-
-@pytest.mark.parametrize("page_size", [1, 16])
-def test_paged_prefill(implementation, page_size):
-    batch = Batch(MIXED, spare=9)
-    check_paged(
-        implementation, batch, page_size, attend_paged, score_mod=relative_bias(), is_causal=True
-    )
-
-
-def test_paged_with_arrays_for_each_sequence(implementation):
-    batch = Batch([(70, 200), (0, 5), (1, 130)], spare=2)
-    check_paged(
-        implementation, batch, 16, attend_paged, score_mod=every_kind(3, 200, 200), is_causal=True
-    )
-
-
-def test_paged_with_a_function_too_long_to_unroll(kernels):
-    batch = Batch([(70, 200), (0, 5), (1, 130)], spare=2)
-    score_mod = with_more_steps(4, every_kind(3, 200, 200))
-    check_paged(kernels, batch, 16, attend_paged, score_mod=score_mod, is_causal=True)
-
-
-@pytest.mark.parametrize("cache", ["16 bits", "e4m3"])
-@pytest.mark.parametrize("queries", [1, 3])
-def test_paged_decoding(implementation, queries, cache):
-    batch = Batch([(queries, keys) for keys in (2500, 3, 129)])
-    pools = eight_bit_pools(batch, 16) if cache == "e4m3" else batch.paged(16)
-    options = {"score_mod": relative_bias(reach=2000), "is_causal": True}
-    query = batch.query.reshape(3, queries, *batch.query.shape[1:])
-    results = attend_paged(query, *pools, return_lse=True, implementation=implementation, **options)
-    batch.assert_attention(results, **options)

@@ -12,7 +12,8 @@ def _any_of(*patterns):
 _is_about_jax = _any_of(
     r"test_(arguments|cache|campaign|differentiation|dispatch|gpu_compilation|limits|programs"
     r"|public_api|released|sharding|slices|threads|vmap|wide_integers)\.py",
-    r"test_(block_mask|block_operands|mask_bounds|programmable|programmable_flax|score_ops)\.py",
+    r"test_(block_mask|block_operands|graph|mask_bounds|programmable|programmable_flax"
+    r"|score_hoisting|score_ops)\.py",
     r"test_docs\.py::test_(code_blocks|signatures)",
     r"test_flax\.py::(?!test_nnx_outputs.*(causal|cross)|.*only_noise)",
     r"test_states\.py::.*(a_list|donated|where|derivatives|gradients)",
