@@ -56,6 +56,7 @@ if(CMAKE_CUDA_COMPILER)
     runtime STATIC
     cc/runtime/backward_steps.cc
     cc/runtime/device.cc
+    cc/runtime/float16_copies.cc
     cc/runtime/merge.cc
     cc/runtime/nvrtc/compiled_kernel.cc
     cc/runtime/nvrtc/compiler.cc
@@ -63,10 +64,12 @@ if(CMAKE_CUDA_COMPILER)
     cc/runtime/quantize.cc
     cc/runtime/registry.cc
     cc/runtime/score_function.cc
+    cc/runtime/short_attention.cc
     cc/runtime/sm80_backward.cc
     cc/runtime/sm80_forward.cc
     cc/runtime/sm90_backward.cc
     cc/runtime/sm90_forward.cc
+    cc/runtime/sm90_wide_backward.cc
     cc/runtime/tensor_map.cc
     ${embedded_headers})
   target_include_directories(runtime SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

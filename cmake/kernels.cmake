@@ -15,6 +15,9 @@ function(add_family library arch pass)
   read_variants(variants cc/core/dispatch/${arch}_${pass}_variants.inc)
   foreach(ELEMENT Float16 Bfloat16)
     string(TOLOWER ${ELEMENT} DTYPE)
+    if(ELEMENT STREQUAL Bfloat16)
+      list(FILTER variants EXCLUDE REGEX "_tf32$") # A float32 call works in float16.
+    endif()
     list(TRANSFORM variants REPLACE "(.+)" "instance<${ELEMENT}, \\1>()" OUTPUT_VARIABLE INSTANCES)
     list(JOIN INSTANCES ", " INSTANCES)
     set(source ${CMAKE_BINARY_DIR}/generated/${arch}_${pass}_${DTYPE}.cu)
@@ -26,9 +29,11 @@ endfunction()
 add_library(hopper_kernels STATIC)
 add_family(hopper_kernels sm90 forward)
 add_family(hopper_kernels sm90 backward)
+add_family(hopper_kernels sm90 wide_backward)
 
 add_library(
   kernels STATIC
+  cc/kernels/float16_copies/kernels.cu
   cc/kernels/merge/split_kv_combine.cu
   cc/kernels/merge/kernel.cu
   cc/kernels/prepare/backward_block_bounds.cu
@@ -37,7 +42,9 @@ add_library(
   cc/kernels/prepare/split_kv_plan.cu
   cc/kernels/prepare/backward_row_ranges.cu
   cc/kernels/prepare/backward_preprocess.cu
-  cc/kernels/quantize/kernel.cu)
+  cc/kernels/quantize/kernel.cu
+  cc/kernels/short/backward.cu
+  cc/kernels/short/forward.cu)
 add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)

@@ -55,6 +55,16 @@ FMHA_DEVICE void red_add_if(bool condition, int64_t* sum, int64_t term) {
       "l"(sum), "l"(term));
 }
 
+// The largest float, where NaN is above all. Words with all bits set are below all.
+FMHA_DEVICE void atomic_max(float* largest, float value) {
+  const int bits = __float_as_int(value != value ? fabsf(value) : value);
+  if (bits >= 0) {
+    atomicMax(reinterpret_cast<int*>(largest), bits);
+  } else {
+    atomicMin(reinterpret_cast<uint32_t*>(largest), static_cast<uint32_t>(bits));
+  }
+}
+
 FMHA_DEVICE void red_add4(float* sums, float4 terms) {
 #if __CUDA_ARCH__ < 900
   red_add_if(true, sums, terms.x), red_add_if(true, sums + 1, terms.y);

@@ -25,10 +25,10 @@ FMHA_DEVICE int gathered_row(int index) {
   return index * kWarpSize + lane_index() % 8 * 4 + lane_index() / 8;
 }
 
-// A whole warp. The rows of `source` have `size` 16-bit elements. A negative row gives zeros, as do
-// the columns past `size`.
+// A whole warp. The rows of `source` have `size` 16-bit elements, which are read from
+// `first_column` on. A negative row gives zeros, as do the columns past `size`.
 template <class Target>
-FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
+FMHA_DEVICE void gather_rows(Target& target, const void* source, int size, int first_column,
                              const int (&source_rows)[Target::kRows / kWarpSize]) {
   // Eight lanes copy a row of a swizzle atom, so that each instruction asks for whole cache lines.
   constexpr int kRowsAtOnce = kWarpSize / Target::kRowChunks;
@@ -37,13 +37,13 @@ FMHA_DEVICE void gather_rows(Target& target, const void* source, int size,
   const int column = lane_index() % Target::kRowChunks * 8;
   const uint32_t place = cute::cast_smem_ptr_to_uint(&target.chunk_at(own_row, column));
   // Without the shuffle, ptxas adds the source's address again for each row.
-  const auto first = reinterpret_cast<const char*>(
-      __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(source) + 2 * column, lane_index()));
+  const auto first = reinterpret_cast<const char*>(__shfl_sync(
+      kAllLanes, reinterpret_cast<uint64_t>(source) + 2 * (first_column + column), lane_index()));
   const int row_bytes = 2 * size;
   int least_row[Target::kAtoms];
 #pragma unroll
   for (int atom = 0; atom < Target::kAtoms; ++atom) {
-    least_row[atom] = column + atom * SwizzleAtom::kColumns < size ? 0 : INT_MAX;
+    least_row[atom] = first_column + column + atom * SwizzleAtom::kColumns < size ? 0 : INT_MAX;
     asm("" : "+r"(least_row[atom]));  // Keeps each predicate one comparison.
   }
 

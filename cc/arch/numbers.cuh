@@ -1,4 +1,4 @@
-// Element types and their conversions (FP16, BF16, FP8, INT8), and the special-function unit.
+// Element types and their conversions (FP16, BF16, TF32, FP8, INT8), and the special-function unit.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -15,6 +15,8 @@ using Bfloat16 = __nv_bfloat16;
 // These only ever come four to a register.
 struct E4m3;
 struct Int8;
+// A float of which the tensor cores read the upper 19 bits.
+using Tf32 = float;
 
 inline constexpr float kLog2OfE = 1.4426950408889634f;
 inline constexpr float kLogOf2 = 0.6931471805599453f;
@@ -39,6 +41,13 @@ FMHA_DEVICE float unpack(uint32_t pair, bool high) {
   } else {
     return __uint_as_float(high ? pair & 0xffff0000u : pair << 16);
   }
+}
+
+// Left to itself, an MMA would truncate.
+FMHA_DEVICE uint32_t round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
 }
 
 // Rounds two floats into the low half of a register, with saturation.
@@ -93,6 +102,8 @@ template <class Element>
 FMHA_DEVICE uint32_t non_finite_bits(uint32_t word) {
   if constexpr (std::is_same_v<Element, E4m3>) {
     return (word & 0x7f7f7f7f) + 0x01010101 & 0x80808080;
+  } else if constexpr (std::is_same_v<Element, Tf32>) {
+    return (word & 0x7fffffff) + 0x00800000 & 0x80000000;
   } else {
     constexpr uint32_t kExponentOne = std::is_same_v<Element, Float16> ? 0x04000400 : 0x00800080;
     return (word & 0x7fff7fff) + kExponentOne & 0x80008000;

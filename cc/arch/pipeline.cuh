@@ -71,11 +71,13 @@ class Pipeline {
     __syncwarp();
   }
 
-  FMHA_DEVICE void wait(PipelineState<kStages> at) { full_[at.stage()].wait(at.phase()); }
+  FMHA_DEVICE void wait(PipelineState<kStages> at) { wait(at.stage(), at.phase()); }
+  FMHA_DEVICE void wait(int stage, uint32_t phase) { full_[stage].wait(phase); }
 
   // Every consumer warp calls this, with all its lanes.
-  FMHA_DEVICE void release(PipelineState<kStages> at) {
-    if (lane_index() == 0) empty_[at.stage()].arrive();
+  FMHA_DEVICE void release(PipelineState<kStages> at) { release(at.stage()); }
+  FMHA_DEVICE void release(int stage) {
+    if (lane_index() == 0) empty_[stage].arrive();
   }
 
  private:

@@ -14,7 +14,7 @@ using CacheHint = cute::TMA::CacheHintSm90;
 
 // Where a box starts in an array [batch, tokens, heads, size]. What lies outside reads as zeros.
 struct BoxOrigin {
-  int batch, token, head;
+  int batch, token, head, column = 0;
 };
 
 FMHA_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
@@ -29,8 +29,8 @@ FMHA_DEVICE void load_box(Target& target, int first_row, const CUtensorMap& map,
   for (int atom = 0; atom < Target::kAtoms; ++atom) {
     cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full),
                                  static_cast<uint64_t>(hint), target.chunks[atom][first_row],
-                                 atom * SwizzleAtom::kColumns, origin.head, origin.token,
-                                 origin.batch);
+                                 origin.column + atom * SwizzleAtom::kColumns, origin.head,
+                                 origin.token, origin.batch);
   }
 }
 
@@ -69,8 +69,8 @@ template <class Target>
 FMHA_DEVICE void tma_prefetch_tile(const CUtensorMap& map, BoxOrigin origin) {
 #pragma unroll
   for (int atom = 0; atom < Target::kAtoms; ++atom) {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, atom * SwizzleAtom::kColumns, origin.head,
-                                           origin.token, origin.batch);
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, origin.column + atom * SwizzleAtom::kColumns,
+                                           origin.head, origin.token, origin.batch);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "arch/numbers.cuh"
 #include "arch/pipeline.cuh"
 #include "arch/smem_tile.cuh"
+#include "core/integers.h"
 
 namespace fmha::wgmma {
 
@@ -134,16 +135,17 @@ FMHA_DEVICE void fence_operands(T (&registers)[kCount]) {
   for (int index = 0; index < kCount; ++index) cute::warpgroup_fence_operand(registers[index]);
 }
 
-// Issues acc = left * right as one commit group, with both operands in shared memory.
+// Issues acc = left * right, or with `accumulate` +=, as one commit group, with both operands in
+// shared memory. The shallower one says how deep it goes.
 template <class Element, class Sum, int kCount, class Left, class Right>
-FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& right) {
+FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& right,
+                         bool accumulate = false) {
   using Mma = typename Instruction<Element, 2 * kCount, Left::kOrder, Right::kOrder>::SS;
-  static_assert(Left::kSteps == Right::kSteps);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < Right::kSteps; ++step) {
-    detail::issue<Mma>(acc, step > 0, std::make_index_sequence<kCount>{}, left.step(step),
-                       right.step(step));
+  for (int step = 0; step < min(Left::kSteps, Right::kSteps); ++step) {
+    detail::issue<Mma>(acc, step > 0 || accumulate, std::make_index_sequence<kCount>{},
+                       left.step(step), right.step(step));
   }
   cute::warpgroup_commit_batch();
 }
@@ -173,6 +175,22 @@ FMHA_DEVICE void gemm_rs(float (&acc)[kCount], uint32_t (&left)[kWords], const R
     (also(words, is_first), ...);
   }
   cute::warpgroup_commit_batch();
+}
+
+// `gemm_rs` with its tangent, in the same commit group.
+template <class Element, int kCount, int kWords, class Right>
+FMHA_DEVICE void gemm_rs_dual(float (&acc)[kCount], float (&acc_tangent)[kCount],
+                              uint32_t (&left)[kWords], uint32_t (&left_tangent)[kWords],
+                              const Right& right, const Right& right_tangent) {
+  using Mma = typename Instruction<Element, 2 * kCount, kMajorK, Right::kOrder>::RS;
+  fence_operands(acc_tangent), fence_operands(left_tangent);
+  gemm_rs<Element>(acc, left, right, true, [&](const uint32_t* words, bool) {
+    const auto add = [&](const uint32_t* four, const Right& other) {
+      detail::issue<Mma>(acc_tangent, true, std::make_index_sequence<kCount>{}, four[0], four[1],
+                         four[2], four[3], other.step((words - left) / 4));
+    };
+    add(words, right_tangent), add(left_tangent + (words - left), right);
+  });
 }
 
 // For `gemm_rs`'s `also`. It overwrites `acc`.

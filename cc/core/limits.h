@@ -5,7 +5,7 @@
 
 namespace fmha {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 // MLA, where a value is the start of its key.
 inline constexpr int kMaxMlaHeadSize = 576, kMaxMlaValueSize = 512;
 // Tokens in a sequence. Twice this, plus a tile, still fits a 32-bit index.
@@ -18,5 +18,7 @@ inline constexpr int64_t kMaxRows = 2'000'000'000;
 inline constexpr int64_t kMaxSplitKvRows = 1 << 24;
 // Rows of dK and dV partials, so that an int counts the threads which reduce them.
 inline constexpr int64_t kMaxDkvPartialRows = 1 << 24;
+// What a CTA may use on compute capabilities 8.6, 8.9 and 12.x. The others allow more.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 }  // namespace fmha

@@ -34,6 +34,9 @@ enum class Optional {
   kStrictMetadata,
   kBlockMask,  // The operands of these two follow `kOutScales`.
   kScoreFunction,
+  kTangents,   // Of query, key and value. They come last, and make the results tangents too.
+  kMaxLogits,  // A result, after the low parts.
+  kShort,      // No operand, and no scratch. The backward pass takes no results of the forward one.
   kCount
 };
 
@@ -84,6 +87,7 @@ void decode_scales(Call& call, const Axes& axes, ForwardProblem* problem);
 void decode_block_mask(Call& call, const Axes& axes, ForwardProblem* problem);
 void decode_block_lists(Call& call, const Axes& axes, bool is_backward, ForwardProblem* problem);
 void decode_score_function(Call& call, const Axes& axes, ForwardProblem* problem);
+void require_dscore(Call& call);
 void decode_table_gradients(Call& call, const Axes& axes, BackwardProblem* problem);
 
 // The gradients of the bias and the slopes, where the call has them.

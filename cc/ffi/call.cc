@@ -118,7 +118,8 @@ Status Call::finish() {
 DataType kernel_type(ffi::RemainingArgs operands, ffi::RemainingRets results) {
   const auto operand = operands.get<ffi::AnyBuffer>(0);
   auto result = results.get<ffi::AnyBuffer>(0);
-  const bool is_half = (operand.has_value() && operand->element_type() == ffi::F16) ||
+  const bool is_half = (operand.has_value() && (operand->element_type() == ffi::F16 ||
+                                                operand->element_type() == ffi::F32)) ||
                        (result.has_value() && (*result)->element_type() == ffi::F16);
   return is_half ? DataType::kFloat16 : DataType::kBfloat16;
 }

@@ -95,7 +95,8 @@ class Call {
 };
 
 // The 16-bit type of the kernels that a call of any target gets: its first operand's, or if that
-// has 8 bits its first result's, and by default bfloat16. It does not need the buffers' addresses.
+// has 8 bits its first result's, and by default bfloat16. For float32 it is float16. It does not
+// need the buffers' addresses.
 DataType kernel_type(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results);
 
 xla::ffi::Error to_ffi_error(const Status& status);

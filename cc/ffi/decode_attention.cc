@@ -12,8 +12,9 @@ namespace ffi = xla::ffi;
 DataType decode_wide_or_narrow(Call& call, const Buffer& buffer, const Shape& shape,
                                const ForwardProblem& problem) {
   const DataType type = call.floating_type_of(buffer);
-  call.require(type == problem.input_type || type == DataType::kFloat32, buffer.name,
-               " must be float32 or have the query's type");
+  const bool may_be_narrow = problem.query_type != DataType::kFloat32;
+  call.require((may_be_narrow && type == problem.input_type) || type == DataType::kFloat32,
+               buffer.name, " must be float32 or have the query's type");
   call.require_layout(buffer, buffer.type, shape);
   call.require_alignment(buffer);
   return type;
@@ -45,13 +46,40 @@ void decode_low_parts(Call& call, const Axes& axes, Buffer (Call::*next)(std::st
   }
   if (has(call, Optional::kOutLow)) {
     const Buffer low = (call.*next)("out_low");
-    call.require(
-        bytes_of(problem->out_type) == 2 && !is_8_bit(problem->key_type) && !problem->is_paged(),
-        "out_low needs 16-bit inputs and output, and no pages");
+    call.require(bytes_of(problem->out_type) == 2 && !is_8_bit(problem->key_type) &&
+                     !problem->is_paged() && !problem->is_short,
+                 "out_low needs 16-bit inputs and output, and is not for pages or a short call");
     call.require_layout(low, ffi::BF16, joined(axes.of_rows(), {problem->value_size}));
     call.require_alignment(low);
     problem->out_low = low.data;
   }
+}
+
+void decode_max_logits(Call& call, const Axes& axes, ForwardProblem* problem) {
+  if (!has(call, Optional::kMaxLogits)) return;
+  const Buffer buffer = call.next_result("max_logits");
+  call.require_layout(buffer, ffi::F32, joined(axes.split, {axes.shared, axes.group_heads}));
+  problem->max_logits = MaxLogits::into(static_cast<float*>(buffer.data));
+}
+
+void decode_float16_scratch(Call& call, const Axes& axes, bool is_backward,
+                            ForwardProblem* problem) {
+  if (!call.attribute_or("has_float16_scratch", false)) return;
+  call.require(
+      problem->query_type == DataType::kFloat32 && !problem->is_paged() && !problem->tangents.query,
+      "float16_scratch is for float32 inputs, without pages or tangents");
+  const int64_t rows = axes.shared * axes.queries * axes.group_heads;
+  const auto of_keys = [&](const BatchSharing& sharing, int size) {
+    return sharing.count / axes.split_batch() * problem->keys * size;
+  };
+  const int64_t elements = rows * (problem->head_size + is_backward * problem->value_size) +
+                           of_keys(problem->key_batch, problem->head_size) +
+                           of_keys(problem->value_batch, problem->value_size);
+  const Buffer buffer = call.next_result("float16_scratch");
+  call.require_scratch(buffer, ffi::S32, axes.split, scratch::float16_words(axes.shared, elements));
+  // Another derivative could take dS out of float16's range.
+  if (!is_backward || !call.score_function || !call.ok() || call.score_function->is_shift())
+    problem->float16_scratch = buffer.data;
 }
 
 // Each element of the split axes brings its share of the scratch, and they are pooled. With room
@@ -70,8 +98,8 @@ void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
   const Buffer scratch = call.next_result("scratch");
   const int64_t words = call.require_scratch(scratch, ffi::S32, axes.split, words_for(0));
   const int64_t room = (words - words_for(0)) / (words_for(1) - words_for(0));
-  problem->parts =
-      problem->reproducible ? 0 : min(max<int64_t>(parts, 0), room) * axes.split_batch();
+  const bool may_split = !problem->reproducible && !problem->tangents.query;
+  problem->parts = !may_split ? 0 : min(max<int64_t>(parts, 0), room) * axes.split_batch();
   problem->scratch = static_cast<int*>(scratch.data);
 }
 
@@ -117,13 +145,15 @@ Status decode(Call& call, ForwardProblem* problem) {
     problem->input_type = DataType::kFloat16;
   decode_state(call, axes, out, call.next_result("lse"), problem);
   decode_low_parts(call, axes, &Call::next_result, problem);
-  if (!call.ok()) return call.finish();
+  decode_max_logits(call, axes, problem);
+  if (!call.ok() || problem->is_short) return call.finish();
   // A float32 output may be merged with others, and that differentiated.
   problem->sums_rounded_probs =
       problem->out_low || (problem->out_type == DataType::kFloat32 && !problem->is_paged() &&
-                           !is_8_bit(problem->key_type));
+                           !is_8_bit(problem->key_type) && !problem->tangents.query);
 
   decode_plan(call, axes, problem);
+  decode_float16_scratch(call, axes, false, problem);
   if (call.attribute<bool>("has_totals")) {
     const Buffer o_accum = call.next_result("o_accum");
     const int64_t words =
@@ -141,12 +171,16 @@ Status decode(Call& call, BackwardProblem* problem) {
   const Axes axes = decode_inputs(call, &forward);
   call.require(!forward.is_paged(), "pages have no gradient");
   call.require(!is_8_bit(forward.key_type), "8-bit inputs have no gradient");
-  const Buffer out = call.next_operand("out");
-  decode_state(call, axes, out, call.next_operand("lse"), &forward);
-  decode_low_parts(call, axes, &Call::next_operand, &forward);
+  if (!forward.is_short) {
+    const Buffer out = call.next_operand("out");
+    decode_state(call, axes, out, call.next_operand("lse"), &forward);
+    decode_low_parts(call, axes, &Call::next_operand, &forward);
+  }
+  problem->is_part = call.attribute_or("is_part", false);
 
   const Buffer dout = call.next_operand("dout");
-  call.require(decode_wide_or_narrow(call, dout, out.shape, forward) == forward.input_type,
+  const Shape shape = joined(axes.of_rows(), {forward.value_size});
+  call.require(decode_wide_or_narrow(call, dout, shape, forward) == forward.query_type,
                "dout must have the query's type");
   problem->dout = dout.data;
   if (call.attribute<bool>("has_lse_gradient")) {
@@ -158,6 +192,7 @@ Status decode(Call& call, BackwardProblem* problem) {
   if (!call.ok()) return call.finish();
   decode_option_gradients(call, axes, problem);
   decode_table_gradients(call, axes, problem);
+  if (forward.is_short) return call.finish();
 
   const Buffer scratch = call.next_result("scratch");
   problem->scratch = BackwardScratch::of(forward, scratch.data);
@@ -177,6 +212,7 @@ Status decode(Call& call, BackwardProblem* problem) {
     problem->ranges = RowRanges::of(forward, ranges.data);
   }
   decode_dkv_partials(call, axes, problem);
+  decode_float16_scratch(call, axes, true, &forward);
   decode_block_lists(call, axes, true, &forward);
   // A tile has one list, so heads with masks of their own must have tiles of their own.
   BlockLists& lists = forward.options.lists;

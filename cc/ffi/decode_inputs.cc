@@ -1,4 +1,5 @@
 // Decodes Q, K and V (separate, packed or MLA), lengths, varlen offsets and the paged KV cache.
+#include "core/scheduler/short_tile.h"
 #include "ffi/attention_axes.h"
 
 namespace fmha {
@@ -135,6 +136,23 @@ Arrays take_arrays(Call& call) {
   return arrays;
 }
 
+void decode_tangents(Call& call, const Arrays& arrays, ForwardProblem* problem) {
+  call.require(call.attribute<int32_t>("packing") == kApart && !problem->is_paged() &&
+                   !is_8_bit(problem->key_type),
+               "packed arrays, pages and 8-bit inputs have no tangents");
+  require_dscore(call);
+  const auto tangent_of = [&](const Buffer& primal, std::string_view name) {
+    const Buffer tangent = call.next_operand(name);
+    call.require_layout(tangent, primal.type, primal.shape);
+    call.require_alignment(tangent);
+    return tangent.data;
+  };
+  problem->tangents = {tangent_of(arrays.query, "query_tangent"),
+                       tangent_of(arrays.key, "key_tangent"),
+                       tangent_of(arrays.value, "value_tangent"), problem->sinks};
+  problem->sinks = nullptr;
+}
+
 }  // namespace
 
 Axes decode_inputs(Call& call, ForwardProblem* problem) {
@@ -155,7 +173,7 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   problem->is_mla = call.attribute<int32_t>("packing") == kMla;
   call.require_layout(key, key.type, key_shape(key_shared, head_size));
   call.require_layout(value, value.type, key_shape(value_shared, value_size));
-  const int multiple = 16 / bytes_of(problem->key_type);
+  const int multiple = is_8_bit(problem->key_type) ? 16 : 8;
   for (const Buffer* buffer : {&query, &key, &value}) {
     call.require_alignment(*buffer);
     call.require(!axes.split.empty() && element_count(buffer->shape) > 0, buffer->name,
@@ -196,12 +214,17 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
       BatchSharing::of(1, axes.shared / key_shared, key_shared * axes.split_batch());
   problem->value_batch =
       BatchSharing::of(value_shared, axes.shared / value_shared, axes.split_batch());
+  problem->is_short = has(call, Optional::kShort);
+  call.require(
+      !problem->is_short || max(axes.queries * axes.group_heads, keys) <= ShortLayout::kMaxRows,
+      "a short call has over ", ShortLayout::kMaxRows, " rows or keys");
   decode_options(call, axes, problem);
   decode_sequences(call, axes, key_axes, problem);
   if (call.ok()) decode_score_options(call, axes, problem);
   if (call.ok()) decode_scales(call, axes, problem);
   if (call.ok()) decode_block_mask(call, axes, problem);
   if (call.ok()) decode_score_function(call, axes, problem);
+  if (call.ok() && has(call, Optional::kTangents)) decode_tangents(call, arrays, problem);
   return axes;
 }
 

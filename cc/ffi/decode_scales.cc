@@ -9,8 +9,8 @@ namespace ffi = xla::ffi;
 DataType type_of(Call& call, const Buffer& buffer) {
   if (buffer.type == ffi::F8E4M3FN) return DataType::kE4m3;
   if (buffer.type == ffi::S8) return DataType::kInt8;
-  call.require(buffer.type == ffi::F16 || buffer.type == ffi::BF16, buffer.name,
-               " must be float16, bfloat16, float8_e4m3fn or int8");
+  call.require(buffer.type == ffi::F16 || buffer.type == ffi::BF16 || buffer.type == ffi::F32,
+               buffer.name, " must be float32, float16, bfloat16, float8_e4m3fn or int8");
   return call.floating_type_of(buffer);
 }
 
@@ -37,12 +37,14 @@ void decode_types(Call& call, const Buffer& query, const Buffer& key, const Buff
   const DataType of_query = problem->query_type = type_of(call, query);
   const DataType of_key = problem->key_type = type_of(call, key);
   const DataType of_value = problem->value_type = type_of(call, value);
-  const bool has_8_bit_cache = !is_8_bit(of_query) && of_key == DataType::kE4m3;
+  const bool has_8_bit_cache = bytes_of(of_query) == 2 && of_key == DataType::kE4m3;
   call.require((of_key == of_query || has_8_bit_cache) &&
                    of_value == (is_8_bit(of_key) ? DataType::kE4m3 : of_key),
                "the types of query, key and value do not go together");
   // A float16 output changes this.
-  problem->input_type = is_8_bit(of_query) ? DataType::kBfloat16 : of_query;
+  problem->input_type = is_8_bit(of_query)               ? DataType::kBfloat16
+                        : of_query == DataType::kFloat32 ? DataType::kFloat16
+                                                         : of_query;
 }
 
 void decode_scales(Call& call, const Axes& axes, ForwardProblem* problem) {

@@ -108,10 +108,15 @@ void decode_score_function(Call& call, const Axes& axes, ForwardProblem* problem
   problem->options.function = &function;
 }
 
+void require_dscore(Call& call) {
+  call.require(!call.score_function || count_of(*call.score_function, ScoreOp::kDscore) == 1,
+               "score_function must have one dscore");
+}
+
 void decode_table_gradients(Call& call, const Axes& axes, BackwardProblem* problem) {
   if (!call.score_function || !call.ok()) return;
   ScoreFunction& function = *call.score_function;
-  call.require(count_of(function, ScoreOp::kDscore) == 1, "score_function must have one dscore");
+  require_dscore(call);
   call.require(!problem->slope_terms, "slope_terms cannot go with a score_function");
   problem->has_nonlinear_function = function.is_nonlinear();
 

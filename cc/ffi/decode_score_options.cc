@@ -125,7 +125,9 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
 
   const bool is_plain =
       features_of(options) == 0 && !options.has_row_masks && !has(call, Optional::kScoreFunction);
-  call.require(is_plain || options.rows, "masks, score mods and dropout need a row table");
+  const bool can_do_without = problem->is_short && !options.has_row_masks;
+  call.require(is_plain || can_do_without || options.rows,
+               "masks, score mods and dropout need a row table");
   call.require(problem->is_dense() || !(options.key_segments || options.bias.values),
                "only dense calls take key_segments or a bias");
 }
@@ -170,10 +172,12 @@ void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* prob
   if (call.attribute<bool>("has_bias_gradient")) {
     const Buffer buffer = call.next_result("dbias");
     const int64_t columns = buffer.size(-1);
+    const bool is_transposed =
+        buffer.size(-2) == forward.keys && (columns == 1 || columns % DBias::kGroupColumns == 0);
     call.require(forward.options.bias.values && buffer.type == ffi::F32 &&
-                     buffer.size(-2) == forward.keys &&
-                     (columns == 1 || columns % DBias::kGroupColumns == 0),
-                 "dbias must be float32, with a row for each key, of one sum or of whole groups");
+                     (forward.is_short ? columns == forward.keys : is_transposed),
+                 "dbias must be float32, with a row for each key, of one sum or of whole groups; "
+                 "or in a short call with a column for each key");
     call.require_alignment(buffer);
     DBias& gradient = problem->dbias;
     gradient.values = static_cast<float*>(buffer.data);

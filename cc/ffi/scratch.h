@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "core/problem/backward_problem.h"
+#include "core/problem/float16_copies.h"
 #include "core/scheduler/split_kv_plan.h"
 
 namespace fmha::scratch {
@@ -57,6 +57,12 @@ inline int64_t row_ranges_words(int64_t shared, int64_t queries, int64_t keys) {
 inline int64_t dkv_partials_words(int64_t shared, int64_t keys, int64_t partials, int64_t head_size,
                                   int64_t value_size) {
   return shared * keys * partials * (head_size + value_size);
+}
+
+// `Float16Copies`. `elements` are those of all the arrays that are copied.
+inline int64_t float16_words(int64_t shared, int64_t elements) {
+  static_assert(sizeof(HeadUnits) == 32 && sizeof(RowLevels) == 32);
+  return elements / 2 + shared * 8 * (1 + Float16Copies::kArrays) + 2;
 }
 
 }  // namespace fmha::scratch

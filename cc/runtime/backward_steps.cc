@@ -30,6 +30,7 @@ Images backward_step_images(DataType type) {
           prepare::preprocess_image(type, type, 1),
           prepare::preprocess_image(type, type, kMaxHeadSize),
           prepare::preprocess_image(type, DataType::kFloat32, 1),
+          prepare::preprocess_image(DataType::kFloat32, DataType::kFloat32, 1),
           prepare::postprocess_image(type)};
 }
 
@@ -38,18 +39,22 @@ Status clear(void* words, int64_t count, cudaStream_t stream) {
   return check_cuda(cudaMemsetAsync(words, 0, count * sizeof(uint32_t), stream), "clear scratch");
 }
 
+Status clear_option_gradients(const BackwardProblem& problem, cudaStream_t stream) {
+  FMHA_RETURN_IF_FAILED(clear(problem.dbias.values, problem.dbias.count, stream));
+  if (const ScoreFunction* function = problem.forward.options.function) {
+    for (const Region& sums : function->gradient_regions)
+      FMHA_RETURN_IF_FAILED(clear(sums.data, sums.bytes / sizeof(uint32_t), stream));
+  }
+  return {};
+}
+
 Status preprocess(const prepare::QBlockParams& params, int block_n, const Device& device,
                   cudaStream_t stream) {
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  FMHA_RETURN_IF_FAILED(clear(problem.dbias.values, problem.dbias.count, stream));
-  if (const ScoreFunction* function = forward.options.function) {
-    for (const Region& sums : function->gradient_regions)
-      FMHA_RETURN_IF_FAILED(clear(sums.data, sums.bytes / sizeof(uint32_t), stream));
-  }
   FMHA_RETURN_IF_FAILED(
       prepare_rows(problem, params.q_blocks_per_step * kChunkSide, block_n, device, stream));
-  return launch(prepare::preprocess_image(forward.input_type, forward.out_type, forward.value_size),
+  return launch(prepare::preprocess_image(forward.query_type, forward.out_type, forward.value_size),
                 params.blocks(), &params, stream);
 }
 

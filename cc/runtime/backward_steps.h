@@ -17,4 +17,7 @@ Status preprocess(const prepare::QBlockParams& params, int block_n, const Device
 
 Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream);
 
+// Those of the bias and of a score function's tables, which kernels add to.
+Status clear_option_gradients(const BackwardProblem& problem, cudaStream_t stream);
+
 }  // namespace fmha

@@ -1,6 +1,8 @@
 // Queries the current GPU, and loads and launches kernels on it.
 #include "runtime/device.h"
 
+#include "core/limits.h"
+
 #include <cstdlib>
 #include <mutex>
 #include <set>
@@ -59,11 +61,12 @@ Status load_kernels(ListImages list, DataType type) {
 
 Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream) {
   // The limit is kept for each GPU. Setting it again costs less than remembering where it was set.
+  // Threads that launch a short kernel with different sizes must all set the same.
   if (image.shared_bytes > 0) {
-    FMHA_RETURN_IF_FAILED(
-        check_cuda(cudaFuncSetAttribute(image.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                        static_cast<int>(image.shared_bytes)),
-                   "reserve shared memory"));
+    const int limit = max<int>(image.shared_bytes, kPortableSharedBytes);
+    FMHA_RETURN_IF_FAILED(check_cuda(
+        cudaFuncSetAttribute(image.function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "reserve shared memory"));
   }
   void* arguments[] = {const_cast<void*>(params)};
   return check_cuda(

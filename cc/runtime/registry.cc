@@ -6,14 +6,18 @@
 #include <string>
 
 #include "core/dispatch/forward_choice.h"
+#include "kernels/short/instances.h"
 #include "kernels/sm80/backward/instances.h"
 #include "kernels/sm80/forward/instances.h"
 #include "kernels/sm90/backward/instances.h"
 #include "kernels/sm90/forward/instances.h"
+#include "kernels/sm90/wide_backward/instances.h"
 #include "runtime/backward_steps.h"
+#include "runtime/float16_copies.h"
 #include "runtime/forward_steps.h"
 #include "runtime/launches.h"
 #include "runtime/score_function.h"
+#include "runtime/short_attention.h"
 
 namespace fmha {
 namespace {
@@ -36,6 +40,8 @@ constexpr Family<ForwardProblem> kForwardFamilies[] = {
 constexpr Family<BackwardProblem> kBackwardFamilies[] = {
     {"sm90_backward", "sm90/backward", kHopper, sm90_backward::float16_instances,
      sm90_backward::bfloat16_instances, first, launch_sm90_backward},
+    {"sm90_wide_backward", "sm90/wide_backward", kHopper, sm90_wide_backward::float16_instances,
+     sm90_wide_backward::bfloat16_instances, first, launch_sm90_wide_backward},
     {"portable_backward", "sm80/backward", kAnyGpu, sm80_backward::float16_instances,
      sm80_backward::bfloat16_instances, first, launch_sm80_backward, sm80_dk_kernel_after},
 };
@@ -70,7 +76,6 @@ Status find_kernels(const Family<Problem>& family, const Instance& chosen, const
   return compile_in(problem, family.folder, device, &kernels->follower);
 }
 
-// Without a stream, it stops once the kernels are ready.
 template <class Families, class Problem>
 Status dispatch(const char* pass, const Families& families, const Problem& problem,
                 const ForwardProblem& forward, std::optional<cudaStream_t> stream) {
@@ -119,13 +124,11 @@ Images with_images_of(const Families& families, DataType type, const Device& dev
   return images;
 }
 
-}  // namespace
-
-Status launch_forward(const ForwardProblem& problem, cudaStream_t stream) {
+Status dispatch(const ForwardProblem& problem, std::optional<cudaStream_t> stream) {
   return dispatch("forward", kForwardFamilies, problem, problem, stream);
 }
 
-Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
+Status dispatch(const BackwardProblem& problem, std::optional<cudaStream_t> stream) {
   // The slopes' gradient is a pass of its own, since the others have no registers for its sums.
   BackwardProblem pass = problem;
   if (pass.slope_terms) {
@@ -135,27 +138,68 @@ Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
   return dispatch("backward", kBackwardFamilies, pass, pass.forward, stream);
 }
 
+// Without a stream, it stops once the kernels are ready.
+template <class Problem>
+Status run_passes(const Problem& problem, const ForwardProblem& forward,
+                  std::optional<cudaStream_t> stream) {
+  if (forward.is_short) return stream ? launch_short(problem, *stream) : Status{};
+  if (!forward.float16_scratch) return dispatch(problem, stream);
+  if (stream) FMHA_RETURN_IF_FAILED(make_float16_copies(problem, *stream));
+  const auto [in_float16, in_tf32] = passes_of(problem);
+  FMHA_RETURN_IF_FAILED(dispatch(in_float16, stream));
+  return dispatch(in_tf32, stream);
+}
+
+// A float32 call works in float16.
+Images with_images_for(DataType type, KernelImage (*short_image)(DataType), Images images) {
+  images.push_back(short_image(type));
+  if (type != DataType::kFloat16) return images;
+  images.push_back(short_image(DataType::kFloat32));
+  for (const KernelImage& image : float16_copy_images()) images.push_back(image);
+  return images;
+}
+
+}  // namespace
+
+Status launch_forward(const ForwardProblem& problem, cudaStream_t stream) {
+  if (float* const values = problem.max_logits.values) {
+    const size_t bytes = sizeof(float) * problem.batch * problem.query_heads;
+    FMHA_RETURN_IF_FAILED(check_cuda(
+        cudaMemsetAsync(values, uint8_t(MaxLogits::kNone), bytes, stream), "clear the max logits"));
+  }
+  return run_passes(problem, problem, stream);
+}
+
+Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
+  FMHA_RETURN_IF_FAILED(clear_option_gradients(problem, stream));
+  return run_passes(problem, problem.forward, stream);
+}
+
 Status load_function_kernels(const ForwardProblem& problem) {
-  return dispatch("forward", kForwardFamilies, problem, problem, std::nullopt);
+  return run_passes(problem, problem, std::nullopt);
 }
 
 Status load_function_kernels(const BackwardProblem& problem) {
-  return dispatch("backward", kBackwardFamilies, problem, problem.forward, std::nullopt);
+  return run_passes(problem, problem.forward, std::nullopt);
 }
 
 Images forward_images(DataType type, const Device& device) {
-  return with_images_of(kForwardFamilies, type, device, forward_step_images());
+  return with_images_of(
+      kForwardFamilies, type, device,
+      with_images_for(type, short_attention::forward_image, forward_step_images()));
 }
 
 Images backward_images(DataType type, const Device& device) {
-  return with_images_of(kBackwardFamilies, type, device, backward_step_images(type));
+  return with_images_of(
+      kBackwardFamilies, type, device,
+      with_images_for(type, short_attention::backward_image, backward_step_images(type)));
 }
 
 KernelNames attention_kernel_names() {
   KernelNames names;
   const auto add = [&](const auto& family) {
     std::vector<std::string>& variants = names[family.name];
-    for (const Instance& instance : family.bfloat16()) variants.push_back(instance.variant->name);
+    for (const Instance& instance : family.float16()) variants.push_back(instance.variant->name);
   };
   for (const auto& family : kForwardFamilies) add(family);
   for (const auto& family : kBackwardFamilies) add(family);

@@ -37,6 +37,7 @@ Status launch_sm90_forward(ForwardProblem, const Kernels&, const Device&, cudaSt
 Status launch_sm80_forward(ForwardProblem, const Kernels&, const Device&, cudaStream_t);
 Status launch_sm90_backward(BackwardProblem, const Kernels&, const Device&, cudaStream_t);
 Status launch_sm80_backward(BackwardProblem, const Kernels&, const Device&, cudaStream_t);
+Status launch_sm90_wide_backward(BackwardProblem, const Kernels&, const Device&, cudaStream_t);
 const Instance* sm80_dk_kernel_after(const BackwardProblem&, const Instance&);
 
 }  // namespace fmha

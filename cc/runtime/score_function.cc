@@ -12,7 +12,6 @@ namespace fmha {
 namespace {
 
 constexpr const char* kTypeNames[] = {"bool", "int", "uint32_t", "float"};
-constexpr uint32_t kBitsOfOne = 0x3f800000;
 
 // How many of a lane's pairs get a copy of the `needed` operations, or 0 for all. ptxas's time
 // grows much faster than the code, so a long function runs in a loop. Its step is as wide as that
@@ -37,11 +36,12 @@ int pairs_per_step(const std::vector<ScoreOp>& ops, const std::vector<bool>& nee
 
 class Writer {
  public:
-  Writer(const ScoreFunction& function, bool is_backward, bool is_reproducible)
+  Writer(const ScoreFunction& function, bool is_backward, bool has_tangents, bool is_reproducible)
       : function_(function),
         ops_(function.ops),
         keeps_score_(is_backward && function.depends_on_score(ScoreOp::kDtable)),
-        keeps_derivative_(is_backward && !keeps_score_ && function.is_nonlinear()) {
+        keeps_derivative_(has_tangents ||
+                          (is_backward && !keeps_score_ && function.is_nonlinear())) {
     text_ << std::boolalpha << "struct Function {\n"
           << "  static constexpr bool kKeepsScore = " << keeps_score_ << ";\n"
           << "  static constexpr bool kKeepsDerivative = " << keeps_derivative_ << ";\n"
@@ -160,8 +160,7 @@ class Writer {
   }
 
   std::string chained(uint32_t derivative) const {
-    const ScoreOp& op = ops_[derivative];
-    if (op.code == ScoreOp::kConstant && op.arguments[0] == kBitsOfOne) return "gradient";
+    if (ops_[derivative].is_one()) return "gradient";
     return "op::chain(gradient, v" + std::to_string(derivative) + ")";
   }
 
@@ -175,10 +174,10 @@ class Writer {
 class Program {
  public:
   Program(const ForwardProblem& problem, const std::string& folder, const Variant& variant) {
-    const std::string pass = folder.substr(folder.find('/') + 1);
-    const std::string family = "fmha::" + folder.substr(0, folder.find('/')) + "_" + pass;
-    const bool is_backward = pass == "backward";
-    const Writer writer(*problem.options.function, is_backward,
+    const std::string family = "fmha::" + std::string(folder).replace(folder.find('/'), 1, "_");
+    const bool is_backward = folder.find("backward") != folder.npos;
+    const std::string pass = is_backward ? "backward" : "forward";
+    const Writer writer(*problem.options.function, is_backward, problem.tangents.query,
                         is_backward && problem.reproducible);
     const char* const element = problem.input_type == DataType::kFloat16 ? "Float16" : "Bfloat16";
     source_ = "#include \"kernels/" + folder + "/kernel.cuh\"\nnamespace fmha {\n" + writer.text() +

@@ -21,12 +21,28 @@ int resident_ctas(const Instance& kernel, const Device& device) {
 }
 
 Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, const Device& device,
-                    cudaStream_t stream) {
+                    cudaStream_t stream, int first_column = 0) {
   const int num_ctas = resident_ctas(kernel, device);
   const sm80_backward::Params params = {
-      problem, BackwardTileScheduler::of(problem, kBlockM, kBlockN, num_ctas)};
+      problem, BackwardTileScheduler::of(problem, kBlockM, kBlockN, num_ctas), first_column};
   return launch_with_tables(kernel.image, min(params.scheduler.order.tile_count(), num_ctas),
                             params, problem.forward.options, stream);
+}
+
+// Registers may hold only a slice of the gradient's `size` columns.
+Status launch_slices(BackwardProblem problem, const Instance& kernel, int size,
+                     const Device& device, cudaStream_t stream) {
+  const BackwardScratch& scratch = problem.scratch;
+  for (int column = 0; column < size; column += variant_of(kernel).slice()) {
+    if (column > 0) {
+      problem.dbias.values = nullptr, problem.repeats_dlogits = true;
+      // The tile counter follows the semaphores.
+      FMHA_RETURN_IF_FAILED(
+          clear(scratch.dq_semaphore, scratch.tile_counter + 1 - scratch.dq_semaphore, stream));
+    }
+    FMHA_RETURN_IF_FAILED(launch_tiles(problem, kernel, device, stream, column));
+  }
+  return {};
 }
 
 Status launch_for_slopes(BackwardProblem problem, const Instance& kernel, const Device& device,
@@ -73,10 +89,11 @@ Status launch_sm80_backward(BackwardProblem problem, const Kernels& kernels, con
   if (role == Role::kDv) {
     BackwardProblem for_dv = problem;
     for_dv.dbias.values = nullptr;  // Or it would take the other kernel's tickets.
-    FMHA_RETURN_IF_FAILED(launch_tiles(for_dv, kernel, device, stream));
+    FMHA_RETURN_IF_FAILED(
+        launch_slices(for_dv, kernel, problem.forward.value_size, device, stream));
     FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));
   }
-  FMHA_RETURN_IF_FAILED(launch_tiles(problem, last, device, stream));
+  FMHA_RETURN_IF_FAILED(launch_slices(problem, last, problem.forward.head_size, device, stream));
   return postprocess(q_blocks, stream);
 }
 

@@ -8,20 +8,6 @@
 #include "runtime/tensor_map.h"
 
 namespace fmha {
-namespace {
-
-Status encode_tensor_maps(const Sm90BackwardVariant& variant, sm90_backward::Params* params) {
-  const ForwardProblem& problem = params->problem.forward;
-  const Box block = {variant.block_m, 1}, tile = {variant.block_n(), 1};
-  const HeadArray dout = {params->problem.dout, problem.batch,      problem.queries,
-                          problem.query_heads,  problem.value_size, {problem.query_heads, 1}};
-  FMHA_RETURN_IF_FAILED(encode_tensor_map(query_array(problem), block, &params->query));
-  FMHA_RETURN_IF_FAILED(encode_tensor_map(dout, block, &params->dout));
-  FMHA_RETURN_IF_FAILED(encode_tensor_map(key_array(problem), tile, &params->key));
-  return encode_tensor_map(value_array(problem), tile, &params->value);
-}
-
-}  // namespace
 
 Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, const Device& device,
                             cudaStream_t stream) {
@@ -33,7 +19,7 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   sm90_backward::Params params{};
   params.problem = problem;
   params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, device.num_sms);
-  FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant, &params));
+  FMHA_RETURN_IF_FAILED(encode_backward_maps(block_m, block_n, &params));
 
   const int num_ctas = min(params.scheduler.order.tile_count(), device.num_sms);
   const prepare::QBlockParams q_blocks(problem, block_m, false);

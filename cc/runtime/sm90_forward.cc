@@ -24,6 +24,20 @@ Status encode_tensor_maps(const Sm90ForwardVariant& variant, Params* params) {
   return encode_tensor_map(value_array(problem), block, &params->value);
 }
 
+using PlannedParams = sm90_forward::Params<PlannedTileScheduler>;
+
+Status launch_with_tangents(const Instance& kernel, const PlannedParams& primals,
+                            const Device& device, cudaStream_t stream) {
+  PlannedParams tangents = primals;
+  ForwardProblem& problem = tangents.problem;
+  problem.query = problem.tangents.query, problem.key = problem.tangents.key;
+  problem.value = problem.tangents.value;
+  FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant_of(kernel), &tangents));
+  const sm90_forward::TangentParams<PlannedTileScheduler> params = {
+      primals, {tangents.query, tangents.key, tangents.value}};
+  return launch_with_plan(kernel, params, device, stream);
+}
+
 Status launch_dense(const ForwardProblem& problem, const Instance& kernel, const Device& device,
                     cudaStream_t stream) {
   sm90_forward::Params<DenseTileScheduler> params{};
@@ -45,7 +59,7 @@ Status launch_planned(const ForwardProblem& problem, const Instance& kernel, con
   const Sm90ForwardVariant& variant = variant_of(kernel);
   const int num_ctas =
       problem.o_accum ? min(device.num_sms, problem.o_accum_slots) : device.num_sms;
-  sm90_forward::Params<PlannedTileScheduler> params{};
+  PlannedParams params{};
   params.problem = problem;
   params.scheduler =
       variant.packs_gqa()
@@ -58,6 +72,7 @@ Status launch_planned(const ForwardProblem& problem, const Instance& kernel, con
     const prepare::BlockListParams lists = {problem};
     FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
   }
+  if (problem.tangents.query) return launch_with_tangents(kernel, params, device, stream);
   return launch_with_plan(kernel, params, device, stream);
 }
 

@@ -58,4 +58,17 @@ struct Box {
 
 Status encode_tensor_map(const HeadArray& array, Box box, CUtensorMap* map);
 
+// Those of a backward kernel's parameters.
+template <class Params>
+Status encode_backward_maps(int block_m, int block_n, Params* params) {
+  const ForwardProblem& problem = params->problem.forward;
+  const Box block = {block_m, 1}, tile = {block_n, 1};
+  const HeadArray dout = {params->problem.dout, problem.batch,      problem.queries,
+                          problem.query_heads,  problem.value_size, {problem.query_heads, 1}};
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(query_array(problem), block, &params->query));
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(dout, block, &params->dout));
+  FMHA_RETURN_IF_FAILED(encode_tensor_map(key_array(problem), tile, &params->key));
+  return encode_tensor_map(value_array(problem), tile, &params->value);
+}
+
 }  // namespace fmha

@@ -32,7 +32,10 @@ enum Feature : Features {
   kBlockLists = 1 << 16,  // The call has room for them. A kernel that only takes it ignores them.
   kScoreFunction = 1 << 17,
   kNonlinearFunction = 1 << 18,  // Its derivatives depend on the score.
-  kEndOfFeatures = 1 << 19,
+  kMaxLogits = 1 << 19,          // Neither this nor the next two need a row table.
+  kFloat32 = 1 << 20,
+  kTangents = 1 << 21,
+  kEndOfFeatures = 1 << 22,
 };
 
 // For errors, in the order of the bits.
@@ -54,7 +57,10 @@ inline constexpr const char* kFeatureNames[] = {"a plan",
                                                 "dropout",
                                                 "block lists",
                                                 "a score function",
-                                                "a nonlinear score function's gradient"};
+                                                "a nonlinear score function's gradient",
+                                                "max logits",
+                                                "float32 inputs",
+                                                "tangents"};
 static_assert(1 << sizeof(kFeatureNames) / sizeof(char*) == kEndOfFeatures);
 
 // The score mods of kernels/common/score_mod/score_mod.cuh.
@@ -86,6 +92,9 @@ FMHA_HOST_DEVICE Features features_of(const ForwardProblem& problem) {
          feature_if(is_8_bit(problem.key_type), k8BitKv) |
          feature_if(problem.query_type == DataType::kE4m3, kE4m3Query) |
          feature_if(problem.query_type == DataType::kInt8, kInt8Query) |
+         feature_if(problem.query_type == DataType::kFloat32, kFloat32) |
+         feature_if(problem.max_logits.values, kMaxLogits) |
+         feature_if(problem.tangents.query, kTangents) |
          feature_if(problem.sums_rounded_probs, kResiduals) | feature_if(problem.sinks, kSinks);
 }
 

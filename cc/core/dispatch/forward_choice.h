@@ -93,10 +93,9 @@ inline const Variant* choose_sm80_forward(const ForwardProblem& problem,
       !problem.reproducible && int64_t{problem.typical_queries()} * problem.group_heads <= 32;
   for (const Variant* candidate : candidates) {
     const auto shape = static_cast<const Sm80ForwardVariant*>(candidate)->shape;
-    if (shape == Sm80ForwardVariant::Shape::kWide || has_few_rows || problem.is_mla)
-      return candidate;
+    if (shape != Sm80ForwardVariant::Shape::kNarrow || has_few_rows) return candidate;
   }
-  return nullptr;
+  return candidates.front();
 }
 
 }  // namespace fmha

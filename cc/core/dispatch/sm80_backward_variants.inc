@@ -1,11 +1,11 @@
-// The portable backward kernels. CMake reads the names, and builds each for float16 and bfloat16. A
-// problem gets the first that takes it. The `slopes` kernels compute the ALiBi slopes' gradient in
-// a pass beside the others, on Hopper too.
+// The portable backward kernels. CMake reads the names, and builds each for float16 and bfloat16,
+// unless it ends in `_tf32`. A problem gets the first that takes it. The `slopes` kernels compute
+// the ALiBi slopes' gradient in a pass beside the others, on Hopper too.
 //
 // The columns are the fields of Sm80BackwardVariant:
 //   head, value  The largest head sizes of Q and K, and of V.
 //   role         Which gradients it computes: dV, dK (with dQ), both, or the slopes'.
-//   strip        The columns of an M block of Q or dO in one buffer.
+//   strip        The columns of an M block of Q or dO in one buffer, or 0 if all operands stream.
 //   stages       How many such buffers.
 //   CTAs         Per SM, as registers allow.
 
@@ -20,6 +20,11 @@ FMHA_VARIANT(values_d128_general, 128,  128, kGeneral, Role::kDv,        64,    
 FMHA_VARIANT(keys_d128_general,   128,  128, kGeneral, Role::kDk,        64,     4,   2)
 FMHA_VARIANT(values_d256_general, 256,  256, kGeneral, Role::kDv,        64,     4,   2)
 FMHA_VARIANT(keys_d256_general,   256,  256, kGeneral, Role::kDk,        64,     3,   2)
+FMHA_VARIANT(values_d512,         512,  512, kGeneral, Role::kDv,         0,     4,   2)
+FMHA_VARIANT(keys_d512,           512,  512, kGeneral, Role::kDk,         0,     4,   2)
+FMHA_VARIANT(both_d64_tf32,        64,   64, kTf32,    Role::kBoth,       0,     4,   2)
+FMHA_VARIANT(values_d512_tf32,    512,  512, kTf32,    Role::kDv,         0,     4,   2)
+FMHA_VARIANT(keys_d512_tf32,      512,  512, kTf32,    Role::kDk,         0,     4,   2)
 FMHA_VARIANT(slopes_d64,           64,   64, kSlopes,  Role::kDslopes,   64,     3,   2)
 FMHA_VARIANT(slopes_d128,         128,  128, kSlopes,  Role::kDslopes,   64,     4,   2)
 FMHA_VARIANT(slopes_d256,         256,  256, kSlopes,  Role::kDslopes,   64,     3,   2)

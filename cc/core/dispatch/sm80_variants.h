@@ -6,14 +6,12 @@
 
 namespace fmha {
 
-// What a CTA may use on compute capabilities 8.6, 8.9 and 12.x. The others allow more.
-inline constexpr int kPortableSharedBytes = 99 * 1024;
-
 struct Sm80ForwardVariant : Variant {
   // How the four warps share a tile.
   enum class Shape {
-    kWide,    // Each has 16 rows of every 64.
-    kNarrow,  // All have the same 16 rows: a quarter each of the keys, and then of the columns.
+    kWide,      // Each has 16 rows of every 64.
+    kNarrow,    // All have the same 16 rows: a quarter each of the keys, and then of the columns.
+    kStreamed,  // As wide, but even Q streams through, and a tile has a slice of the columns.
   };
 
   Shape shape;
@@ -21,7 +19,10 @@ struct Sm80ForwardVariant : Variant {
   int stages;       // Buffers for blocks of keys, and as many for values.
   int ctas_per_sm;  // As many as registers allow.
 
-  constexpr int wg_tile_rows() const { return shape == Shape::kWide ? kWgTileRows : 16; }
+  constexpr int wg_tile_rows() const { return shape == Shape::kNarrow ? 16 : kWgTileRows; }
+
+  // As many columns of the output as registers hold.
+  constexpr int slice() const { return min(value_size, always_has(kTangents) ? 128 : 256); }
 
   // Whether it is also built without the code for residuals.
   constexpr bool has_inference_kernel() const {
@@ -36,6 +37,10 @@ struct Sm80BackwardVariant : Variant {
   int strip;   // The columns of an M block of Q or dO in one buffer.
   int stages;  // Such buffers.
   int ctas_per_sm;
+
+  // If `strip` is zero, even K and V stream through, and a launch makes a slice of the columns.
+  constexpr bool is_streamed() const { return strip == 0; }
+  constexpr int slice() const { return min(head_size, 256); }
 };
 
 namespace sm80_forward_variants {
@@ -46,8 +51,10 @@ using Shape = Sm80ForwardVariant::Shape;
 inline constexpr Support kAnyLayout = takes(kPlan | kVarlen | kPagedKv | kSinks);
 inline constexpr Support kAnyOptions =
     takes(kRowTable | kBlockLists | kAllOptions | kScoreFunction);
-inline constexpr Support kPlain = kAnyLayout | takes(kResiduals);
+inline constexpr Support kPlain = kAnyLayout | takes(kResiduals | kMaxLogits);
 inline constexpr Support kGeneral = kPlain | kAnyOptions;
+inline constexpr Support kJvp = needs(kTangents) | takes(kPlan | kVarlen) | kAnyOptions;
+inline constexpr Support kTf32 = needs(kFloat32);
 inline constexpr Support kLatents = kAnyLayout | needs(kMla);
 // 8-bit K and V are widened to 16 bits in registers, and Q as it loads.
 inline constexpr Support kWidens = needs(k8BitKv) | takes(kE4m3Query);
@@ -65,6 +72,7 @@ namespace sm80_backward_variants {
 inline constexpr Support kPlain = takes(kVarlen | kSinks);
 inline constexpr Support kBuiltIn = kPlain | needs(kRowTable) | takes(kBlockLists | kAllOptions);
 inline constexpr Support kGeneral = kBuiltIn | takes(kAnyFunction);
+inline constexpr Support kTf32 = kGeneral | needs(kFloat32);
 inline constexpr Support kSlopes = kBuiltIn | needs(kAlibiGradient);
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \

@@ -46,4 +46,14 @@ inline constexpr const Variant* kAll[] = {
 
 }  // namespace sm90_backward_variants
 
+namespace sm90_wide_backward_variants {
+
+using sm90_backward_variants::kGeneral, sm90_backward_variants::kPlain;
+
+#define FMHA_VARIANT(NAME, ...) inline constexpr Variant NAME{#NAME, __VA_ARGS__};
+#include "core/dispatch/sm90_wide_backward_variants.inc"
+#undef FMHA_VARIANT
+
+}  // namespace sm90_wide_backward_variants
+
 }  // namespace fmha

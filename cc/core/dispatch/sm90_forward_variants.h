@@ -16,7 +16,12 @@ struct Sm90ForwardVariant : Variant {
   // Whether it is also built without the code for residuals and retries, which would slow a
   // mainloop even where it is jumped over. The others have no such code, or gain too little to be
   // built twice.
-  constexpr bool has_inference_kernel() const { return !may_have(kMla | kDropout); }
+  constexpr bool has_inference_kernel() const {
+    return !may_have(kMla | kDropout | kTangents) && !is_wide();
+  }
+
+  // Then O fills two warpgroups.
+  constexpr bool is_wide() const { return value_size > 256 && !may_have(kMla); }
 
   // Otherwise a tile's rows are consecutive tokens of one head. They then share a block list, and
   // a lane's two rows share what they read of a score function's tables.
@@ -25,7 +30,7 @@ struct Sm90ForwardVariant : Variant {
 
 namespace sm90_forward_variants {
 
-inline constexpr Support kDense = takes(kSinks | kResiduals);
+inline constexpr Support kDense = takes(kSinks | kResiduals | kMaxLogits);
 inline constexpr Support kWithPlan = needs(kPlan) | takes(kVarlen | kPagedKv);
 inline constexpr Support kPlanned = kDense | kWithPlan;
 inline constexpr Support kMasked = kPlanned | needs(kRowTable) | takes(kBlockLists);
@@ -33,6 +38,8 @@ inline constexpr Support kListed = kDense | needs(kPlan | kRowTable | kBlockList
 inline constexpr Support kFunction = needs(kScoreFunction);
 inline constexpr Support kGeneral = kMasked | takes(kAllOptions | kScoreFunction);
 inline constexpr Support kLatents = kWithPlan | needs(kMla);
+inline constexpr Support kJvp = needs(kPlan | kRowTable | kTangents) | takes(kVarlen | kBlockLists);
+inline constexpr Support kGeneralJvp = kJvp | takes(kAllOptions | kScoreFunction);
 inline constexpr Support k8Bit =
     kWithPlan | needs(kRowTable | k8BitKv) | takes(kSinks | kSoftCap | kBlockLists);
 

@@ -12,7 +12,8 @@
 //   head, value  The largest head sizes of Q and K, and of V.
 //   WGs          wg_tiles: warpgroup tiles of 64 query rows in a CTA's tile.
 //   N            block_n: the keys in a block.
-//   K, Q         key_stages (for K, and as many for V) and query_stages: pipeline depths.
+//   K, Q         key_stages (for K, and as many for V) and query_stages: pipeline depths. A block
+//                takes two stages if it is wider than 256, or has a tangent.
 //   early        early_softmax: start on a block's P while the PV GEMM still reads the last.
 //   speed        A rough TFLOP/s on long sequences, to compare variants by.
 
@@ -31,6 +32,8 @@ FMHA_VARIANT(d192,                 192,   192, kDense,                      2,  
 FMHA_VARIANT(d192_small,           192,   192, kDense,                      1,  96, 2, 1, false,   580)
 FMHA_VARIANT(d256,                 256,   256, kDense,                      2,  64, 2, 1, false,   845)
 FMHA_VARIANT(d256_small,           256,   256, kDense,                      1,  64, 3, 1, false,   580)
+FMHA_VARIANT(d384,                 384,   384, kDense,                      1,  64, 2, 1, false,   580)
+FMHA_VARIANT(d512,                 512,   512, kDense,                      1,  64, 2, 1, false,   600)
 FMHA_VARIANT(d64_planned,           64,    64, kPlanned,                    3, 128, 4, 2, false,   670)
 FMHA_VARIANT(d64_decode,            64,    64, kPlanned,                    1, 128, 4, 2, false,   400)
 FMHA_VARIANT(d96_planned,           96,    96, kPlanned,                    2, 128, 3, 1, true,    700)
@@ -40,6 +43,7 @@ FMHA_VARIANT(d192_128_planned,     192,   128, kPlanned,                    2, 1
 FMHA_VARIANT(d192_planned,         192,   192, kPlanned,                    2,  96, 2, 1, false,   820)
 FMHA_VARIANT(d256_planned,         256,   256, kPlanned,                    2,  64, 2, 1, false,   845)
 FMHA_VARIANT(d256_decode,          256,   256, kPlanned,                    1,  64, 3, 1, false,   600)
+FMHA_VARIANT(d512_planned,         512,   512, kPlanned,                    1,  64, 2, 1, false,   600)
 FMHA_VARIANT(latent,               576,   512, kLatents,                    1,  64, 2, 1, false,   650)
 FMHA_VARIANT(d64_masked,            64,    64, kMasked,                     3, 128, 4, 2, false,   670)
 FMHA_VARIANT(d64_lists,             64,    64, kListed,                     2, 128, 4, 2, true,    560)
@@ -63,6 +67,11 @@ FMHA_VARIANT(d256_soft_cap,        256,   256, kMasked | needs(kSoftCap),   2,  
 FMHA_VARIANT(d256_function,        256,   256, kMasked | kFunction,         2,  64, 2, 1, false,   810)
 FMHA_VARIANT(d256_general,         256,   256, kGeneral,                    2,  64, 2, 1, false,   790)
 FMHA_VARIANT(d256_general_decode,  256,   256, kGeneral,                    1,  64, 3, 1, false,   550)
+FMHA_VARIANT(d512_general,         512,   512, kGeneral,                    1,  64, 2, 1, false,   560)
+FMHA_VARIANT(d64_jvp,               64,    64, kJvp,                        2, 128, 4, 4, false,   600)
+FMHA_VARIANT(d64_jvp_general,       64,    64, kGeneralJvp,                 2,  64, 6, 4, false,   450)
+FMHA_VARIANT(d128_jvp,             128,   128, kJvp,                        2,  64, 4, 2, false,   600)
+FMHA_VARIANT(d128_jvp_general,     128,   128, kGeneralJvp,                 2,  64, 4, 2, false,   500)
 FMHA_VARIANT(d64_e4m3,              64,    64, k8Bit | needs(kE4m3Query),   2, 128, 3, 1, false,   700)
 FMHA_VARIANT(d128_e4m3,            128,   128, k8Bit | needs(kE4m3Query),   2, 128, 3, 1, false,  1100)
 FMHA_VARIANT(d256_e4m3,            256,   256, k8Bit | needs(kE4m3Query),   2,  64, 3, 1, false,  1200)

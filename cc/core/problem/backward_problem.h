@@ -67,12 +67,12 @@ struct BackwardScratch {
   }
 };
 
-// Which of dK and dV a kernel or a warpgroup accumulates. One for the ALiBi slopes has neither.
-enum class Role { kBoth, kDv, kDk, kDslopes };
+// Which of dK and dV a kernel or a warpgroup accumulates. The last two have neither.
+enum class Role { kBoth, kDv, kDk, kDq, kDslopes };
 
 // The bias's gradient. Its rows are keys. It has one column if the bias is the same for all
 // queries, or else whole groups in the order of `stats_index`, so that a lane adds to four sums at
-// once.
+// once. In a short call its rows are queries, and its columns keys.
 struct DBias {
   static constexpr int kGroupColumns = 16;
 
@@ -124,6 +124,10 @@ struct BackwardProblem {
   // The launch decides these.
   Splits splits;
   bool clears_dq_accum = false;  // Beforehand, so that no tile need overwrite it.
+  bool repeats_dlogits = false;  // Then another launch adds them to the tables' gradients.
+  float log_prob_gain = 0;       // P comes out so much larger: see `HeadUnits::kProbGain`.
+
+  bool is_part = false;  // Whether `out` is of more keys than the call has.
 
   // Whether a tile may mix rows and keys that must not spoil each other, since zero times NaN is
   // NaN.
@@ -156,6 +160,12 @@ struct BackwardProblem {
     if (visibility(element).keys_of_live(token).empty()) return false;
     return !ranges.exist() ||
            !ranges.keys_of_query[int64_t{element} * forward.queries + token].empty();
+  }
+
+  // What turns dS K into `dq`.
+  FMHA_HOST_DEVICE float dq_factor(int element, int key_head) const {
+    if (forward.units) return forward.units_of(element, key_head).dq;
+    return forward.scales.values ? 1.f : forward.scales.constant;
   }
 
   FMHA_HOST_DEVICE int64_t q_block_index(int element, int head, int q_block) const {

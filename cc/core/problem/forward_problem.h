@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/data_type.h"
+#include "core/problem/head_units.h"
 #include "core/problem/score_options.h"
 #include "core/problem/sequences.h"
 
@@ -55,9 +56,28 @@ struct BlockScales {
   }
 };
 
+// Each head's largest logit. It needs every row's exact max, and not a stale one.
+struct MaxLogits {
+  // Under `atomic_max`, these bits are below those of any float.
+  static constexpr uint32_t kNone = ~0u;
+
+  // A block whose P sums to more than this updates the row max. By the gain of P in the softmax.
+  float max_prob = 1024.f, max_prob_with_gain = 32768.f;
+  float log_sum_weight = 1.f;  // At zero, the high part of a row's `Lse` is its max.
+  float* values = nullptr;     // [batch, query heads]
+
+  static MaxLogits into(float* values) { return {1.f, 32.f, 0.f, values}; }
+};
+
+// Forward mode. The results are then the tangents of `out` and `lse`.
+struct Tangents {
+  const void *query = nullptr, *key, *value;  // Laid out as their primals.
+  const float* sinks;                         // In place of the problem's.
+};
+
 // No size is zero.
 struct ForwardProblem {
-  DataType input_type;  // The 16-bit type that the call works in, even if all its inputs have 8.
+  DataType input_type;  // The 16-bit type that the call works in, even if its inputs have 8 or 32.
   DataType query_type, key_type, value_type, out_type;
   int batch, queries, keys;  // With pages, `keys` is as many as a sequence's table can hold.
   int query_heads, key_heads, group_heads, head_size, value_size;
@@ -86,8 +106,9 @@ struct ForwardProblem {
   Window window;
   PerElement<int> query_lengths, key_lengths, first_query_positions;
   PerElement<float> scales;
-  const float* sinks;    // [batch, query heads], or null.
-  ScoreOptions options;  // With a row table, `window` and the lengths only bound it.
+  const HeadUnits* units;  // [batch, key heads], for float16 copies of float32 inputs; or null.
+  const float* sinks;      // [batch, query heads], or null.
+  ScoreOptions options;    // With a row table, `window` and the lengths only bound it.
 
   // A dense batch element is one sequence. A varlen one has both offsets. A paged one has pages,
   // and query offsets unless it is one sequence.
@@ -98,13 +119,29 @@ struct ForwardProblem {
   bool is_planned;  // Without a plan, the Hopper kernels use only the first word of `scratch`.
   int parts;        // How many split-KV partials (one token's, for all heads) `scratch` can hold.
 
-  bool needs_residuals() const { return sums_rounded_probs || lse_low; }
+  bool needs_residuals() const { return sums_rounded_probs || lse_low || max_logits.values; }
 
   // FP8's second accumulator in global memory: `o_accum_slots` slots, one for each CTA.
   static constexpr int kOAccumWords = 128 * 256;  // Saved programs bring slots of this size.
   static constexpr int kMaxKeysWithoutOAccum = 256;
   float* o_accum;
   int o_accum_slots;
+
+  MaxLogits max_logits;
+  Tangents tangents;
+  bool is_short;          // For kernels/short/, which need no scratch and no residuals.
+  void* float16_scratch;  // With it, a float32 call tries the float16 kernels first.
+  HeadsLeft heads_left;
+
+  FMHA_HOST_DEVICE const HeadUnits& units_of(int element, int key_head) const {
+    return units[element * key_heads + key_head];
+  }
+  FMHA_HOST_DEVICE float scale_of(int element, int key_head) const {
+    return units ? units_of(element, key_head).scale : scales.at(element);
+  }
+  FMHA_HOST_DEVICE bool is_done(int element, int key_head) const {
+    return !heads_left.contains(element * key_heads + key_head);
+  }
 
   FMHA_HOST_DEVICE bool is_paged() const { return pages.table != nullptr; }
   FMHA_HOST_DEVICE bool is_dense() const { return !is_paged() && !query_offsets.values; }

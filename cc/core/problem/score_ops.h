@@ -35,6 +35,7 @@ struct ScoreOp {
   ValueType type;
   uint32_t arguments[3];
 
+  bool is_one() const { return code == kConstant && arguments[0] == 0x3f800000; }
   bool reads_a_table() const { return code == kLoad || code == kGather; }
 };
 
@@ -138,6 +139,14 @@ struct ScoreFunction {
   }
 
   // Then the backward pass must keep a value for each pair beside P.
+  // Whether it only adds to the score.
+  bool is_shift() const {
+    for (const ScoreOp& op : ops) {
+      if (op.code == ScoreOp::kDscore && !ops[op.arguments[0]].is_one()) return false;
+    }
+    return true;
+  }
+
   bool is_nonlinear() const {
     return depends_on_score(ScoreOp::kDscore) || depends_on_score(ScoreOp::kDtable);
   }

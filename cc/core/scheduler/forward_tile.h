@@ -68,7 +68,7 @@ struct alignas(16) ForwardTile {
     ForwardTile tile{};
     const TilePlace& place = tile.place = scheduler.place_of(index);
     tile.visibility = problem.visibility(place.batch);
-    tile.scale = problem.scales.at(place.batch);
+    tile.scale = problem.scale_of(place.batch, place.key_head);
     tile.first_row_index = problem.row_index(place.batch, place.first_token, place.first_head);
     tile.blocks = KeyBlocks::covering(tile.visible_keys(scheduler), block_n);
     tile.classify_blocks(scheduler, block_n);

@@ -63,7 +63,7 @@ struct PlannedForwardTile : ForwardTile<kWgTiles> {
         num_splits == 1
             ? problem.row_index(place.batch, first_query + place.first_token, place.first_head)
             : first_partial * problem.query_heads + place.first_head;
-    this->scale = problem.scales.at(place.batch);
+    this->scale = problem.scale_of(place.batch, place.key_head);
     has_sinks = split == 0;
     this->visibility = problem.visibility(sequence, entry.span);
     return split;

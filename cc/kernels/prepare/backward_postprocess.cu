@@ -12,6 +12,8 @@ FMHA_DEVICE void convert_dq(const QBlockParams& params) {
   const ForwardProblem& forward = problem.forward;
   const auto [number, atom] = params.chunks_per_q_block.divmod(reversed_cta(params.dq_ctas));
   const QBlock q_block = q_block_at(params, number);
+  const int key_head = params.group_heads.divmod(q_block.head).quotient;
+  if (forward.is_done(q_block.batch, key_head)) return;
   const int first_token = q_block.first_token + threadIdx.x / kWarpSize * kWarpRows;
   const auto is_empty = [&](int row) {
     const int token = first_token + row_in_warp(row);
@@ -39,7 +41,7 @@ FMHA_DEVICE void convert_dq(const QBlockParams& params) {
       values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
     }
   }
-  const float factor = forward.scales.values ? 1.f : forward.scales.constant;
+  const float factor = problem.dq_factor(q_block.batch, key_head);
   sums.scale_rows({factor, factor});
   sums.clear_rows(empty);
 
@@ -64,6 +66,9 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   const int thread = (blockIdx.x - params.dq_ctas) * blockDim.x + threadIdx.x;
   const auto [row, in_row] = params.row_threads.divmod(thread);
   if (row >= params.key_rows()) return;
+  if (forward.heads_left.units &&
+      forward.is_done(row / forward.key_heads / forward.keys, row % forward.key_heads))
+    return;
   const bool is_key = 8 * in_row < forward.head_size;
   const int size = is_key ? forward.head_size : forward.value_size, parts = problem.splits.parts();
   const int column = 4 * in_row - (is_key ? 0 : forward.head_size / 2);

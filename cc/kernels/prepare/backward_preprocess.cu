@@ -4,7 +4,7 @@
 
 #include "arch/vectors.cuh"
 #include "kernels/common/score_mod/score_mod.cuh"
-#include "kernels/common/tile/gemm_sm80.cuh"
+#include "kernels/common/tile/gemm_tf32.cuh"
 #include "kernels/prepare/q_blocks.cuh"
 
 namespace fmha::prepare {
@@ -12,13 +12,14 @@ namespace {
 
 constexpr int kPreprocessThreads = 4 * kChunkSide;  // A quad for each row.
 
-// Eight columns of the output, as the inputs' type holds them and what that lacks.
+// A lane's columns of the output, as the inputs' type holds them and what that lacks. `load` takes
+// the inverse of the values' unit.
 template <class Element, class Output>
 struct OutColumns {
   Vector<Element, 8> high;
   Vector<Bfloat16, 8> low;
 
-  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index) {
+  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index, float) {
     high = high.load_once(static_cast<const Element*>(problem.out) + index);
     if (problem.out_low) low = low.load_once(static_cast<const Bfloat16*>(problem.out_low) + index);
   }
@@ -29,17 +30,22 @@ struct OutColumns {
 
 template <class Element>
 struct OutColumns<Element, float> {
-  Vector<float, 4> halves[2];
+  static constexpr int kPerWord = sizeof(uint32_t) / sizeof(Element);
 
-  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index) {
+  Vector<float, 4> fours[kPerWord];
+  float factor;
+
+  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index, float inverse_unit) {
     const float* const first = static_cast<const float*>(problem.out) + index;
-    halves[0] = halves[0].load_once(first), halves[1] = halves[1].load_once(first + 4);
+#pragma unroll
+    for (int each = 0; each < kPerWord; ++each) fours[each] = fours[0].load_once(first + 4 * each);
+    factor = inverse_unit;
   }
   FMHA_DEVICE uint4 high_part(float unit) const {
-    return {pair(0, unit), pair(2, unit), pair(4, unit), pair(6, unit)};
+    return {word(0, unit), word(1, unit), word(2, unit), word(3, unit)};
   }
   FMHA_DEVICE float low_part(int column, float unit) const {
-    return fmaf(unpack<Element>(pair(column / 2 * 2, unit), column % 2), -unit, at(column));
+    return fmaf(Vector<Element, 4 * kPerWord>{high_part(unit)}[column], -unit, at(column));
   }
 
   // A high part counts in these, so that it can still be a key's value.
@@ -48,9 +54,14 @@ struct OutColumns<Element, float> {
   }
 
  private:
-  FMHA_DEVICE float at(int column) const { return halves[column / 4][column % 4]; }
-  FMHA_DEVICE uint32_t pair(int column, float unit) const {
-    return pack<Element>(__fdividef(at(column), unit), __fdividef(at(column + 1), unit));
+  FMHA_DEVICE float at(int column) const { return fours[column / 4][column % 4] * factor; }
+  FMHA_DEVICE uint32_t word(int index, float unit) const {
+    const float first = __fdividef(at(kPerWord * index), unit);
+    if constexpr (kPerWord == 1) {
+      return round_to_tf32(first);
+    } else {
+      return pack<Element>(first, __fdividef(at(2 * index + 1), unit));
+    }
   }
 };
 
@@ -60,27 +71,30 @@ struct OutColumns<Element, float> {
 // gradients are the tiny difference between this and its dP. So the tensor cores compute both, and
 // round both alike.
 template <class Element, class Output, int kInFlight>
-FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool is_live) {
+FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool is_live,
+                              float inverse_unit) {
+  constexpr int kOwn = sizeof(uint4) / sizeof(Element), kStep = 4 * kOwn;  // Columns.
   const int size = problem.forward.value_size;
   const float unit = OutColumns<Element, Output>::unit(problem.forward);
   float products[4] = {};  // Of the warp's eight rows of O with its eight of dO.
   float rest = 0.f;
-  for (int first = 0; first < size; first += kInFlight * 32) {
-    Vector<Element, 8> dout[kInFlight] = {};
+  for (int first = 0; first < size; first += kInFlight * kStep) {
+    Vector<Element, kOwn> dout[kInFlight] = {};
     OutColumns<Element, Output> outs[kInFlight] = {};
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {  // All loads start before the first is used.
-      const int column = first + index * 32 + quad_lane() * 8;
+      const int column = first + index * kStep + quad_lane() * kOwn;
       if (!is_live || column >= size) continue;
-      dout[index] = Vector<Element, 8>::load_once(static_cast<const Element*>(problem.dout) +
-                                                  row * size + column);
-      outs[index].load(problem.forward, row * size + column);
+      dout[index] = Vector<Element, kOwn>::load_once(static_cast<const Element*>(problem.dout) +
+                                                     row * size + column);
+      outs[index].load(problem.forward, row * size + column, inverse_unit);
     }
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {
-      if (first + index * 32 >= size) break;
+      if (first + index * kStep >= size) break;
+      if constexpr (std::is_same_v<Element, Tf32>) round_to_tf32(dout[index].bits);
 #pragma unroll
-      for (int column = 0; column < 8; ++column) {
+      for (int column = 0; column < kOwn; ++column) {
         rest = fmaf(dout[index][column], outs[index].low_part(column, unit), rest);
       }
       const uint4 high = outs[index].high_part(unit), dout_bits = dout[index].bits;
@@ -104,12 +118,11 @@ FMHA_DEVICE bool is_query_finite(const ForwardProblem& problem, const QBlock& q_
   const int64_t row =
       (int64_t{q_block.batch} * problem.queries + token) * problem.query_steps.token +
       q_block.head + q_block.head / problem.group_heads * problem.query_gap;
-  const uint4* const chunks =
-      static_cast<const uint4*>(problem.query) + row * (problem.head_size / 8);
+  const int count = problem.head_size * sizeof(Element) / sizeof(uint4);
+  const uint4* const chunks = static_cast<const uint4*>(problem.query) + row * count;
   uint32_t found = 0;
 #pragma unroll 4
-  for (int index = 0; index < problem.head_size / 8; ++index)
-    found |= non_finite_bits<Element>(chunks[index]);
+  for (int index = 0; index < count; ++index) found |= non_finite_bits<Element>(chunks[index]);
   return !found;
 }
 
@@ -129,13 +142,22 @@ __global__ void __launch_bounds__(kPreprocessThreads)
   const ForwardProblem& forward = problem.forward;
   const QBlock q_block = q_block_at(params, reversed_cta(gridDim.x));
   const int row = threadIdx.x / 4, token = q_block.first_token + row;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *problem.scratch.tile_counter = 0;
+  HeadUnits units = {1.f, 1.f, 1.f};
+  if constexpr (std::is_same_v<Output, float>) {
+    const int key_head = q_block.head / forward.group_heads;
+    if (forward.is_done(q_block.batch, key_head)) return;
+    if (forward.units) units = forward.units_of(q_block.batch, key_head);
+  }
   if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index);
 
-  const bool is_live = token < problem.live_queries(q_block.batch);
+  // A head that is left for the TF32 kernels adds nothing to gradients that it shares.
+  const bool is_live = token < problem.live_queries(q_block.batch) && !units.needs_tf32;
   const int64_t index = forward.row_index(q_block.batch, token, q_block.head);
   const float lse = is_live ? forward.lse[index] : -INFINITY;
-  const float dlse = is_live && problem.dlse ? problem.dlse[index] : 0.f;
-  const float product = row_product<Element, Output, kInFlight>(problem, index, is_live);
+  const float dlse = is_live && problem.dlse ? problem.dlse[index] * units.dlse : 0.f;
+  const float product =
+      row_product<Element, Output, kInFlight>(problem, index, is_live, __frcp_rn(units.out));
   const float delta = product - dlse;
 
   // A row that sees nothing has a P of zero, whatever its gradients hold. Its lse may be a sink's.
@@ -153,7 +175,8 @@ __global__ void __launch_bounds__(kPreprocessThreads)
       problem.confines_nan() && __syncthreads_or(is_live && (is_nan || is_empty));
   QBlockStats& stats = problem.scratch.stats[q_block.index];
   if (quad_lane() == 0) {
-    const float shift = has_large_lse ? lse : lse * kLog2OfE;
+    const float shift =
+        has_large_lse ? lse : fmaf(lse, kLog2OfE, -problem.log_prob_gain * kLog2OfE);
     stats.shifts[stats_index(row)] = is_empty ? INFINITY : is_nan ? QBlockStats::kNanShift : shift;
     stats.deltas[stats_index(row)] = is_empty || is_nan ? 0.f : delta;
   }
@@ -165,7 +188,6 @@ __global__ void __launch_bounds__(kPreprocessThreads)
     stats.has_large_lse = has_large_lse, stats.has_rows_to_clear = has_rows_to_clear;
     // On Hopper, clearing takes the first ticket.
     problem.scratch.dq_semaphore[q_block.index] = problem.clears_dq_accum && !params.is_portable;
-    if (blockIdx.x == 0) *problem.scratch.tile_counter = 0;
   }
 }
 
@@ -181,6 +203,8 @@ KernelImage preprocess_image_for(DataType out_type, int value_size) {
 }  // namespace
 
 KernelImage preprocess_image(DataType input_type, DataType out_type, int value_size) {
+  if (input_type == DataType::kFloat32)
+    return image_of(&backward_preprocess<Tf32, float, 4>, kPreprocessThreads);
   return input_type == DataType::kFloat16 ? preprocess_image_for<Float16>(out_type, value_size)
                                           : preprocess_image_for<Bfloat16>(out_type, value_size);
 }

@@ -56,7 +56,7 @@ struct QBlockParams {
   static constexpr int kPostprocessThreads = 128;
 
   BackwardProblem problem;
-  FastDivmod query_heads, q_blocks_per_head, chunks_per_q_block;
+  FastDivmod query_heads, group_heads, q_blocks_per_head, chunks_per_q_block;
   FastDivmod row_threads;  // Those that reduce the partials of one row of dK and dV.
   int q_blocks_per_step, dq_ctas;
 
@@ -66,6 +66,7 @@ struct QBlockParams {
   QBlockParams(const BackwardProblem& problem, int block_m, bool is_portable)
       : problem(problem),
         query_heads(problem.forward.query_heads),
+        group_heads(problem.forward.group_heads),
         q_blocks_per_head(problem.scratch.q_blocks_per_head),
         chunks_per_q_block(problem.scratch.chunks_per_q_block),
         row_threads((problem.forward.head_size + problem.forward.value_size) / 8),
@@ -88,7 +89,8 @@ struct QBlockParams {
   }
 };
 
-// Fills in the `QBlockStats`, and resets the semaphores and the tile counter.
+// Fills in the `QBlockStats`, and resets the semaphores and the tile counter. The inputs may be
+// float32.
 KernelImage preprocess_image(DataType input_type, DataType out_type, int value_size);
 
 // Turns dq_accum and the float32 partials into dQ, dK and dV.

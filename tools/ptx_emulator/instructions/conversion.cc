@@ -111,6 +111,12 @@ Execute convert(Statement& statement) {
       return E4m3::round(high) << 8 | E4m3::round(low);
     });
   }
+  if (statement.take("tf32")) {
+    for (const char* word : {"rna", "f32"}) statement.require_one_of({word});
+    return lanewise<uint32_t, uint32_t>(statement.operands, [](uint32_t bits) {
+      return std::isnan(bit_cast<float>(bits)) ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;
+    });
+  }
   const Type to = statement.take_type(), from = statement.take_type();
   const int rounding = statement.take_one_of({"rn", "rz", "rm", "rp"});
   // The plain forms that mainloops are made of get vectorised code.

@@ -1,4 +1,4 @@
-// mma.sync: a warp's own MMA, with M = 16, N = 8 and K = 16.
+// mma.sync: a warp's own MMA, with M = 16, N = 8 and K = 16, or 8 in TF32.
 #include <array>
 
 #include "ptx_emulator/fault.h"
@@ -17,7 +17,10 @@ std::array<int, kCount> slots_of(const Operand& list) {
   return slots;
 }
 
-// A register of all lanes is 8 by 8 halves, or every other column of 8 by 8 accumulators.
+struct Tf32;
+
+// A register of all lanes is 8 by 8 halves, or every other column of 8 by 8 accumulators. A TF32
+// element, which is truncated, stands for itself and a zero.
 template <class Half>
 Execute multiply(const Statement& statement) {
   const auto results = slots_of<4>(statement[0]), lefts = slots_of<4>(statement[1]);
@@ -26,8 +29,14 @@ Execute multiply(const Statement& statement) {
   return [=](Warp& warp, LaneMask) {
     float left[4][64], right[2][64], by_depth[16][8], sums[16][8];
     const auto widen = [&](int slot, float* target) {
-      const uint16_t* const halves = warp.values<uint16_t>(slot);
-      for (int index = 0; index < 64; ++index) target[index] = Half::widen(halves[index]);
+      for (int index = 0; index < 64; ++index) {
+        if constexpr (std::is_same_v<Half, Tf32>) {
+          const uint32_t word = warp.values<uint32_t>(slot)[index / 2];
+          target[index] = bit_cast<float>(index % 2 ? 0 : word & 0xffffe000);
+        } else {
+          target[index] = Half::widen(warp.values<uint16_t>(slot)[index]);
+        }
+      }
     };
     const auto sum_of = [&](int word, int lane) -> float& {
       return sums[word / 2 * 8 + lane / 4][lane % 4 * 2 + word % 2];
@@ -56,8 +65,11 @@ Execute multiply(const Statement& statement) {
 }
 
 Execute product(Statement& statement) {
-  for (const char* word : {"m16n8k16", "row", "col", "f32", "f32"})
-    statement.require_one_of({word});
+  for (const char* word : {"row", "col", "f32", "f32"}) statement.require_one_of({word});
+  if (statement.require_one_of({"m16n8k16", "m16n8k8"})) {
+    for (const char* word : {"tf32", "tf32"}) statement.require_one_of({word});
+    return multiply<Tf32>(statement);
+  }
   const bool is_bfloat = statement.require_one_of({"f16", "bf16"});
   statement.require_one_of({is_bfloat ? "bf16" : "f16"});
   return is_bfloat ? multiply<Bfloat16>(statement) : multiply<Float16>(statement);

@@ -10,7 +10,7 @@ namespace fmha::score_mod {
 // gradient.
 struct Alibi {
   static constexpr Feature kFeature = kAlibi;
-  static constexpr bool kSaturates = false, kStashes = false;
+  static constexpr bool kSaturates = false, kStashes = false, kIsShift = true;
 
   static FMHA_DEVICE float factor_after(const ScoreOptions&) { return 1.f; }
 

@@ -13,7 +13,7 @@ namespace fmha::score_mod {
 // Its derivative by the score is one, and the bias's own gradient is that of the logits.
 struct Bias {
   static constexpr Feature kFeature = kBias;
-  static constexpr bool kSaturates = false, kStashes = false;
+  static constexpr bool kSaturates = false, kStashes = false, kIsShift = true;
 
   static FMHA_DEVICE float factor_after(const ScoreOptions&) { return 1.f; }
 
@@ -87,6 +87,8 @@ struct Bias {
     template <class Step>
     static FMHA_DEVICE void add_dbias(const Step& step, Scores& dlogits) {
       const PairShape& shape = step.problem.dbias.shape;
+      const float unit =
+          std::is_same_v<typename Config::Element, Float16> ? step.tile.dlogits_unit : 1.f;
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         const int key = step.first_key() + row_in_warp(row);
@@ -96,7 +98,7 @@ struct Bias {
           float sum = 0.f;
 #pragma unroll
           for (int slot = 0; slot < Scores::kSlots; ++slot) sum += dlogits.at(row, slot);
-          red_add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum));
+          red_add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum) * unit);
           continue;
         }
         if (key < shape.rows) {
@@ -104,8 +106,9 @@ struct Bias {
 #pragma unroll
           for (int slot = 0; slot < Scores::kSlots; slot += 4) {
             if (4 * slot >= shape.columns - step.first_token()) break;
-            red_add4(first + 4 * slot, {dlogits.at(row, slot), dlogits.at(row, slot + 1),
-                                        dlogits.at(row, slot + 2), dlogits.at(row, slot + 3)});
+            red_add4(first + 4 * slot,
+                     {dlogits.at(row, slot) * unit, dlogits.at(row, slot + 1) * unit,
+                      dlogits.at(row, slot + 2) * unit, dlogits.at(row, slot + 3) * unit});
           }
         }
         __syncwarp();

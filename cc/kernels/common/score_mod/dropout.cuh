@@ -36,12 +36,13 @@ class ForwardDropout {
   }
 
   // All three steps, for kernels that keep nothing between blocks.
-  template <class Tile, class Probs>
-  static FMHA_DEVICE void draw_and_drop(const LaneRows<Tile>& rows, int first_key, Probs& probs) {
+  template <class Tile, class... Probs>
+  static FMHA_DEVICE void draw_and_drop(const LaneRows<Tile>& rows, int first_key,
+                                        Probs&... probs) {
     ForwardDropout dropper;
     dropper.look_up(rows);
     dropper.draw(rows.problem.options.dropout, first_key);
-    dropper.drop(probs);
+    (dropper.drop(probs), ...);
   }
 
  private:
@@ -63,7 +64,8 @@ class BackwardDropout {
     kept_ = Bits::of_columns(shares);
   }
 
-  FMHA_DEVICE void drop(PackedFragment<typename Config::Element, Config::kBlockM>& probs) const {
+  template <class Element>
+  FMHA_DEVICE void drop(PackedFragment<Element, Config::kBlockM>& probs) const {
     kept_.clear_others(probs);
   }
   FMHA_DEVICE void drop(Fragment<Config::kBlockM>& dp) const { kept_.fill_others(dp, 0.f); }

@@ -4,6 +4,7 @@
 //
 //   Reads                                   A `Reads` of each load and gather.
 //   kKeepsScore, kKeepsDerivative           What the backward pass holds beside P, if anything.
+//                                           Forward mode always keeps the derivative.
 //   kIsReproducible
 //   logit(score, pair[, derivative])        Sets the derivative by the score, if that is kept.
 //   differentiate(gradient, pair[, score])  Adds to the tables' gradients. Gives the score's, or
@@ -54,16 +55,31 @@ class FunctionForward : public ForwardHooks {
   }
 
   FMHA_DEVICE void apply(const ScoreOptions& options, Scores& scores, float factor, int first_key) {
+    find_logits(options, scores, factor, first_key);
+  }
+
+  FMHA_DEVICE void apply(const ScoreOptions& options, Scores& scores, float factor, int first_key,
+                         Scores& tangents) {
+    Scores derivatives = {};
+    find_logits(options, scores, factor, first_key, derivatives);
+#pragma unroll
+    for (int index = 0; index < kLaneRows * Scores::kSlots; ++index)
+      tangents.values[index] = op::chain(tangents.values[index], derivatives.values[index]);
+  }
+
+ private:
+  template <class... Derivatives>
+  FMHA_DEVICE void find_logits(const ScoreOptions& options, Scores& scores, float factor,
+                               int first_key, Derivatives&... derivatives) {
     load_columns<false>(options, first_key);
     // A score that is not finite must not keep the function from hiding its pair.
     uint32_t were_cleared[kLaneRows] = {};
     const bool is_retry = __builtin_expect(Config::is_retry(options), false);
     if (is_retry) clear_non_finite(scores, factor, were_cleared);
-    reads_.find_logits(options, scores, factor, first_key);
+    reads_.find_logits(options, scores, factor, first_key, derivatives...);
     if (is_retry) restore_nan(scores, were_cleared);
   }
 
- private:
   template <bool kIsEarly>
   FMHA_DEVICE void load_columns(const ScoreOptions& options, int first_key) {
     reads_.for_each([&](auto read, auto& own) FMHA_INLINE {
@@ -140,6 +156,7 @@ class FunctionBackward : public BackwardHooks {
         const int copy = gradient.copies.divmod(step.first_key() / kWarpRows).remainder;
         own.sums_start = place_in(gradient.shape, key_head_of(step), step.head_in_group(),
                                   copy * table_of(step, read).shape.rows + read.kRow, column);
+        own.unit = step.tile.dlogits_unit;
 #pragma unroll
         for (float& term : own.terms) term = -0.f;  // Adding to this costs nothing.
       }
@@ -159,11 +176,12 @@ class FunctionBackward : public BackwardHooks {
     }
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       if constexpr (read.kHasGradient && !read.kIsGather) {
-        sum_over_lanes<read.kAxis>(own.terms, [&](bool condition, int offset,
-                                                  float sum) FMHA_INLINE {
-          add_to_gradient<Function::kIsReproducible>(condition, tables.gradients[read.kTable].sums,
-                                                     int64_t{own.sums_start} + offset, sum);
-        });
+        sum_over_lanes<read.kAxis>(own.terms,
+                                   [&](bool condition, int offset, float sum) FMHA_INLINE {
+                                     add_to_gradient<Function::kIsReproducible>(
+                                         condition, tables.gradients[read.kTable].sums,
+                                         int64_t{own.sums_start} + offset, sum * own.unit);
+                                   });
       }
     });
   }
@@ -207,7 +225,7 @@ class FunctionBackward : public BackwardHooks {
 
 struct Function {
   static constexpr Feature kFeature = kScoreFunction;
-  static constexpr bool kSaturates = true, kStashes = false;
+  static constexpr bool kSaturates = true, kStashes = false, kIsShift = false;
 
   static FMHA_DEVICE float factor_after(const ScoreOptions&) { return 1.f; }
 

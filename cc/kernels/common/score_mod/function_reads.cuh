@@ -45,7 +45,7 @@ struct LaneRead {
   int starts[kLaneRows];
   uint32_t values[Layout::kCount];
   int sums_start;
-  float terms[Layout::kCount];
+  float unit, terms[Layout::kCount];
 
   // `first_column` is the fragment's, if `starts` do not include it.
   template <bool kIsEarly>
@@ -111,7 +111,7 @@ struct LaneReads<Config, kColumns, kKeysAreRows, kIsPacked, kPairsPerStep, Reads
     FMHA_DEVICE void add_gradient(float term, int table_row) const {
       add_to_gradient<Config::Function::kIsReproducible>(
           true, tables.gradients[Each::kTable].sums,
-          own<Each>().sums_start + offset<Each>(table_row), term);
+          own<Each>().sums_start + offset<Each>(table_row), term * own<Each>().unit);
     }
 
    private:

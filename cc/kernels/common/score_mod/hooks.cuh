@@ -6,6 +6,9 @@
 //   kFeature               Its bit in core/dispatch/features.h.
 //   kSaturates             Whether it can make an infinite score finite.
 //   kStashes               Whether its backward pass keeps values in the step's dS buffer.
+//   kIsShift               Whether it only adds to scores. Otherwise its forward `apply` has a
+//   second
+//                          form, which multiplies a last argument, the tangents, by its derivative.
 //   factor_after(options)  The factor that it leaves.
 //   Forward<Config>        The hooks below, and `apply(options, scores, factor, first_key)`.
 //   Backward<Config>       The hooks below, and `apply(step, scores, factor)`.

@@ -88,11 +88,17 @@ struct List {
           options, [&](auto, auto& mod) FMHA_INLINE { mod.load(options, first_key, has_next); });
     }
 
+    // In forward mode, the scores' `tangents` become the logits', but for the scale.
+    template <class... Tangents>
     FMHA_DEVICE void apply(const ScoreOptions& options, Fragment<Config::kBlockN>& scores,
-                           int first_key) {
+                           int first_key, Tangents&... tangents) {
       float factor = scale_;
       mods_.first_to_last(options, [&](auto kind, auto& mod) FMHA_INLINE {
-        mod.apply(options, scores, factor, first_key);
+        if constexpr (kind.kIsShift) {
+          mod.apply(options, scores, factor, first_key);
+        } else {
+          mod.apply(options, scores, factor, first_key, tangents...);
+        }
         factor = kind.factor_after(options);
       });
     }

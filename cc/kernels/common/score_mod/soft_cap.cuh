@@ -8,7 +8,7 @@ namespace fmha::score_mod {
 
 struct SoftCap {
   static constexpr Feature kFeature = kSoftCap;
-  static constexpr bool kSaturates = true, kStashes = true;
+  static constexpr bool kSaturates = true, kStashes = true, kIsShift = false;
 
   static FMHA_DEVICE float factor_after(const ScoreOptions& options) { return options.soft_cap; }
 
@@ -27,6 +27,14 @@ struct SoftCap {
       const float factor_over_cap = __fdividef(factor, options.soft_cap);
 #pragma unroll
       for (float& score : scores.values) score = forward(score, factor_over_cap);
+    }
+
+    FMHA_DEVICE void apply(const ScoreOptions& options, Fragment<Config::kBlockN>& scores,
+                           float factor, int first_key, Fragment<Config::kBlockN>& tangents) const {
+      apply(options, scores, factor, first_key);
+#pragma unroll
+      for (int index = 0; index < Config::kBlockN / 2; ++index)
+        tangents.values[index] *= derivative(scores.values[index], 0.f);
     }
   };
 

@@ -92,6 +92,22 @@ struct PackedFragment {
   }
 };
 
+// The same in TF32. Within each eight, the other operand must have the even rows first.
+template <int kColumns>
+struct PackedFragment<Tf32, kColumns> {
+  static constexpr int kSlots = kColumns / 4;
+
+  Fragment<kColumns> rounded;
+
+  FMHA_DEVICE float value_at(int row, int slot) { return rounded.at(row, slot); }
+
+  FMHA_DEVICE void round_from(const Fragment<kColumns>& source) {
+#pragma unroll
+    for (int index = 0; index < kLaneRows * kSlots; ++index)
+      rounded.values[index] = __uint_as_float(round_to_tf32(source.values[index]));
+  }
+};
+
 // The same in e4m3. A word holds four slots, which are not neighbours as the MMA takes them to be.
 // So within each 16, the other operand must run in the order of the lanes' slots.
 template <int kColumns>

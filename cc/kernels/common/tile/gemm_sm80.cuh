@@ -8,18 +8,22 @@
 #include "kernels/common/tile/fragment.cuh"
 
 namespace fmha {
-// One MMA with M = 16, N = 8 and K = 16.
+
+// One MMA with M = 16, N = 8 and K = 16. In TF32 K is 8, which is as many bytes, so a `SmemTile`
+// counts each element twice.
 template <class Element>
 FMHA_DEVICE void mma_m16n8k16(float* acc, const uint32_t* left, uint32_t near, uint32_t far) {
-#define FMHA_MMA(TYPE)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+#define FMHA_MMA(DEPTH, TYPE)                                                \
+  asm("mma.sync.aligned.m16n8k" DEPTH ".row.col.f32." TYPE "." TYPE          \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(near), "r"(far))
   if constexpr (std::is_same_v<Element, Float16>) {
-    FMHA_MMA("f16");
+    FMHA_MMA("16", "f16");
+  } else if constexpr (std::is_same_v<Element, Tf32>) {
+    FMHA_MMA("8", "tf32");
   } else {
-    FMHA_MMA("bf16");
+    FMHA_MMA("16", "bf16");
   }
 #undef FMHA_MMA
 }

@@ -12,9 +12,10 @@ struct Lse {
   float high;  // The sum, rounded: what callers see as `lse`.
   float low;   // What that rounding lost. It is never NaN.
 
-  // max * scale + log_sum, with an exact product.
-  static FMHA_DEVICE Lse of(float max, float scale, float log_sum) {
-    const float high = fmaf(max, scale, log_sum);
+  // max * scale + log_sum, with an exact product. A `weight` of zero leaves all of `log_sum` to the
+  // low part.
+  static FMHA_DEVICE Lse of(float max, float scale, float log_sum, float weight = 1.f) {
+    const float high = fmaf(max, scale, log_sum * weight);
     const float low = fmaf(max, scale, -high) + log_sum;
     // NaN becomes zero. A condition would make ptxas hold the register through the mainloop.
     return {high, fmaxf(low, 0.f) + fminf(low, 0.f)};

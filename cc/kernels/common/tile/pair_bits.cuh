@@ -94,6 +94,10 @@ class PairBits {
     }
   }
 
+  FMHA_DEVICE void clear_others(PackedFragment<Tf32, kColumns>& fragment) const {
+    fill_others(fragment.rounded, 0.f);
+  }
+
  private:
   static constexpr int kWords = kColumns / 32;
 

@@ -9,6 +9,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "core/problem/forward_problem.h"
 #include "kernels/common/tile/fragment.cuh"
 #include "kernels/common/tile/lse.cuh"
 
@@ -66,6 +67,12 @@ class OnlineSoftmax {
 
   FMHA_DEVICE void use_cells(Cell kept_max, Cell rounded_sum) {
     row_max_ = kept_max, rounded_sum_ = rounded_sum;
+  }
+
+  // For kernels that may be asked for the max logits. These stay in the kernel's parameters.
+  FMHA_DEVICE void follow(const MaxLogits& max_logits) {
+    max_prob_ = kGain == 0 ? max_logits.max_prob : max_logits.max_prob_with_gain;
+    log_sum_weight_ = max_logits.log_sum_weight;
   }
 
   // The scale must be positive.
@@ -138,7 +145,7 @@ class OnlineSoftmax {
             (pair == 0 ? first : rounded[row] + first) + probs.value_at(row, 2 * pair + 1);
       }
     }
-    const bool fails = fmaxf(added[0], added[1]) > kMaxProb;
+    const bool fails = fmaxf(added[0], added[1]) > max_prob_;
     return {{added[0], added[1]}, fails, {rounded[0], rounded[1]}};
   }
 
@@ -219,7 +226,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int word = 0; word < 8; ++word) probs.words[8 * group + word] = own.words[word];
     }
-    if (any_lane(fmaxf(result.sums[0], result.sums[1]) > kMaxProb)) return false;
+    if (any_lane(fmaxf(result.sums[0], result.sums[1]) > max_prob_)) return false;
     accept(result);
     return true;
   }
@@ -245,11 +252,14 @@ class OnlineSoftmax {
     out.scale_rows(rescale);
   }
 
+  // The sum of P so far. All lanes call this.
+  FMHA_DEVICE float row_sum(int row) const { return quad_sum(row_sum_[row]); }
+
   // `scale` is that of `set_scale`. The backward pass must find the same logit for the row max.
   FMHA_DEVICE RowSummary summarize(float scale) const {
     const float sum = sum_of_pairs(pair_sum(row_sum_));
     const float inverse_sum = __fdividef(1.f, sum);
-    const Lse lse = Lse::of(row_max_, scale, without_gain(__logf(sum), kLogOf2));
+    const Lse lse = Lse::of(row_max_, scale, without_gain(__logf(sum), kLogOf2), log_sum_weight_);
     const bool is_empty = sum == 0.f || isnan(float(row_max_));
     return {is_empty ? 0.f : inverse_sum,
             kRoundedSums == RoundedSums::kNone ? sum : sum_of_pairs(rounded_sum_),
@@ -338,6 +348,7 @@ class OnlineSoftmax {
     asm volatile("" : "+f"(sums[0]), "+f"(sums[1]));
   }
 
+  float max_prob_ = kMaxProb, log_sum_weight_ = 1.f;
   float scale_log2_;
   Cell row_max_;              // The kept row's, in units of the raw scores.
   float shift_[kLaneRows];    // The row max in the exponent's units.

@@ -4,6 +4,7 @@
 #include "arch/cp_async.cuh"
 #include "core/dispatch/sm80_variants.h"
 #include "core/scheduler/masked_backward_tile.h"
+#include "kernels/common/tile/strips.cuh"
 #include "kernels/sm80/backward/params.h"
 
 namespace fmha::sm80_backward {
@@ -11,11 +12,15 @@ namespace fmha::sm80_backward {
 template <class ElementType, const Sm80BackwardVariant& kVariant>
 struct Config : FeaturesOf<kVariant> {
   using Element = ElementType;
+  using Operand = std::conditional_t<kVariant.always_has(kFloat32), Tf32, Element>;
   using Params = sm80_backward::Params;
   static constexpr int kBlockM = Sm80BackwardVariant::kBlockM, kQBlocks = 1;
   static constexpr int kBlockN = Sm80BackwardVariant::kBlockN;
   static constexpr int kSize = kVariant.head_size;
-  static constexpr int kStripColumns = kVariant.strip, kStrips = kSize / kStripColumns;
+  static constexpr bool kIsStreamed = kVariant.is_streamed();
+  static constexpr int kSliceColumns = kVariant.slice();
+  static constexpr int kStripColumns = kIsStreamed ? kSize : kVariant.strip;
+  static constexpr int kStrips = kSize / kStripColumns;
   static constexpr int kStages = kVariant.stages;
   static constexpr int kCtasPerSm = kVariant.ctas_per_sm;
   static constexpr Role kRole = kVariant.role;
@@ -41,7 +46,7 @@ struct StepSources {
   Range live;
 };
 
-template <class Config>
+template <class Config, bool kIsStreamed = Config::kIsStreamed>
 struct SharedStorage {
   SmemTile<Config::kBlockN, Config::kSize> keys;
   SmemTile<Config::kBlockN, Config::kReadsValues ? Config::kSize : 8> values;
@@ -55,6 +60,18 @@ struct SharedStorage {
   uint32_t block_runs_begun;
   typename Config::Tile tiles[2];
   StepSources sources;
+};
+
+template <class Config>
+struct SharedStorage<Config, true> {
+  Strip stages[Config::kStages][2];
+  SmemTile<Config::kBlockN, Config::kBlockM * sizeof(typename Config::Operand) / 2> ds;
+  alignas(16) QBlockStats stats[Config::kStages];
+  BackwardStep steps[Config::kStages];
+  uint32_t block_runs_begun;
+  typename Config::Tile tiles[2];
+  StepSources sources;
+  RowSource keys, values;
 };
 
 }  // namespace fmha::sm80_backward

@@ -46,6 +46,52 @@ FMHA_DEVICE void in_ticket_order(const BackwardProblem& problem, const typename 
   }
 }
 
+// Writes a warp's rows of dS, from `first_row` on.
+template <class Target, class Operand>
+FMHA_DEVICE void share_ds(Target& target, int first_row, PackedFragment<Operand, kChunkSide>& ds) {
+  const uint32_t lane = opaque(lane_index()), own_row = first_row + lane / 4;
+#pragma unroll
+  for (int index = 0; index < kLaneRows * kChunkSide / 8; ++index) {
+    const int row = index % kLaneRows, pair = index / kLaneRows;
+    if constexpr (std::is_same_v<Operand, Tf32>) {
+      uint4& chunk = target.chunk_at(own_row + 8 * row, 16 * pair + lane % 4 / 2 * 8);
+      reinterpret_cast<float2*>(&chunk)[lane % 2] = {ds.value_at(row, 2 * pair),
+                                                     ds.value_at(row, 2 * pair + 1)};
+    } else {
+      uint4& chunk = target.chunk_at(own_row + 8 * row, 8 * pair);
+      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = ds.at(row, pair);
+    }
+  }
+}
+
+// For one strip of K, which starts at `first_column`. Each warp takes 16 queries.
+template <class Operand, class Ds>
+FMHA_DEVICE void accumulate_dq_strip(const BackwardProblem& problem, Ds& ds, Strip& keys,
+                                     int64_t q_block, int first_column) {
+  const int first_query = opaque(threadIdx.x) / kWarpSize * kWarpRows;
+  Fragment<kStripColumns<Operand>> terms[1] = {};
+  if constexpr (std::is_same_v<Operand, Tf32>) {
+#pragma unroll 2
+    for (int depth = 0; depth < Strip::kRows; depth += 8) {
+      uint32_t words[4];
+      transposed_left_words(words, [&](int key, int query) {
+        const uint4& chunk = ds.chunk_at(key, 2 * (first_query + query / 4 * 4));
+        return reinterpret_cast<const uint32_t*>(&chunk + depth * Ds::kRowChunks)[query % 4];
+      });
+      mma_step_tf32(terms[0].values, words,
+                    [&](int row, int chunk) { return keys.chunks[0][depth + row][chunk ^ row]; });
+    }
+    restore_tf32_columns<Operand>(terms[0]);
+  } else {
+    gemm_transposed_a<Operand>(terms, ds, first_query, keys, 0);
+  }
+  float* const dq_accum =
+      problem.scratch.chunk(q_block, 0) + first_column * kChunkSide + opaque(threadIdx.x);
+#pragma unroll
+  for (int index = 0; index < kStripColumns<Operand> / 2; ++index)
+    red_add_if(true, dq_accum + index * kWarpgroupThreads, terms[0].values[index]);
+}
+
 // Here the warps are two by two: the squarer a warp's share, the less it reads. Each of its
 // additions covers one cache line.
 template <class Config>

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/sm80/backward/mainloop.cuh"
+#include "kernels/sm80/backward/streamed_mainloop.cuh"
 
 namespace fmha::sm80_backward {
 
@@ -12,7 +13,9 @@ template <class Config>
 __global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
     attention_backward(const __grid_constant__ typename Config::Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  Mainloop<Config>(params, *reinterpret_cast<SharedStorage<Config>*>(shared_bytes)).run();
+  if (Config::always_has(kFloat32) && params.problem.forward.heads_left.is_empty()) return;
+  using Loop = std::conditional_t<Config::kIsStreamed, StreamedMainloop<Config>, Mainloop<Config>>;
+  Loop(params, *reinterpret_cast<SharedStorage<Config>*>(shared_bytes)).run();
 }
 
 }  // namespace fmha::sm80_backward

@@ -15,16 +15,24 @@ FMHA_DEVICE void copy_live_rows(Target& target, RowSource source, int first_row,
   });
 }
 
+template <class Operand>
 FMHA_DEVICE StepSources sources_of(const BackwardProblem& problem, const BackwardTile& tile) {
   const ForwardProblem& forward = problem.forward;
   const int64_t token = int64_t{tile.batch} * forward.queries;
   const int step = forward.query_steps.token, heads = forward.query_heads;
-  return {
-      RowSource::of(forward.query, 2 * forward.head_size,
-                    token * step + tile.first_head + tile.gap_heads, step),
-      RowSource::of(problem.dout, 2 * forward.value_size, token * heads + tile.first_head, heads),
-      problem.scratch.stats + problem.q_block_index(tile.batch, tile.first_head, 0),
-      tile.visibility.transposed().live_keys()};
+  return {RowSource::of(forward.query, sizeof(Operand) * forward.head_size,
+                        token * step + tile.first_head + tile.gap_heads, step),
+          RowSource::of(problem.dout, sizeof(Operand) * forward.value_size,
+                        token * heads + tile.first_head, heads),
+          problem.scratch.stats + problem.q_block_index(tile.batch, tile.first_head, 0),
+          tile.visibility.transposed().live_keys()};
+}
+
+FMHA_DEVICE RowSource key_source(const ForwardProblem& problem, const BackwardTile& tile,
+                                 const void* array, const BatchSharing& sharing, int bytes) {
+  const RowSteps steps = problem.key_steps;
+  const int64_t token = int64_t{sharing.element_for(tile.batch)} * problem.keys;
+  return RowSource::of(array, bytes, token * steps.token + tile.key_head * steps.head, steps.token);
 }
 
 // These loads join the next cp.async group.
@@ -32,10 +40,7 @@ template <class Config>
 FMHA_DEVICE void load_keys_and_values(const ForwardProblem& problem, const BackwardTile& tile,
                                       SharedStorage<Config>& shared) {
   const auto load = [&](auto& target, const void* array, const BatchSharing& sharing, int size) {
-    const RowSteps steps = problem.key_steps;
-    const int64_t token = int64_t{sharing.element_for(tile.batch)} * problem.keys;
-    const int64_t first = token * steps.token + tile.key_head * steps.head;
-    copy_live_rows(target, RowSource::of(array, 2 * size, first, steps.token), tile.first_key,
+    copy_live_rows(target, key_source(problem, tile, array, sharing, 2 * size), tile.first_key,
                    tile.visibility.live_keys());
   };
   load(shared.keys, problem.key, problem.key_batch, problem.head_size);

@@ -1,7 +1,6 @@
 // The mainloop of the portable backward kernel: one CTA's way through its tiles.
 #pragma once
 
-#include "kernels/common/tile/backward/block_runs.cuh"
 #include "kernels/common/tile/backward/confinement.cuh"
 #include "kernels/common/tile/backward/epilogue.cuh"
 #include "kernels/common/tile/backward/softmax.cuh"
@@ -9,6 +8,7 @@
 #include "kernels/sm80/backward/alibi_gradient.cuh"
 #include "kernels/sm80/backward/dq_accum.cuh"
 #include "kernels/sm80/backward/pipeline.cuh"
+#include "kernels/sm80/backward/tile_scheduler.cuh"
 
 namespace fmha::sm80_backward {
 
@@ -19,27 +19,14 @@ class Mainloop {
       : params_(params), problem_(params.problem), shared_(shared) {}
 
   FMHA_DEVICE void run() {
-    for (uint32_t count = 0;; count = shared_.block_runs_begun) {
-      Tile& tile = shared_.tiles[Config::kHasBlockRuns ? count % 2 : 0];
-      if constexpr (Config::kHasBlockRuns) {
-        if (warp_index() == 0)
-          find_next_block_run<kWarpgroupWarps>(problem_, params_.scheduler, shared_.tiles, count);
-      } else if (threadIdx.x == 0) {
-        tile.init(atomicAdd(problem_.scratch.tile_counter, 1), problem_, params_.scheduler,
-                  Config::kBlockM, Config::kBlockN);
-      }
-      if (threadIdx.x == 0 && tile.exists()) shared_.sources = sources_of(problem_, tile);
-      __syncthreads();
-      if (!tile.exists()) return;
-      if (threadIdx.x == 0) shared_.block_runs_begun = count + 1;
+    for_each_block_run(params_, shared_, [&](const Tile& tile) FMHA_INLINE {
       if (tile.starts_its_keys()) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) dk_[strip][0] = {}, dv_[strip][0] = {};
       }
       if (!tile.blocks.empty()) run_steps(tile);
       if (tile.ends_its_keys()) store(tile);
-      __syncthreads();
-    }
+    });
   }
 
  private:
@@ -131,7 +118,7 @@ class Mainloop {
                                const Square& ds_float) {
     PackedSquare ds[1];
     ds[0].round_from(ds_float);
-    share(ds[0]);
+    share_ds(shared_.ds, first_row(), ds[0]);
     in_ticket_order<Config>(problem_, tile, pipeline.step(), [&](int64_t q_block) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -141,16 +128,6 @@ class Mainloop {
         }
       }
     });
-  }
-
-  FMHA_DEVICE void share(PackedSquare& ds) {
-    const uint32_t lane = opaque(lane_index()), own_row = first_row() + lane / 4;
-#pragma unroll
-    for (int index = 0; index < kLaneRows * PackedSquare::kPairs; ++index) {
-      const int row = index % kLaneRows, pair = index / kLaneRows;
-      uint4& chunk = shared_.ds.chunk_at(own_row + 8 * row, 8 * pair);
-      reinterpret_cast<uint32_t*>(&chunk)[lane % 4] = ds.at(row, pair);
-    }
   }
 
   FMHA_DEVICE void store(const Tile& tile) {

@@ -8,6 +8,7 @@ namespace fmha::sm80_backward {
 struct Params {
   BackwardProblem problem;
   BackwardTileScheduler scheduler;
+  int first_column;  // Of a streamed kernel's slice.
 };
 
 }  // namespace fmha::sm80_backward

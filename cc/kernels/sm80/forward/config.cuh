@@ -5,7 +5,7 @@
 #include "core/dispatch/sm80_variants.h"
 #include "kernels/common/tile/forward/block_runs.cuh"
 #include "kernels/common/tile/forward/retry.cuh"
-#include "kernels/common/tile/fragment.cuh"
+#include "kernels/common/tile/strips.cuh"
 #include "kernels/sm80/forward/params.h"
 
 namespace fmha::sm80_forward {
@@ -23,13 +23,16 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr int kStages = kVariant.stages;
   static constexpr int kCtasPerSm = kVariant.ctas_per_sm;
   static constexpr bool kIsWide = kVariant.shape == Shape::kWide;
+  static constexpr bool kIsStreamed = kVariant.shape == Shape::kStreamed;
+  static constexpr int kSliceColumns = kVariant.slice();
+  static constexpr bool kHasTangents = kVariant.always_has(kTangents);
   static constexpr bool kPacksGqa = true;
   static constexpr bool kIsMla = kVariant.always_has(kMla);
   static constexpr int kKeyBytes = kVariant.always_has(k8BitKv) ? 1 : 2;
 
   // For `ScaledSoftmax`.
   static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
-  using Prob = Element;
+  using Prob = std::conditional_t<kVariant.always_has(kFloat32), Tf32, Element>;
 
   static constexpr bool kHasSharedCells = kKeepsResiduals && kWgTiles > 1;
 
@@ -43,7 +46,18 @@ struct Config : FeaturesOf<kVariant> {
   using ValueBlock = SmemTile<kIsMla ? 8 : kBlockN, kIsMla ? 8 : kValueSize * kKeyBytes / 2>;
 };
 
+// What a CTA knows of its tile.
 template <class Config>
+struct TileState {
+  TileRow rows[Config::kWgTiles * Config::kWgTileRows];
+  BlockRunFinder<Config::kWgTiles, Config::kBlockN> block_runs;
+  ClearedValues<Config::kBlockN> cleared_values;
+  int entry;  // The plan's, for the latest tile.
+  int slice;  // Of the output's columns.
+  bool has_ended;
+};
+
+template <class Config, bool kIsStreamed = Config::kIsStreamed>
 struct SharedStorage {
   typename Config::Queries queries;
   typename Config::KeyBlock keys[Config::kStages];
@@ -51,13 +65,18 @@ struct SharedStorage {
 
   // Where warps have the same rows, each puts its share of a block's S here.
   float4 scores[Config::kIsWide ? 1 : Config::kBlockN / 8][kWarpSize];
-  TileRow rows[Config::kWgTiles * Config::kWgTileRows];
-  BlockRunFinder<Config::kWgTiles, Config::kBlockN> block_runs;
+  TileState<Config> tile;
   RowSource key_source, value_source;
-  ClearedValues<Config::kBlockN> cleared_values;
   float cells[Config::kWgTiles][2][Config::kHasSharedCells ? kWarpgroupThreads : 1];
-  int entry;  // The plan's, for the latest tile.
-  bool has_ended;
+};
+
+template <class Config>
+struct SharedStorage<Config, true> {
+  static constexpr int kStageStrips = 4;
+
+  Strip stages[Config::kStages][kStageStrips];
+  TileState<Config> tile;
+  RowSource sources[3][1 + Config::kHasTangents];  // Of Q, K and V, and their tangents.
 };
 
 }  // namespace fmha::sm80_forward

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/sm80/forward/mainloop.cuh"
+#include "kernels/sm80/forward/streamed_mainloop.cuh"
 
 namespace fmha::sm80_forward {
 
@@ -12,11 +13,14 @@ __global__ void __launch_bounds__(kWarpgroupThreads, Config::kCtasPerSm)
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<Config>*>(shared_bytes);
   if (Config::may_have(kRowTable) && is_needless(params.problem.options.retry)) return;
+  if (Config::always_has(kFloat32) && params.problem.heads_left.is_empty()) return;
   if (const int row = threadIdx.x; row < Config::kWgTiles * Config::kWgTileRows) {
-    shared.rows[row] = params.scheduler.row_in_tile(
+    shared.tile.rows[row] = params.scheduler.row_in_tile(
         row / Config::kWgTileRows, row % Config::kWgTileRows, params.problem.query_heads);
   }
-  Mainloop<Config>(params, shared).run();
+  std::conditional_t<Config::kIsStreamed, StreamedMainloop<Config>, Mainloop<Config>>(params,
+                                                                                      shared)
+      .run();
 }
 
 }  // namespace fmha::sm80_forward

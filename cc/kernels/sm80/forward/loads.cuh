@@ -7,12 +7,13 @@
 namespace fmha::sm80_forward {
 
 template <class Tile>
-FMHA_DEVICE RowSource query_source(const ForwardProblem& problem, const Tile& tile) {
+FMHA_DEVICE RowSource query_source(const ForwardProblem& problem, const Tile& tile,
+                                   const void* array) {
   const TilePlace& place = tile.place;
   const int64_t token =
       int64_t{place.batch} * problem.queries + tile.first_query + place.first_token;
   return RowSource::of(
-      problem.query, problem.head_size * bytes_of(problem.query_type),
+      array, problem.head_size * bytes_of(problem.query_type),
       token * problem.query_steps.token + place.first_head + place.key_head * problem.query_gap, 1);
 }
 
@@ -67,10 +68,10 @@ FMHA_DEVICE void widen_and_sort(DataType type, const uint4* source, uint32_t (&w
 template <class Config>
 FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Config::Tile& tile,
                               SharedStorage<Config>& shared) {
-  const RowSource source = query_source(problem, tile);
+  const RowSource source = query_source(problem, tile, problem.query);
   if constexpr (Config::kKeyBytes == 2) {
     cp_async_rows(shared.queries, source, [&](int index) {
-      return query_row(problem, tile, shared.rows[copied_row(index)]);
+      return query_row(problem, tile, shared.tile.rows[copied_row(index)]);
     });
   } else {
     constexpr int kRowUnits = Config::kHeadSize / 16;
@@ -78,7 +79,7 @@ FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Conf
     for (int unit = threadIdx.x; unit < Config::Queries::kRows * kRowUnits;
          unit += kWarpgroupThreads) {
       const int row = unit / kRowUnits, column = unit % kRowUnits * 16;
-      const int source_row = query_row(problem, tile, shared.rows[row]);
+      const int source_row = query_row(problem, tile, shared.tile.rows[row]);
       uint32_t words[8] = {};
       const int skipped = column * bytes_of(problem.query_type);
       if (source_row >= 0 && skipped < source.bytes) {
@@ -92,6 +93,55 @@ FMHA_DEVICE void load_queries(const ForwardProblem& problem, const typename Conf
   }
 }
 
+// Where the keys of a block lie among the rows of their `RowSource`. All threads call all of this.
+template <class Config>
+class KeyRows {
+ public:
+  using Tile = typename Config::Tile;
+
+  FMHA_DEVICE KeyRows(const ForwardProblem& problem, const Tile& tile)
+      : problem_(problem), tile_(tile) {
+    look_up_page(tile.blocks.count - 1);
+  }
+
+  // For each block in turn, from the last.
+  FMHA_DEVICE void find(int block) {
+    const Pages& pages = problem_.pages;
+    const int key = own_key(block);
+    row_ = problem_.is_paged() ? pages.row_of(pages.first_row(0, tile_.place.key_head), page_, key)
+                               : key;
+    const bool is_live = tile_.live_keys.contains(key);
+    if (is_live && row_ == Pages::kNone) *pages.saw_bad_page = true;
+    if (!is_live) row_ = Pages::kNone;
+    look_up_page(block - 1);
+  }
+
+  // For `cp_async_rows`.
+  FMHA_DEVICE int operator()(int index) const {
+    return __shfl_sync(kAllLanes, row_, index, kOwnRows);
+  }
+
+ private:
+  static constexpr int kOwnRows = Config::kBlockN / kRowsCopiedAtOnce;
+
+  // Eight lanes copy the same rows, so each finds one of them for all.
+  FMHA_DEVICE int own_key(int block) const {
+    const uint32_t thread = opaque(threadIdx.x);
+    return tile_.blocks.first_key_of(block, Config::kBlockN) +
+           copied_row(thread % kOwnRows, thread);
+  }
+
+  // A block early, so that no copy waits for the page table.
+  FMHA_DEVICE void look_up_page(int block) {
+    if (problem_.is_paged())
+      page_ = problem_.pages.page_of(tile_.sequence, own_key(block), tile_.live_keys);
+  }
+
+  const ForwardProblem& problem_;
+  const Tile& tile_;
+  int row_, page_ = 0;
+};
+
 // Loads a block run's blocks from the last to the first: keys, values, keys, and so on. It keeps
 // all buffers filling but the one in use.
 template <class Config>
@@ -101,8 +151,7 @@ class BlockLoader {
 
   FMHA_DEVICE BlockLoader(const ForwardProblem& problem, const Tile& tile,
                           SharedStorage<Config>& shared)
-      : problem_(problem), tile_(tile), shared_(shared), block_(tile.blocks.count - 1) {
-    look_up_page(block_);
+      : shared_(shared), rows_(problem, tile), block_(tile.blocks.count - 1) {
 #pragma unroll
     for (int item = 0; item < kAhead; ++item) start(!Config::kIsMla && item % 2 == 1);
   }
@@ -126,16 +175,8 @@ class BlockLoader {
 
  private:
   static constexpr int kAhead = (Config::kIsMla ? 1 : 2) * Config::kStages - 1;
-  static constexpr int kOwnRows = Config::kBlockN / kRowsCopiedAtOnce;
 
   static FMHA_DEVICE int stage_of(uint32_t block) { return block % Config::kStages; }
-
-  // Eight lanes copy the same rows, so each finds one of them for all.
-  FMHA_DEVICE int own_key(int block) const {
-    const uint32_t thread = opaque(threadIdx.x);
-    return tile_.blocks.first_key_of(block, Config::kBlockN) +
-           copied_row(thread % kOwnRows, thread);
-  }
 
   FMHA_DEVICE void wait_and_start(bool values) {
     cp_async_wait<kAhead - 1>();
@@ -145,43 +186,18 @@ class BlockLoader {
 
   FMHA_DEVICE void start(bool values) {
     if (block_ >= 0 && values) {
-      copy(shared_.values[stage_of(block_)], shared_.value_source);
+      cp_async_rows(shared_.values[stage_of(block_)], shared_.value_source, rows_);
     } else if (block_ >= 0) {
-      find_row();
-      look_up_page(block_ - 1);
-      copy(shared_.keys[stage_of(block_)], shared_.key_source);
+      rows_.find(block_);
+      cp_async_rows(shared_.keys[stage_of(block_)], shared_.key_source, rows_);
     }
     cp_async_commit();
     if (values || Config::kIsMla) --block_;
   }
 
-  // A block early, so that no copy waits for the page table.
-  FMHA_DEVICE void look_up_page(int block) {
-    if (problem_.is_paged())
-      page_ = problem_.pages.page_of(tile_.sequence, own_key(block), tile_.live_keys);
-  }
-
-  FMHA_DEVICE void find_row() {
-    const Pages& pages = problem_.pages;
-    const int key = own_key(block_);
-    row_ = problem_.is_paged() ? pages.row_of(pages.first_row(0, tile_.place.key_head), page_, key)
-                               : key;
-    const bool is_live = tile_.live_keys.contains(key);
-    if (is_live && row_ == Pages::kNone) *pages.saw_bad_page = true;
-    if (!is_live) row_ = Pages::kNone;
-  }
-
-  template <class Block>
-  FMHA_DEVICE void copy(Block& target, RowSource source) const {
-    cp_async_rows(target, source,
-                  [&](int index) { return __shfl_sync(kAllLanes, row_, index, kOwnRows); });
-  }
-
-  const ForwardProblem& problem_;
-  const Tile& tile_;
   SharedStorage<Config>& shared_;
+  KeyRows<Config> rows_;
   int block_;  // The next to load.
-  int row_, page_ = 0;
 };
 
 }  // namespace fmha::sm80_forward

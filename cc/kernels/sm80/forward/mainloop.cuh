@@ -2,10 +2,10 @@
 #pragma once
 
 #include "kernels/common/tile/forward/epilogue.cuh"
-#include "kernels/common/tile/forward/plan_reader.cuh"
 #include "kernels/common/tile/forward/scaled_softmax.cuh"
 #include "kernels/common/tile/gemm_sm80.cuh"
 #include "kernels/sm80/forward/loads.cuh"
+#include "kernels/sm80/forward/tile_scheduler.cuh"
 
 namespace fmha::sm80_forward {
 
@@ -13,11 +13,10 @@ template <class Config>
 class Mainloop {
  public:
   FMHA_DEVICE Mainloop(const Params& params, SharedStorage<Config>& shared)
-      : problem_(params.problem),
-        scheduler_(params.scheduler),
-        tile_counter_(params.tile_counter),
+      : params_(params),
+        problem_(params.problem),
         shared_(shared),
-        tile_(shared.block_runs.latest()),
+        tile_(shared.tile.block_runs.latest()),
         warp_(warp_index()) {
     if constexpr (Config::kHasSharedCells) {
 #pragma unroll
@@ -28,9 +27,12 @@ class Mainloop {
 
   FMHA_DEVICE void run() {
     for (bool is_first = true;; is_first = false) {
-      if (warp_index() == 0) find_block_run(is_first);
+      if (warp_index() == 0) {
+        find_block_run(params_, shared_.tile, is_first,
+                       [&] { find_sources(problem_, tile_, shared_); });
+      }
       __syncthreads();
-      if (shared_.has_ended) return;
+      if (shared_.tile.has_ended) return;
       if (kIsPlain || tile_.is_first) start_tile();
       run_blocks();
       if (kIsPlain || tile_.is_last) store();
@@ -50,33 +52,11 @@ class Mainloop {
       ScaledSoftmax<Config, std::conditional_t<Config::kHasSharedCells, SharedFloat, float>>;
   using FastPath = typename Softmax::FastPath;
 
-  // A whole warp.
-  FMHA_DEVICE void find_block_run(bool is_first) {
-    auto& block_runs = shared_.block_runs;
-    if (is_first || any_lane(tile_.is_last)) {
-      const PlanEntry* const entries = scheduler_.scratch.entries;
-      const int index = is_first ? blockIdx.x : claim_tile(tile_counter_);
-      const int entry = find_entry(entries, is_first ? 0 : shared_.entry, index);
-      const bool exists = any_lane(entries[entry].num_splits > 0);
-      if (lane_index() == 0) shared_.entry = entry, shared_.has_ended = !exists;
-      if (!exists) return;
-      if (kIsPlain || !problem_.options.rows) {
-        block_runs.take_whole(index, entries[entry], problem_, scheduler_);
-      } else {
-        block_runs.start(index, entries[entry], problem_, scheduler_);
-      }
-      if (lane_index() == 0) find_sources(problem_, tile_, shared_);
-    } else {
-      block_runs.mark_as_begun();
-    }
-    if constexpr (!kIsPlain) block_runs.next(problem_, scheduler_);
-  }
-
   FMHA_DEVICE int first_row() const { return Config::kIsWide ? warp_ * kWarpRows : 0; }
   FMHA_DEVICE int share() const { return Config::kIsWide ? 0 : warp_; }
 
   FMHA_DEVICE const TileRow* rows_of(int wg_tile) const {
-    return shared_.rows + wg_tile * Config::kWgTileRows + first_row();
+    return shared_.tile.rows + wg_tile * Config::kWgTileRows + first_row();
   }
 
   FMHA_DEVICE typename Softmax::Place place(int wg_tile, int block) const {
@@ -163,11 +143,12 @@ class Mainloop {
   FMHA_DEVICE void accumulate_pv(Probs (&probs)[kWgTiles], Block& values) {
     if constexpr (!kIsPlain) {
       if (__builtin_expect(Config::is_retry(problem_.options), false)) {
-        if (warp_ < kKeys / kWarpSize) shared_.cleared_values.template clear<Stored>(values, warp_);
+        if (warp_ < kKeys / kWarpSize)
+          shared_.tile.cleared_values.template clear<Stored>(values, warp_);
         __syncthreads();
 #pragma unroll
         for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile)
-          shared_.cleared_values.spoil(probs[wg_tile], out_[wg_tile]);
+          shared_.tile.cleared_values.spoil(probs[wg_tile], out_[wg_tile]);
       }
     }
     gemm_mn_major<Stored, true>(out_, probs, values, share() * kOwnColumns);
@@ -244,9 +225,8 @@ class Mainloop {
     }
   }
 
+  const Params& params_;
   const ForwardProblem& problem_;
-  const PlannedTileScheduler& scheduler_;
-  int* const& tile_counter_;
   SharedStorage<Config>& shared_;
   const typename Config::Tile& tile_;
   const int warp_;

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "arch/wgmma.cuh"
+#include "kernels/common/tile/stash.cuh"
 #include "kernels/sm90/backward/config.cuh"
-#include "kernels/sm90/backward/stash.cuh"
 
 namespace fmha::sm90_backward {
 

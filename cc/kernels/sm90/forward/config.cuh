@@ -8,7 +8,7 @@
 #include "kernels/common/score_mod/bias_staged.cuh"
 #include "kernels/common/tile/forward/block_runs.cuh"
 #include "kernels/common/tile/forward/retry.cuh"
-#include "kernels/sm90/forward/mla_handover.cuh"
+#include "kernels/sm90/forward/handover.cuh"
 #include "kernels/sm90/forward/params.h"
 
 namespace fmha::sm90_forward {
@@ -28,6 +28,10 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kHasBlockLists = kVariant.always_has(kBlockLists);
   static constexpr bool kPacksGqa = kVariant.packs_gqa();
   static constexpr bool kIsMla = kVariant.always_has(kMla);
+  static constexpr bool kIsWide = kVariant.is_wide();
+  static constexpr bool kHasTangents = kVariant.always_has(kTangents);
+  // A block fills so many buffers in turn: halves of its columns, or a primal and its tangent.
+  static constexpr int kColumnParts = kIsWide ? 2 : 1, kParts = kHasTangents ? 2 : kColumnParts;
   static constexpr bool kIs8Bit = kVariant.always_has(k8BitKv);
   static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
   // Whether an MMA computes the row sums of the rounded P. Dropout changes P before the PV GEMM,
@@ -50,24 +54,38 @@ struct Config : FeaturesOf<kVariant> {
 
   // One producer warpgroup, which gives most of its registers to the consumers if there are
   // several. 8-bit kernels have a last one that transposes values.
-  static constexpr int kConsumerWGs = kIsMla ? 2 : kWgTiles;  // An MLA tile takes two.
+  static constexpr int kConsumerWGs = kIsMla || kIsWide ? 2 : kWgTiles;  // Their O takes two.
   static constexpr int kThreads = (1 + kConsumerWGs + kIs8Bit) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kIsMla ? 56 : kWgTiles == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kIs8Bit         ? 216
-                                            : kIsMla        ? 224
-                                            : kWgTiles == 2 ? 232
-                                                            : 160;
+  static constexpr int kProducerRegisters = kIsMla ? 56 : kConsumerWGs == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kIs8Bit             ? 216
+                                            : kIsMla            ? 224
+                                            : kConsumerWGs == 2 ? 232
+                                                                : 160;
 
   using PlainTile =
       std::conditional_t<kIsPlanned, PlannedForwardTile<kWgTiles>, ForwardTile<kWgTiles>>;
   using Finder = std::conditional_t<kHasBlockLists, BlockListFinder<kWgTiles>,
                                     BlockRunFinder<kWgTiles, kBlockN>>;
   using Tile = std::conditional_t<kHasBlockRuns, typename Finder::Tile, PlainTile>;
-  using Params = sm90_forward::Params<
-      std::conditional_t<kIsPlanned, PlannedTileScheduler, DenseTileScheduler>>;
+  using Scheduler = std::conditional_t<kIsPlanned, PlannedTileScheduler, DenseTileScheduler>;
+  using Params =
+      std::conditional_t<kHasTangents, TangentParams<Scheduler>, sm90_forward::Params<Scheduler>>;
   using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize)>;
-  using KeyBlock = SmemTile<kBlockN, columns_for(kHeadSize)>;
-  using ValueBlock = SmemTile<kBlockN, columns_for(kValueSize)>;
+  using KeyBlock = SmemTile<kBlockN, columns_for(kHeadSize) / kColumnParts>;
+  using ValueBlock = SmemTile<kBlockN, columns_for(kValueSize) / kColumnParts>;
+
+  // Where each part of a block of keys or values, or of Q, is read.
+  static FMHA_DEVICE const CUtensorMap& map_of(const Params& params, const CUtensorMap& primal,
+                                               int part) {
+    if constexpr (kHasTangents) {
+      if (part > 0) return params.tangent_of(primal);
+    }
+    return primal;
+  }
+  template <class Block>
+  static FMHA_DEVICE int first_column_of(int part) {
+    return part % kColumnParts * Block::kColumns;
+  }
 
   static_assert(kWgTiles >= 1 && kWgTiles <= 3 && (kIsPlanned || !kHasBlockRuns));
   static_assert(kHeadSize % 16 == 0 && kBlockN % 16 == 0);
@@ -81,13 +99,14 @@ struct Config : FeaturesOf<kVariant> {
 // kKeyStages + 1 tiles ahead of the slowest warp's GEMMs, and announcements, which wait for
 // `next_tile_wanted`, one more. The slowest warp still needs the tile before, whose output it
 // writes before it releases more keys. That holds for both halves of MLA's output, since either
-// keeps a block of keys from being replaced.
+// keeps a block of keys from being replaced. A wide head's second half may lag one tile more.
 template <class Config>
 class TileQueue {
  public:
   using Tile = typename Config::Tile;
   static constexpr int kBarriers = 8;
-  static constexpr int kMinSlots = Config::kKeyStages + 3 + Config::kIsPlanned;
+  static constexpr int kMinSlots =
+      ceil_div(Config::kKeyStages, Config::kParts) + 3 + Config::kIsPlanned + Config::kIsWide;
   // A power of two counts more cheaply, but the largest tiles must leave room for `row_summer`.
   static constexpr int kSlots = Config::kHasBlockRuns && Config::kSumsByMma ? kMinSlots : kBarriers;
   static_assert(kMinSlots <= kSlots && kSlots <= kBarriers);
@@ -154,6 +173,8 @@ struct SharedStorage {
       row_summer;
   std::conditional_t<Config::kHasBlockRuns, typename Config::Finder, char> block_runs;
   SharedStorage8Bit<Config> bytes;
+  std::conditional_t<Config::kIsWide, Handover<typename Config::Element, Config::kBlockN>, char>
+      handover;
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {
@@ -165,6 +186,7 @@ struct SharedStorage {
                               producers);
     if constexpr (Config::kIs8Bit)
       bytes.pipeline.initialize(Config::kWgTiles * kWarpgroupWarps, kWarpgroupWarps);
+    if constexpr (Config::kIsWide) handover.initialize();
     unclean_values_loaded.init(1);
     if constexpr (Config::kMayRetry) unchecked_values_loaded.init(producers);
     next_tile_wanted.init(Config::kHasBlockRuns ? 2 : 1);

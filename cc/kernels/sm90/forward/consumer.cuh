@@ -16,7 +16,9 @@ class Consumer {
   FMHA_DEVICE Consumer(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp)
       : problem_(problem),
         mainloop_(problem, shared, warp),
-        options_(problem.options, shared, warp) {}
+        options_(problem.options, shared, warp) {
+    if constexpr (Config::kKeepsResiduals) softmax_.follow(problem.max_logits);
+  }
 
   FMHA_DEVICE void run() { mainloop_.run(*this); }
 

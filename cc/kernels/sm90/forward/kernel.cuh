@@ -6,15 +6,27 @@
 #include "kernels/sm90/forward/consumer.cuh"
 #include "kernels/sm90/forward/consumer_8bit.cuh"
 #include "kernels/sm90/forward/consumer_mla.cuh"
+#include "kernels/sm90/forward/consumer_tangent.cuh"
+#include "kernels/sm90/forward/consumer_wide.cuh"
 #include "kernels/sm90/forward/producer.cuh"
 #include "kernels/sm90/forward/transpose_v.cuh"
 
 namespace fmha::sm90_forward {
 
 template <class Config>
-using ConsumerFor =
-    std::conditional_t<Config::kIsMla, ConsumerMla<Config>,
-                       std::conditional_t<Config::kIs8Bit, Consumer8Bit<Config>, Consumer<Config>>>;
+FMHA_DEVICE void consume(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp) {
+  if constexpr (Config::kIsMla) {
+    ConsumerMla<Config>(problem, shared, warp).run();
+  } else if constexpr (Config::kIsWide) {
+    ConsumerWide<Config>(problem, shared, warp).run();
+  } else if constexpr (Config::kHasTangents) {
+    ConsumerTangent<Config>(problem, shared, warp).run();
+  } else if constexpr (Config::kIs8Bit) {
+    Consumer8Bit<Config>(problem, shared, warp).run();
+  } else {
+    Consumer<Config>(problem, shared, warp).run();
+  }
+}
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
@@ -56,7 +68,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   } else {
     if constexpr (Config::kConsumerWGs > 1)
       cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    ConsumerFor<Config>(params.problem, shared, warp - kWarpgroupWarps).run();
+    consume(params.problem, shared, warp - kWarpgroupWarps);
   }
 }
 

@@ -13,23 +13,25 @@ FMHA_DEVICE BoxOrigin queries_at(const ForwardProblem& problem, TilePlace place,
 
 template <class Config>
 FMHA_DEVICE void load_q_tiles(const typename Config::Params& params, SharedStorage<Config>& shared,
-                              BoxOrigin first, PipelineState<Config::kQueryStages> state) {
+                              BoxOrigin first, PipelineState<Config::kQueryStages> state,
+                              int part = 0) {
+  const CUtensorMap& map = Config::map_of(params, params.query, part);
   const int wg_tile_tokens = params.scheduler.wg_tile_tokens;
   const int rows = wg_tile_tokens * params.scheduler.pack_heads.value();
   const auto origin_of = [&](int wg_tile) {
     return BoxOrigin{first.batch, first.token + wg_tile * wg_tile_tokens, first.head};
   };
-  if constexpr (Config::kQueryStages == 1) {
+  if constexpr (Config::kQueryStages == 1 + Config::kHasTangents) {
     // The only buffer comes free just before it is needed again: too late to go to memory.
     if (state.count() > 0) {
       for (int wg_tile = 0; wg_tile < Config::kWgTiles; ++wg_tile) {
-        tma_prefetch_tile<typename Config::QueryTile>(params.query, origin_of(wg_tile));
+        tma_prefetch_tile<typename Config::QueryTile>(map, origin_of(wg_tile));
       }
     }
   }
 #pragma unroll 1
   for (int wg_tile = 0; wg_tile < Config::kWgTiles; ++wg_tile) {
-    tma_load_tile(shared.queries[wg_tile][state.stage()], rows, params.query, origin_of(wg_tile),
+    tma_load_tile(shared.queries[wg_tile][state.stage()], rows, map, origin_of(wg_tile),
                   CacheHint::EVICT_FIRST, shared.query_pipelines[wg_tile].acquire(state));
   }
 }
@@ -54,8 +56,9 @@ FMHA_DEVICE void load_queries(const typename Config::Params& params,
     // No one waits for this thread during later block runs, so the ring could otherwise lap it.
     if constexpr (Config::kHasBlockRuns) shared.next_tile_wanted.arrive();
     if (!is_first) continue;
-    load_q_tiles(params, shared, origin, state);
-    state.advance();
+#pragma unroll 1
+    for (int part = 0; part <= Config::kHasTangents; ++part, state.advance())
+      load_q_tiles(params, shared, origin, state, part);
   }
 }
 

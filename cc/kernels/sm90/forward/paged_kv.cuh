@@ -19,7 +19,8 @@ struct Pool {
 
 // Every lane arrives at a buffer's barrier. The page table is read a block ahead: the warp has
 // little time to spare, and its latency would add to each block's.
-template <class Block, class Tile, bool kReportsBadPages>
+// A block's columns fill `kParts` buffers.
+template <class Block, class Tile, bool kReportsBadPages, int kParts>
 class PageLoader {
  public:
   FMHA_DEVICE PageLoader(const Pages& pages, const Pool& pool, const Tile& tile)
@@ -40,13 +41,22 @@ class PageLoader {
 #pragma unroll 1
     for (; block >= 0; after(), --block, first_key -= Block::kRows, state.advance()) {
       before(block);
-      Block& target = buffers[state.stage()];
+      const auto in_parts = [&](auto load) {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          if (part > 0) after(), state.advance();
+          load(buffers[state.stage()], part * Block::kColumns);
+        }
+      };
       const Range live = tile_.live_keys.from(first_key);
       if (has_boxes && !any_lane(live.begin > 0 || live.end < Block::kRows)) {
-        const BoxOrigin origin = own_box(first_key);
+        BoxOrigin origin = own_box(first_key);
         saw_bad_page |= origin.batch == Pages::kNone;
         look_up_boxes(first_key - Block::kRows);
-        load_boxes(target, origin, acquire(block));
+        in_parts([&](Block& target, int column) {
+          origin.column = column;
+          load_boxes(target, origin, acquire(block));
+        });
         continue;
       }
       if (has_boxes) look_up_rows(first_key);
@@ -59,9 +69,11 @@ class PageLoader {
         saw_bad_page |= is_live && row == Pages::kNone;
       }
       if (!kIsNarrow) look_up(first_key - Block::kRows);
-      Barrier& full = acquire(block);
-      gather_rows(target, pool_.data, pool_.size, rows);
-      arrive_after_gathers(full);
+      in_parts([&](Block& target, int column) {
+        Barrier& full = acquire(block);
+        gather_rows(target, pool_.data, pool_.size, column, rows);
+        arrive_after_gathers(full);
+      });
       if (kIsNarrow) look_up(first_key - Block::kRows);
     }
     if (kReportsBadPages && saw_bad_page) *pages_.saw_bad_page = true;

@@ -17,4 +17,14 @@ struct Params {
   int* tile_counter;
 };
 
+template <class Scheduler>
+struct TangentParams : Params<Scheduler> {
+  CUtensorMap tangents[3];
+
+  // Of `query`, `key` or `value`.
+  FMHA_HOST_DEVICE const CUtensorMap& tangent_of(const CUtensorMap& primal) const {
+    return tangents[&primal == &this->query ? 0 : &primal == &this->key ? 1 : 2];
+  }
+};
+
 }  // namespace fmha::sm90_forward

@@ -31,7 +31,8 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
     const int batch = problem.key_batch.element_for(tile.place.batch);
     if (Config::may_have(kPagedKv) && problem.is_paged()) {
       const Pool pool = {problem.key, params.key, batch, Config::columns_for(problem.head_size)};
-      PageLoader<typename Config::KeyBlock, typename Config::Tile, true>(problem.pages, pool, tile)
+      PageLoader<typename Config::KeyBlock, typename Config::Tile, true, Config::kParts>(
+          problem.pages, pool, tile)
           .run(
               shared.keys, state, ask_in_time,
               [&](int) -> Barrier& { return shared.key_pipeline.acquire(state); }, [] {});
@@ -41,12 +42,14 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
     for (int block = tile.blocks.count - 1; block >= 0; --block, state.advance()) {
       ask_in_time(block);
       const int key = tile.first_key + tile.first_key_of(block, Config::kBlockN);
-      Barrier& full = shared.key_pipeline.acquire(state);
-      if (cute::elect_one_sync()) {
-        tma_load_tile(shared.keys[state.stage()], Config::kBlockN, params.key,
-                      {batch, key, tile.place.key_head}, CacheHint::EVICT_NORMAL, full);
+#pragma unroll
+      for (int part = 0; part < Config::kParts; ++part) {
+        if (part > 0) state.advance();
+        Barrier& full = shared.key_pipeline.acquire(state);
+        if (cute::elect_one_sync())
+          load_key_part(params, shared, {batch, key, tile.place.key_head}, part, state, full);
+        __syncwarp();
       }
-      __syncwarp();
     }
   }
 }
@@ -68,8 +71,8 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
       if (problem.is_paged()) {
         const Pool pool = {problem.value, params.value, batch,
                            Config::columns_for(problem.value_size)};
-        PageLoader<typename Config::ValueBlock, typename Config::Tile, false>(problem.pages, pool,
-                                                                              tile)
+        PageLoader<typename Config::ValueBlock, typename Config::Tile, false, Config::kParts>(
+            problem.pages, pool, tile)
             .run(
                 shared.values, state, [](int) {},
                 [&](int block) -> Barrier& { return buffers.acquire(state, tile, block); },
@@ -86,9 +89,15 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
     for (int block = blocks.count - 1; block >= 0; --block, state.advance()) {
       const int first_key = Config::kHasBlockLists ? tile.first_key_of(block, Config::kBlockN)
                                                    : blocks.first_key_of(block, Config::kBlockN);
-      loader.load(shared.values[state.stage()], params.value, {batch, first_key, head}, live,
-                  problem.keys, buffers.acquire(state, tile, block));
-      buffers.pass_on(state);
+#pragma unroll 1
+      for (int part = 0; part < Config::kParts; ++part) {
+        if (part > 0) state.advance();
+        const int column = Config::template first_column_of<typename Config::ValueBlock>(part);
+        loader.load(shared.values[state.stage()], Config::map_of(params, params.value, part),
+                    {batch, first_key, head, column}, live, problem.keys,
+                    buffers.acquire(state, tile, block));
+        buffers.pass_on(state);
+      }
     }
   }
   if constexpr (Config::kIsPlanned) wait_for_gathers();

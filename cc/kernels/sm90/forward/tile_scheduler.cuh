@@ -13,6 +13,16 @@ namespace fmha::sm90_forward {
 
 // One thread.
 template <class Config>
+FMHA_DEVICE void load_key_part(const typename Config::Params& params, SharedStorage<Config>& shared,
+                               BoxOrigin origin, int part, PipelineState<Config::kKeyStages> state,
+                               Barrier& full) {
+  origin.column = Config::template first_column_of<typename Config::KeyBlock>(part);
+  tma_load_tile(shared.keys[state.stage()], Config::kBlockN,
+                Config::map_of(params, params.key, part), origin, CacheHint::EVICT_NORMAL, full);
+}
+
+// One thread.
+template <class Config>
 FMHA_DEVICE void schedule_and_load_keys(const typename Config::Params& params,
                                         SharedStorage<Config>& shared) {
   using Tile = typename Config::Tile;
@@ -31,9 +41,12 @@ FMHA_DEVICE void schedule_and_load_keys(const typename Config::Params& params,
         index = gridDim.x + (params.tile_counter ? atomicAdd(params.tile_counter, 1) : 0);
       }
       const int first_key = tile.blocks.first_key_of(block, Config::kBlockN);
-      tma_load_tile(shared.keys[state.stage()], Config::kBlockN, params.key,
-                    {batch, first_key, tile.place.key_head}, CacheHint::EVICT_NORMAL,
-                    shared.key_pipeline.acquire(state));
+#pragma unroll
+      for (int part = 0; part < Config::kParts; ++part) {
+        if (part > 0) state.advance();
+        load_key_part(params, shared, {batch, first_key, tile.place.key_head}, part, state,
+                      shared.key_pipeline.acquire(state));
+      }
     }
   }
   shared.tiles.announce(position, [](Tile& slot) { slot = {}; });

@@ -9,8 +9,26 @@
 
 namespace fmha {
 
-// A whole warp, for its 16 keys or values. NaN becomes zero. Anything else beyond 2^100 saturates,
-// so that not even uninitialised memory overflows in a GEMM. Returns whether it wrote.
+// For keys and values. NaN becomes zero. Anything else beyond 2^100 saturates, so that not even
+// uninitialised memory overflows in a GEMM.
+template <class Element>
+FMHA_DEVICE void saturate(uint4& chunk) {
+  const auto saturated = [](float value) {
+    constexpr float kLargest = std::is_same_v<Element, Float16> ? 65504.f : 0x1p100f;
+    return isnan(value) ? 0.f : fminf(fmaxf(value, -kLargest), kLargest);
+  };
+  const auto of_word = [&](uint32_t word) {
+    if constexpr (std::is_same_v<Element, Tf32>) {
+      return __float_as_uint(saturated(__uint_as_float(word)));
+    } else {
+      return pack<Element>(saturated(unpack<Element>(word, false)),
+                           saturated(unpack<Element>(word, true)));
+    }
+  };
+  chunk = {of_word(chunk.x), of_word(chunk.y), of_word(chunk.z), of_word(chunk.w)};
+}
+
+// A whole warp, for its 16 keys or values. Returns whether it wrote.
 template <class Element, class Matrix>
 FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
   constexpr bool kIsHalf = std::is_same_v<Element, Float16>;
@@ -29,17 +47,8 @@ FMHA_DEVICE bool saturate_rows(Matrix& matrix, int first_row) {
   const uint32_t found = non_finite_bits<Element>(uint4{sums[0], sums[1], sums[2], sums[3]});
   if (__builtin_expect(!any_lane(found), true)) return false;
 
-  const auto saturated = [](uint32_t pair) {
-    constexpr float kLargest = kIsHalf ? 65504.f : 0x1p100f;
-    const auto half = [&](bool high) {
-      const float value = unpack<Element>(pair, high);
-      return isnan(value) ? 0.f : fminf(fmaxf(value, -kLargest), kLargest);
-    };
-    return pack<Element>(half(false), half(true));
-  };
-  matrix.change_rows(first_row, first_row + kWarpRows, [&](uint4& chunk) {
-    chunk = {saturated(chunk.x), saturated(chunk.y), saturated(chunk.z), saturated(chunk.w)};
-  });
+  matrix.change_rows(first_row, first_row + kWarpRows,
+                     [](uint4& chunk) { saturate<Element>(chunk); });
   return true;
 }
 

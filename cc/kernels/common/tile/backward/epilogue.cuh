@@ -16,13 +16,24 @@ struct DkvEpilogue {
 
   template <int kColumns>
   FMHA_DEVICE void store_dk(Fragment<kColumns>& acc, int first_column = 0) const {
-    store(acc, scheduler.results.keys, problem.forward.head_size, first_column, tile.scale);
+    store(acc, scheduler.results.keys, problem.forward.head_size, first_column,
+          has_units() ? units().dk : tile.scale);
   }
 
   template <int kColumns>
   FMHA_DEVICE void store_dv(Fragment<kColumns>& acc, int first_column = 0) const {
+    const float factor = Config::may_have(kDropout) ? problem.forward.options.dropout.factor : 1.f;
     store(acc, scheduler.results.values, problem.forward.value_size, first_column,
-          Config::may_have(kDropout) ? problem.forward.options.dropout.factor : 1.f);
+          has_units() ? units().dv * factor : factor);
+  }
+
+ private:
+  FMHA_DEVICE bool has_units() const {
+    return std::is_same_v<typename Config::Element, Float16> && !Config::always_has(kFloat32) &&
+           problem.forward.units;
+  }
+  FMHA_DEVICE const HeadUnits& units() const {
+    return problem.forward.units_of(tile.batch, tile.key_head);
   }
 
   template <int kColumns>

@@ -11,7 +11,6 @@ template <class Config, class Buffers>
 class BackwardSoftmax {
  public:
   using StepScores = Fragment<Config::kBlockM>;
-  using PackedScores = PackedFragment<typename Config::Element, Config::kBlockM>;
 
   FMHA_DEVICE BackwardSoftmax(const WarpStep<Config, Buffers>& step, bool is_interior,
                               BackwardMask<Config>& mask)
@@ -58,7 +57,8 @@ class BackwardSoftmax {
   }
 
   // Dropout's factor is left for dV's epilogue.
-  FMHA_DEVICE void drop(PackedScores& probs) {
+  template <class Probs>
+  FMHA_DEVICE void drop(Probs& probs) {
     if (has_dropout()) dropout_.drop(probs);
   }
 
@@ -135,7 +135,9 @@ class BackwardSoftmax {
       const int64_t index =
           problem.row_index(step_.tile.batch, token, step_.tile.first_head + step_.place.head);
       const float* const lows = problem.lse_low ? problem.lse_low : problem.lse;
-      const float own = __int_as_float(__float_as_int(lows[index]) & (problem.lse_low ? ~0 : 0));
+      float own = __int_as_float(__float_as_int(lows[index]) & (problem.lse_low ? ~0 : 0));
+      if constexpr (std::is_same_v<typename Config::Element, Float16>)
+        own -= step_.problem.log_prob_gain;
 #pragma unroll
       for (int slot = 8 * half; slot < 8 * half + 8; ++slot) {
         const float low = __shfl_sync(kAllLanes, own, column_of_slot(slot % 8, lane % 4));

@@ -1,6 +1,7 @@
 // The forward epilogue: normalises a warp's rows of O, and writes them with their log-sum-exp.
 #pragma once
 
+#include "arch/atomics.cuh"
 #include "core/dispatch/features.h"
 #include "core/scheduler/forward_tile.h"
 #include "kernels/common/tile/forward/retry.cuh"
@@ -56,12 +57,25 @@ FMHA_DEVICE void store_high_and_low(Element* high, Bfloat16* low, int columns,
   }
 }
 
+// The high part of `lse` comes as the row max, and leaves as the sum again.
+FMHA_DEVICE void report_max_logit(const ForwardProblem& problem, bool counts, int head, Lse& lse) {
+  // A NaN that a mask hides is gone in the retry.
+  const Retry& retry = problem.options.retry;
+  const bool is_final = !isnan(lse.high) || !retry.is_needed || retry.is_running;
+  const bool is_left = problem.units && problem.units[head / problem.group_heads].needs_tf32;
+  if (counts && is_final && !is_left) atomic_max(problem.max_logits.values + head, lse.high);
+  lse = lse + 0.f;
+  __syncwarp();
+}
+
 // `out` has the columns from `first_column` on.
 template <class Config, class Tile, int kColumns>
 FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
                               const TileRow* warp_rows, RowSummary summary, Fragment<kColumns>& out,
                               int first_column = 0) {
   using Element = typename Config::Element;
+  constexpr bool kMayHaveUnits =
+      std::is_same_v<typename Config::Prob, Float16> && Config::kKeepsResiduals;
   if constexpr (Config::may_have(kBias)) restore_nan(problem.options.retry, summary);
   const auto head = [&] {
     // Each is the form in which ptxas fits those kernels without a spill.
@@ -71,6 +85,11 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
             : opaque(row_in_warp(kept_row()));
     return tile.batch_head(problem, warp_rows[row]);
   };
+  if (Config::kKeepsResiduals && __builtin_expect(problem.max_logits.values != nullptr, false)) {
+    const bool exists = tile.output_row(problem, warp_rows[opaque(row_in_warp(kept_row()))]).exists;
+    report_max_logit(problem, exists && quad_lane() + first_column < kLaneRows, head(),
+                     summary.lse);
+  }
   if (const float* sinks = tile.sinks(problem); __builtin_expect(sinks != nullptr, false))
     summary.add_sink(sinks[head()]);
   const Destination destination = tile.destination(problem);
@@ -108,7 +127,7 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
   const bool is_precise = Config::kKeepsResiduals && problem.sums_rounded_probs;
   if (writes_bytes) {
     store_as(uint8_t{});
-  } else if (__builtin_expect(type == DataType::kFloat32, false)) {
+  } else if (Config::always_has(kFloat32) || __builtin_expect(type == DataType::kFloat32, false)) {
     if (is_precise) {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
@@ -116,7 +135,9 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
 #pragma unroll
         for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot)
           out.at(row, slot) = remainder.quotient(out.at(row, slot));
-        factors[row] = 1.f;
+        factors[row] = kMayHaveUnits && problem.units
+                           ? problem.units_of(tile.place.batch, tile.place.key_head).out
+                           : 1.f;
       }
     }
     store_as(float{});

@@ -1,6 +1,7 @@
 // Forward masking: hides what a lane's rows do not see of the block that starts at `first_key`.
 #pragma once
 
+#include "core/dispatch/features.h"
 #include "kernels/common/tile/forward/rows.cuh"
 #include "kernels/common/tile/mask.cuh"
 #include "kernels/common/tile/pair_bits.cuh"
@@ -58,6 +59,16 @@ FMHA_DEVICE void mask_by_table(const LaneRows<Tile>& rows, const RowKeys& keys, 
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row)
     keep_only(scores, row, keys.of_row[row].from(first_key));
+}
+
+// By the row table, if the call has one.
+template <class Config, class Tile, int kColumns>
+FMHA_DEVICE void mask_block(const LaneRows<Tile>& rows, int first_key, Fragment<kColumns>& scores) {
+  if constexpr (Config::may_have(kRowTable)) {
+    if (Config::has(rows.problem.options, kRowTable))
+      return mask_by_table(rows, keys_in_table(rows), first_key, scores);
+  }
+  mask_by_position(rows, first_key, scores);
 }
 
 }  // namespace fmha

@@ -99,6 +99,17 @@ class ClearedValues {
   }
 
   template <class Halves>
+  static FMHA_DEVICE void add_probs(PackedFragment<Tf32, kKeys>& probs, int word, Halves halves_of,
+                                    uint32_t (&seen)[kLaneRows]) {
+#pragma unroll
+    for (int index = 0; index < 8 * kLaneRows; ++index) {
+      const int slot = index / 2;
+      const bool is_cleared = halves_of(slot / 2) >> slot % 2 * 16 & 1;
+      seen[index % 2] |= is_cleared && probs.value_at(index % 2, 8 * word + slot) != 0.f;
+    }
+  }
+
+  template <class Halves>
   static FMHA_DEVICE void add_probs(Fp8Fragment<kKeys>& probs, int word, Halves halves_of,
                                     uint32_t (&seen)[kLaneRows]) {
 #pragma unroll

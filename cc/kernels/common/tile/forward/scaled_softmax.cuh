@@ -65,6 +65,7 @@ class ScaledSoftmax {
     constexpr bool kReadsOne = Softmax::kGain > 0 && !Config::kKeepsResiduals;
     softmax_.reset(kReadsOne ? at.is_live(kept_row()) : kept_row() ? at.is_live(1) : at.is_live(0));
     softmax_.clear();
+    if constexpr (Config::kKeepsResiduals) softmax_.follow(at.problem.max_logits);
     if constexpr (kHasScales) read_scales(at);
   }
 
@@ -87,6 +88,10 @@ class ScaledSoftmax {
   }
 
   // Whether a block, which is on the fast path if `is_open`, is worth an attempt.
+  FMHA_DEVICE bool may_try(bool is_open) const {
+    return !any_lane(!is_open || softmax_.lacks_row_max());
+  }
+
   template <int kCount>
   static FMHA_DEVICE bool may_try(const ScaledSoftmax (&softmaxes)[kCount], bool is_open) {
     bool fails = !is_open;
@@ -128,13 +133,13 @@ class ScaledSoftmax {
     const float scale = kHasScales ? 1.f : at.tile.scale;
     if constexpr (kHasScales) {
       scores.scale_rows(factors_);
+      if (at.problem.key_scales.has_blocks()) {
+        KeyScales(at, at.problem.key_scales).apply(scores, [](float score, float scale) {
+          return score * scale;
+        });
+      }
     } else if (!Config::has(options, kScoreMods)) {
       scores.scale_rows({sign_of_scale(scale), sign_of_scale(scale)});
-    }
-    if (kHasScales && at.problem.key_scales.has_blocks()) {
-      KeyScales(at, at.problem.key_scales).apply(scores, [](float score, float scale) {
-        return score * scale;
-      });
     }
     if constexpr (Config::may_have(kScoreMods)) {
       if (Config::has(options, kScoreMods)) {
@@ -144,7 +149,7 @@ class ScaledSoftmax {
         score_mod.apply(options, scores, at.first_key());
       }
     }
-    if (!any_lane(at.interior.contains(at.block))) mask(at, scores);
+    if (!any_lane(at.interior.contains(at.block))) mask_block<Config>(at, at.first_key(), scores);
   }
 
   // Logits become P, and `out` is rescaled to match.
@@ -239,15 +244,6 @@ class ScaledSoftmax {
     const float unit =
         problem.value_scales.has_blocks() ? 0.f : at.scale_of(problem.value_scales, 0);
     units_ = {{unit, unit}};
-  }
-
-  FMHA_DEVICE void mask(const Place& at, Fragment<kKeys>& scores) const {
-    if constexpr (Config::may_have(kRowTable)) {
-      if (Config::has(at.problem.options, kRowTable)) {
-        return mask_by_table(at, keys_in_table(at), at.first_key(), scores);
-      }
-    }
-    mask_by_position(at, at.first_key(), scores);
   }
 
   // Folds V's scales into P, in units that keep each row's largest so far in range.

@@ -3,7 +3,7 @@
 
 #include "kernels/common/tile/fragment.cuh"
 
-namespace fmha::sm90_backward {
+namespace fmha {
 
 // These move the last `kQuads` times four values. `memory(index)` gives the thread's own `float4`s.
 
@@ -26,4 +26,4 @@ FMHA_DEVICE void unstash(Fragment<kColumns>& fragment, Memory memory) {
   }
 }
 
-}  // namespace fmha::sm90_backward
+}  // namespace fmha

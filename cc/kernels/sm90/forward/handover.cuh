@@ -1,10 +1,11 @@
-// MLA's hand-over of P, and a factor for each row, from one warpgroup to the other. Each lane gets
-// what its counterpart held, so P stays laid out as a GEMM takes it from registers.
+// For an O that fills two warpgroups: the hand-over of P, and a factor for each row, from one
+// warpgroup to the other. Each lane gets what its counterpart held, so P stays laid out as a GEMM
+// takes it from registers.
 #pragma once
 
 #include "arch/pipeline.cuh"
 #include "core/scheduler/pack_gqa.h"
-#include "kernels/common/tile/fragment.cuh"
+#include "kernels/common/tile/softmax.cuh"
 
 namespace fmha::sm90_forward {
 
@@ -49,7 +50,33 @@ class Handover {
     state.advance();
   }
 
+  // These two end a tile too, for an epilogue that needs more than a factor.
+
+  FMHA_DEVICE void send(PipelineState<1>& state, const RowSummary& summary) {
+    Barrier& full = pipeline_.acquire(state);
+    own_summary() = summary;
+    __syncwarp();
+    if (lane_index() == 0) full.arrive();
+    __syncwarp();
+    state.advance();
+  }
+
+  FMHA_DEVICE RowSummary receive(PipelineState<1>& state) {
+    pipeline_.wait(state);
+    const RowSummary summary = own_summary();
+    __syncwarp();
+    pipeline_.release(state);
+    __syncwarp();
+    state.advance();
+    return summary;
+  }
+
  private:
+  FMHA_DEVICE RowSummary& own_summary() {
+    static_assert(sizeof(RowSummary) == sizeof(uint4));
+    return reinterpret_cast<RowSummary&>(probs_[0][threadIdx.x % kWarpgroupThreads]);
+  }
+
   static constexpr int kChunks = sizeof(Probs) / sizeof(uint4);
 
   FMHA_DEVICE float2& factors_of(int first_row) {

@@ -1,0 +1,148 @@
+// Which of a float32 call's heads the float16 kernels can take, and in what units.
+//
+// float16 has the significand of TF32, but only 30 binades. Each key head's operands are scaled by
+// the largest norm of their rows, so nothing overflows. A head goes to the TF32 kernels instead if
+// what then underflows could show beside TF32's own rounding.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/problem/backward_problem.h"
+
+namespace fmha {
+
+// The sizes of one operand's rows, for one key head. Rows of zeros do not count. All fields rise
+// from zero. A row's level is the exponent field of its squared norm.
+struct RowLevels {
+  static constexpr uint32_t kNonFinite = 1, kOutOfRange = 2;  // Flags, for rows without a level.
+  static constexpr int kLevels = 256;
+
+  uint32_t highest, lowest_inverted, count, flags;
+  unsigned long long sum, sum_of_squares;
+
+  // These are binary logarithms of norms.
+
+  FMHA_HOST_DEVICE int bound() const { return count == 0 ? 0 : int(highest + 3) / 2 - 64; }
+
+  // From the bound down to the smallest row, and to one that is small but common.
+  FMHA_HOST_DEVICE float depth() const { return depth_of(kLevels - lowest_inverted); }
+  FMHA_HOST_DEVICE float common_depth() const {
+    const float mean = float(sum) / count;
+    return depth_of(mean - sqrtf(max(float(sum_of_squares) / count - mean * mean, 0.f)));
+  }
+
+ private:
+  FMHA_HOST_DEVICE float depth_of(float level) const {
+    return count == 0 ? 0.f : bound() - (level - 126.5f) / 2;
+  }
+};
+
+struct Float16Copies {
+  enum Array { kQuery, kKey, kValue, kDout, kDlse, kOut, kArrays };
+  static constexpr int kCopied = kDlse;  // The others are only measured.
+
+  // The norms that rows are scaled to. P with its gain, times dO, times V must fit dS.
+  static constexpr int kQkNorm = 10, kValueNorm = 3, kDoutNorm = 7;
+  static_assert(HeadUnits::kProbGain + kValueNorm + kDoutNorm == 15);
+  static constexpr int kLeastNorm = -9;  // Whose subnormal elements still round as well as TF32.
+
+  struct Operand {
+    const float* source = nullptr;
+    void* copy;
+    int elements, tokens, size;
+    FastDivmod group_heads;
+    const int* lengths;  // Or null.
+    RowLevels* levels;   // [elements, key heads]
+  };
+
+  Operand operands[kArrays];
+  HeadUnits* units;
+  int* heads_left;
+  size_t cleared_words;  // From `heads_left` on.
+
+  ForwardProblem problem;
+  bool is_backward;
+  float log_pairs;  // Of the most keys that a row sees, times the root of the value size.
+
+  FMHA_HOST_DEVICE RowLevels levels_of(int array, int element, int key_head) const {
+    const Operand& operand = operands[array];
+    return operand.source ? operand.levels[element * problem.key_heads + key_head] : RowLevels{};
+  }
+
+  // The binary logarithm of what an operand is divided by. `element` counts the operand's own.
+  FMHA_HOST_DEVICE int log_unit(int array, int element, int key_head) const {
+    const RowLevels own = levels_of(array, element, key_head);
+    if (array != kDout) return own.bound() - (array == kValue ? kValueNorm : kQkNorm);
+    // dS is also made of dlse, and of other parts' values, and grows by dropout's factor.
+    const int of_values =
+        levels_of(kValue, problem.value_batch.element_for(element), key_head).bound();
+    const RowLevels out = levels_of(kOut, element, key_head);
+    const RowLevels dlse = levels_of(kDlse, element, key_head);
+    int bound = own.bound() + int(ceilf(log2f(max(problem.options.dropout.factor, 1.f))));
+    if (out.count > 0) bound += max(out.bound() - of_values, 0);
+    if (dlse.count > 0) {
+      const int of_dlse = dlse.bound() + 1 - of_values;
+      bound = own.count > 0 ? max(bound, of_dlse) : of_dlse;
+    }
+    return bound - kDoutNorm;
+  }
+
+  FMHA_HOST_DEVICE HeadUnits units_of(int element, int key_head) const {
+    const int elements[] = {element,
+                            problem.key_batch.element_for(element),
+                            problem.value_batch.element_for(element),
+                            element,
+                            element,
+                            element};
+    RowLevels levels[kArrays];
+    int logs[kCopied];
+    uint32_t flags = 0;
+#pragma unroll
+    for (int array = 0; array < kArrays; ++array) {
+      levels[array] = levels_of(array, elements[array], key_head);
+      if (array < kCopied) logs[array] = log_unit(array, elements[array], key_head);
+      flags |= levels[array].flags;
+    }
+
+    bool fits = !(flags & RowLevels::kOutOfRange);
+    const auto times = [&](float factor, int exponent) {
+      const float product = ldexpf(factor, exponent);
+      fits &= factor == 0.f || (fabsf(product) >= FLT_MIN && fabsf(product) <= FLT_MAX);
+      return product;
+    };
+    const float scale = problem.scales.at(element);
+    HeadUnits units = {ldexpf(scale, logs[kQuery] + logs[kKey]), times(1.f, logs[kValue])};
+    // Beyond this bound on the logits, both passes must sum S in the same order.
+    fits &= fabsf(units.scale) <= ldexpf(1.f, 14 - 2 * kQkNorm);
+    // The retry could not make a NaN score huge.
+    fits &= !(flags & RowLevels::kNonFinite) || fabsf(units.scale) >= 0x1p-25f;
+    fits &= max(levels[kQuery].depth(), levels[kKey].depth()) <= kQkNorm - kLeastNorm;
+    fits &= levels[kValue].depth() <= kValueNorm - kLeastNorm;
+    if (is_backward) {
+      const int of_dp = logs[kValue] + logs[kDout], of_ds = of_dp - HeadUnits::kProbGain;
+      units.dlse = times(1.f, -of_dp), units.dlogits = times(1.f, of_ds);
+      units.dq = times(problem.scales.values ? 1.f : scale, of_ds + logs[kKey]);
+      units.dk = times(scale, of_ds + logs[kQuery]);
+      units.dv = times(1.f, logs[kDout] - HeadUnits::kProbGain);
+      fits &= holds_gradients(levels, logs[kDout]);
+    }
+    return fits ? units : HeadUnits{0.f, 1.f, 0.f, 0.f, 0.f, 0.f, 0.f, true};
+  }
+
+ private:
+  FMHA_HOST_DEVICE bool holds_gradients(const RowLevels (&levels)[kArrays], int log_dout) const {
+    // A few cotangents are always far below the others, and may keep only some of their bits.
+    constexpr int kOutlierBits = 6;
+    const RowLevels &dout = levels[kDout], &dlse = levels[kDlse];
+    const float unused = dout.count > 0 ? log_dout + kDoutNorm - dout.bound() : 0;
+    if (unused + dout.depth() > kDoutNorm - kLeastNorm + kOutlierBits) return false;
+    if (unused + dout.common_depth() > kDoutNorm - kLeastNorm) return false;
+    // A flat row's dS must not be subnormal, even where large queries or keys multiply it.
+    const float of_rows = dout.count > 0 ? unused + dout.common_depth() : dlse.common_depth();
+    const float of_qk = max(levels[kQuery].common_depth(), levels[kKey].common_depth());
+    return of_rows + levels[kValue].common_depth() + max(of_qk - 3.f, 0.f) + log_pairs <= 30.f;
+  }
+};
+
+}  // namespace fmha

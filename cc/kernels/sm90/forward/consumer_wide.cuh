@@ -1,0 +1,166 @@
+// The consumers of the Hopper forward kernel for head sizes over 256.
+//
+// A 64-row tile's O fills two warpgroups, which keep half of its columns each. The leader also
+// computes P. The follower holds each PV GEMM back until the next QK is under way, so that it runs
+// under the leader's softmax:
+//
+//   leader     | QK(n)  | softmax(n) | PV(n) | QK(n-1) | softmax(n-1) | PV(n-1) |
+//   follower   |        | PV(n+1)    |                 | PV(n)        |
+//
+// Shared memory holds one block of K and one of V, in halves that are refilled one by one.
+#pragma once
+
+#include "kernels/common/tile/forward/scaled_softmax.cuh"
+#include "kernels/sm90/forward/tile_walk.cuh"
+
+namespace fmha::sm90_forward {
+
+template <class Config>
+class ConsumerWide {
+ public:
+  FMHA_DEVICE ConsumerWide(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp)
+      : problem_(problem),
+        shared_(shared),
+        half_(warp / kWarpgroupWarps),
+        first_row_(warp % kWarpgroupWarps * kWarpRows),
+        walk_(shared.tiles) {}
+
+  FMHA_DEVICE void run() {
+    if (half_ == 0) {
+      while (walk_.next_run()) lead();
+    } else {
+      while (walk_.next_run()) follow();
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Softmax = ScaledSoftmax<Config>;
+  using NamedBarrier = cutlass::arch::NamedBarrier;
+  static constexpr int kKeys = Config::kBlockN, kOwnColumns = Config::kValueSize / 2;
+  static constexpr int kTurn = 0, kBothThreads = 2 * kWarpgroupThreads;  // A named barrier.
+  using Probs = PackedFragment<Element, kKeys>;
+  // Each half of V has its own buffer, and one phase serves all.
+  static_assert(Config::kKeyStages == 2 && Config::kQueryStages == 1);
+
+  FMHA_DEVICE void lead() {
+    Fragment<kKeys> scores;
+    Probs probs;
+    softmax_.start_tile(place());
+    shared_.query_pipelines[0].wait(query_state_);
+    issue_qk(scores, 0);
+    bool is_first = true;
+    finish_qk(scores, is_first);
+#pragma unroll 1
+    while (true) {
+      const RowFactors rescale = compute_probs(scores, probs);
+      shared_.handover.send(handover_state_, first_row_, rescale.of_row, &probs);
+      rescale_out(rescale.of_row);
+      // With a GEMM in flight at a branch, ptxas would serialise them all.
+      if (walk_.is_last_block()) break;
+      walk_.next_block();
+      issue_pv(0, probs, is_first);
+      issue_qk(scores, 0);
+      finish_pv<1>(0, probs);
+      finish_qk(scores, is_first = false);
+    }
+    NamedBarrier::arrive(kBothThreads, kTurn);
+    issue_pv(0, probs, is_first);
+    finish_pv<0>(0, probs);
+    query_state_.advance();
+    const RowSummary summary = softmax_.summarize(problem_, walk_.tile());
+    shared_.handover.send(handover_state_, summary);
+    store_output<Config>(problem_, walk_.tile(), warp_rows(), summary, out_);
+  }
+
+  FMHA_DEVICE void follow() {
+#pragma unroll 1
+    for (bool is_first = true;; is_first = false, walk_.next_block()) {
+      Probs probs;
+      float rescale[kLaneRows];
+      // Before P is taken, or the leader could arrive twice.
+      NamedBarrier::sync(kBothThreads, kTurn);
+      shared_.handover.receive(handover_state_, first_row_, rescale, &probs);
+      rescale_out(rescale);
+      issue_pv(1, probs, is_first);
+      finish_pv<0>(1, probs);
+      if (walk_.is_last_block()) break;
+    }
+    store_output<Config>(problem_, walk_.tile(), warp_rows(),
+                         shared_.handover.receive(handover_state_), out_, kOwnColumns);
+  }
+
+  FMHA_DEVICE PipelineState<2> state_of(int half, uint32_t blocks) const {
+    return PipelineState<2>(2 * blocks + half);
+  }
+
+  FMHA_DEVICE void issue_qk(Fragment<kKeys>& scores, int half) {
+    shared_.key_pipeline.wait(state_of(half, key_blocks_));
+    // Or each step's descriptors would hold registers through the whole loop.
+    const int zero = opaque(0);
+    wgmma::gemm_ss<Element>(
+        scores.values, wgmma::k_major(shared_.queries[0], zero, half * Config::KeyBlock::kAtoms),
+        wgmma::k_major(shared_.keys, half + zero), half > 0);
+  }
+
+  // After its first half has been issued.
+  FMHA_DEVICE void finish_qk(Fragment<kKeys>& scores, bool is_first) {
+    issue_qk(scores, 1);
+    wgmma::wait<1>();
+    shared_.key_pipeline.release(state_of(0, key_blocks_));
+    if (!is_first) NamedBarrier::arrive(kBothThreads, kTurn);
+    wgmma::wait<0>(scores.values);
+    shared_.key_pipeline.release(state_of(1, key_blocks_++));
+    if (walk_.is_last_block()) shared_.query_pipelines[0].release(query_state_);
+    __syncwarp();
+  }
+
+  FMHA_DEVICE RowFactors compute_probs(Fragment<kKeys>& scores, Probs& probs) {
+    const typename Softmax::Place at = place();
+    const auto fast_path = Softmax::fast_path(at);
+    RowFactors rescale;
+    if (!softmax_.may_try(fast_path.blocks.contains(at.block)) ||
+        !softmax_.try_fast_path(fast_path.scale, scores, probs)) {
+      softmax_.find_logits(at, scores);
+      softmax_.online_softmax(at, scores, rescale, probs);
+    }
+    return rescale;
+  }
+
+  FMHA_DEVICE void rescale_out(const float (&rescale)[kLaneRows]) {
+    if (any_lane(rescale[0] != 1.f || rescale[1] != 1.f)) out_.scale_rows(rescale);
+  }
+
+  // A tile's first block overwrites O.
+  FMHA_DEVICE void issue_pv(int half, Probs& probs, bool is_first) {
+    shared_.value_pipeline.wait(state_of(half, value_blocks_));
+    wgmma::gemm_rs<Element>(out_.values, probs.words, wgmma::mn_major(shared_.values, half),
+                            !is_first);
+  }
+
+  template <int kRunning>
+  FMHA_DEVICE void finish_pv(int half, Probs& probs) {
+    wgmma::wait<kRunning>(out_.values, probs.words);
+    if (__builtin_expect(Config::is_retry(problem_.options), false)) {
+      shared_.cleared_values[half].spoil(probs, out_);
+      __syncwarp();
+    }
+    shared_.value_pipeline.release(state_of(half, value_blocks_++));
+  }
+
+  FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[0] + first_row_; }
+  FMHA_DEVICE typename Softmax::Place place() const {
+    return {{problem_, walk_.tile(), warp_rows()}, walk_.block(), walk_.tile().interior[0]};
+  }
+
+  const ForwardProblem& problem_;
+  SharedStorage<Config>& shared_;
+  const int half_, first_row_;
+  TileWalk<Config> walk_;
+  PipelineState<1> query_state_, handover_state_;
+  uint32_t key_blocks_ = 0, value_blocks_ = 0;
+  Fragment<kOwnColumns> out_;
+  Softmax softmax_;
+};
+
+}  // namespace fmha::sm90_forward

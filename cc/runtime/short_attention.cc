@@ -1,0 +1,41 @@
+// Launches the kernels for many short sequences.
+#include "runtime/short_attention.h"
+
+#include "kernels/short/instances.h"
+
+namespace fmha {
+namespace {
+
+template <class Problem>
+Status launch_tiles(const Problem& problem, const ForwardProblem& forward, KernelImage image,
+                    cudaStream_t stream) {
+  constexpr bool kIsBackward = std::is_same_v<Problem, BackwardProblem>;
+  const short_attention::Params<Problem> params = {problem, ShortLayout(forward, kIsBackward)};
+  const ShortLayout& layout = params.layout;
+  if (!short_attention::kSupport.serves(features_of(problem)) ||
+      layout.bytes > kPortableSharedBytes)
+    return invalid_argument("a short call has options or head sizes that its kernels lack");
+  Device device;
+  FMHA_RETURN_IF_FAILED(current_device(&device));
+  image.threads = 32 * layout.warps(), image.shared_bytes = layout.bytes;
+  const int warps = short_attention::warps_per_sm(bytes_of(forward.query_type), kIsBackward);
+  int num_ctas = device.resident_ctas(image, warps / layout.warps());
+  // Then all of a CTA's tiles are of one head, and so mostly have one bias.
+  if (forward.options.bias.values && num_ctas >= 8 * forward.key_heads)
+    num_ctas -= num_ctas % forward.key_heads;
+  return launch(image, min(num_ctas, layout.tiles), &params, stream);
+}
+
+}  // namespace
+
+Status launch_short(const ForwardProblem& problem, cudaStream_t stream) {
+  return launch_tiles(problem, problem, short_attention::forward_image(problem.query_type), stream);
+}
+
+Status launch_short(const BackwardProblem& problem, cudaStream_t stream) {
+  const ForwardProblem& forward = problem.forward;
+  return launch_tiles(problem, forward, short_attention::backward_image(forward.query_type),
+                      stream);
+}
+
+}  // namespace fmha

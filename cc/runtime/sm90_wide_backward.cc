@@ -1,0 +1,57 @@
+// Launches the Hopper backward kernels for head sizes over 256.
+#include "core/dispatch/backward_choice.h"
+#include "kernels/sm90/wide_backward/params.h"
+#include "runtime/backward_steps.h"
+#include "runtime/registry.h"
+#include "runtime/score_function.h"
+#include "runtime/tensor_map.h"
+
+namespace fmha {
+namespace {
+
+using sm90_wide_backward::kBlock;
+using sm90_wide_backward::Params;
+
+Status launch_role(Role role, Params params, const Instance& kernel, const Device& device,
+                   cudaStream_t stream) {
+  BackwardProblem& problem = params.problem;
+  const ForwardProblem& forward = problem.forward;
+  params.role = role;
+  if (role != Role::kDk) problem.dbias.values = nullptr, problem.repeats_dlogits = true;
+  if (role == Role::kDq) problem.splits = {forward.group_heads, 1};
+  params.scheduler = BackwardTileScheduler::of(problem, kBlock, kBlock, device.num_sms);
+  int tiles = params.scheduler.order.tile_count();
+  if (role == Role::kDq) {
+    const int heads = forward.batch * forward.query_heads,
+              ranks = ceil_div(forward.queries, kBlock);
+    params.scheduler.order = TileOrder(heads, 1, 1, 1);
+    // A GQA group reads the same keys.
+    params.q_blocks =
+        TileOrder(heads, ranks, forward.group_heads, columns_for_waves(2, ranks, device.num_sms));
+    tiles = params.q_blocks.tile_count();
+  }
+  if (role != Role::kDv) FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));
+  if (const char* only = getenv("TUNE_ROLE"); only && atoi(only) != int(role)) return {};
+  return launch_with_tables(kernel.image, min(tiles, device.num_sms), params, forward.options,
+                            stream);
+}
+
+}  // namespace
+
+Status launch_sm90_wide_backward(BackwardProblem problem, const Kernels& kernels,
+                                 const Device& device, cudaStream_t stream) {
+  problem.splits = choose_splits(problem, kBlock, kBlock, device.num_sms);
+  if (const char* heads = getenv("TUNE_HEADS")) problem.splits = {atoi(heads), 1};
+  Params params{};
+  params.problem = problem;
+  FMHA_RETURN_IF_FAILED(encode_backward_maps(kBlock, kBlock, &params));
+
+  prepare::QBlockParams q_blocks(problem, kBlock, false);
+  q_blocks.dq_ctas = 0;  // There is no dq_accum to convert.
+  FMHA_RETURN_IF_FAILED(preprocess(q_blocks, kBlock, device, stream));
+  for (const Role role : {Role::kDv, Role::kDk, Role::kDq})
+    FMHA_RETURN_IF_FAILED(launch_role(role, params, kernels.first, device, stream));
+  return problem.splits.parts() > 1 ? postprocess(q_blocks, stream) : Status{};
+}
+
+}  // namespace fmha
