@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Call, Operation
 
 
@@ -26,6 +28,18 @@ def tangents_of(
 
 def unless_zero(tangent: Any) -> jax.Array | None:
     return None if isinstance(tangent, ad.Zero) else tangent
+
+
+def is_moving(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and jnp.issubdtype(tangent.dtype, jnp.inexact)
+
+
+def summed_to(gradient: jax.Array, aval: Any) -> jax.Array:
+    """Adds up the gradients of the batch elements that share an operand."""
+    shared = tuple(axis for axis, size in enumerate(aval.shape) if size != gradient.shape[axis])
+    if shared:
+        gradient = gradient.sum(shared, keepdims=True)
+    return sharding.with_spec(gradient.astype(aval.dtype), tuple(aval.sharding.spec))
 
 
 def differentiate_with_xla(operation: Operation[Any, Any]) -> None:

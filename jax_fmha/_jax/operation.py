@@ -59,6 +59,9 @@ class Operation(Generic[Operands, Options]):
             mlir.register_lowering(primitive, rule, platform=platform)
         self._jitted = jax.jit(primitive.bind, static_argnames="call")
 
+    def __repr__(self) -> str:
+        return self.primitive.name
+
     def result_types(self, operands: Operands, options: Options) -> Sequence[ResultType]:
         raise NotImplementedError
 
@@ -74,6 +77,10 @@ class Operation(Generic[Operands, Options]):
 
     def has_derivatives(self, operands: Operands) -> bool:
         return True
+
+    def unread_by_xla(self, operands: Operands, options: Options) -> Any:
+        """The operands that the plain-JAX form works out again, and whose tangents it can spare."""
+        return None
 
     def __call__(
         self, operands: Operands, options: Options, batch_rank: int, implementation: Implementation

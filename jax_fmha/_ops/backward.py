@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,9 @@ class Backward(Operation[Cotangents, Request]):
 
     def unsupported_reason(self, operands: Cotangents, options: Request) -> str | None:
         return attention_call.unsupported_reason(operands.inputs, options.options, options.captured)
+
+    def unread_by_xla(self, operands: Cotangents, options: Request) -> Any:
+        return None if options.is_part else operands.saved
 
     def with_xla(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         inputs, batch_shape = operands.inputs, operands.batch_shape

@@ -1,4 +1,4 @@
-"""Both passes of ring attention, made of the forward and backward operations and `ppermute`.
+"""Ring attention and its derivatives, made of those of attention and `ppermute`.
 
 A shard is one or two chunks of tokens, which are kept stacked on axis 0. At shift `s`, device `r`
 has the keys of shard `r - s`, and each of its chunks of queries may meet each chunk of those.
@@ -7,7 +7,7 @@ has the keys of shard `r - s`, and each of its chunks of queries may meet each c
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -18,8 +18,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
+from jax_fmha._jax.derivatives import summed_to, tangents_of
+from jax_fmha._jax.linear_call import linear_call
 from jax_fmha._jax.operation import Implementation
-from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME, summed_to
+from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME, Tangents, part_tangent
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
 from jax_fmha._ops.row_gradients import sink_terms, slope_correction
@@ -35,7 +37,7 @@ from jax_fmha._problem import (
 )
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.softmax import split_sum
-from jax_fmha._xla.states import combine_two
+from jax_fmha._xla.states import combine_two, share_of
 
 Arrays = dict[str, jax.Array]
 State = tuple[jax.Array, jax.Array]
@@ -78,7 +80,8 @@ class Ring:
             tree, vary_together(*leaves, lax.axis_index(self.axis_name))[:-1]
         )
         tokens = (each // (1 + self.is_zigzag) for each in (inputs.query.shape[-3], inputs.keys))
-        return _attend(_Schedule(self, options, batch_rank, implementation, *tokens), inputs)
+        out, whole = _attend(_Schedule(self, options, batch_rank, implementation, *tokens), inputs)
+        return out, whole.lse
 
 
 def _chunk(stacks: Any, index: jax.Array) -> Any:
@@ -206,10 +209,11 @@ class _Schedule:
         return lax.scan(unless_hidden, accums, tuple(pairs.T))[0]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(schedule: _Schedule, inputs: Inputs) -> State:
-    out, lse, *_ = _unrounded(schedule, inputs)
-    return out.astype(schedule.options.out_dtype), lse
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attend(schedule: _Schedule, inputs: Inputs) -> tuple[jax.Array, Residuals]:
+    """The rounded output is a result of its own, so that its cotangent stays narrow."""
+    whole = _unrounded(schedule, inputs)
+    return whole.out.astype(schedule.options.out_dtype), whole
 
 
 def _unrounded(schedule: _Schedule, inputs: Inputs) -> Residuals:
@@ -237,21 +241,72 @@ def _zeros_like(array: jax.Array, dtype: Any) -> jax.Array:
     return vary_together(jnp.zeros_like(array, dtype), array)[0]
 
 
-def _keeping_residuals(schedule: _Schedule, primals: Inputs) -> tuple[State, Any]:
-    inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    results = schedule.ring.with_axis_bound(lambda: _unrounded(schedule, inputs))
-    whole = jax.tree.map(lambda result: checkpoint_name(result, RESIDUAL_NAME), results)
-    wanted = {
-        name: None
-        for name, each in primals.differentiable.items()
-        if each.perturbed and jnp.issubdtype(each.value.dtype, jnp.inexact)
+def _jvp(schedule: _Schedule, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Any, Any]:
+    """JAX's own transpose of the ring would keep every shard's keys on every device."""
+    (inputs,) = primals
+    _, whole = schedule.ring.with_axis_bound(lambda: _attend(schedule, inputs))
+    whole = jax.tree.map(lambda result: checkpoint_name(result, RESIDUAL_NAME), whole)
+    out = whole.out.astype(schedule.options.out_dtype)
+    moving = {
+        name: each
+        for name, each in tangents[0].differentiable.items()
+        if type(each) is not SymbolicZero and jnp.issubdtype(each.dtype, jnp.inexact)
     }
-    return (whole.out.astype(schedule.options.out_dtype), whole.lse), (inputs, whole, wanted)
+    narrow, *changes = linear_call(
+        functools.partial(_push_forward, schedule),
+        functools.partial(_pull_back, schedule, tuple(moving)),
+        (inputs, whole),
+        moving,
+        like=(out, whole.out, whole.lse),
+    )
+    no_change: Any = SymbolicZero(jax.typeof(whole.lse_low).to_tangent_aval())
+    return (out, whole), (narrow, Residuals(changes[0], changes[1], no_change))
 
 
-def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[Inputs]:
-    inputs, state, wanted = residuals
-    dout, dlse = (None if type(each) is SymbolicZero else each for each in cotangents)
+def _push_forward(schedule: _Schedule, residuals: Any, moving: Arrays) -> list[jax.Array]:
+    inputs, state = residuals
+    options = dataclasses.replace(schedule.options, out_dtype=state.out.dtype)
+    saved = schedule.cut(state)
+    of_queries, of_keys = (
+        schedule.cut({name: moving[name] for name in names if name in moving})
+        for names in (_STAYING, _TRAVELLING)
+    )
+    others = {name: moving[name] for name in moving if name not in (*of_queries, *of_keys, "sinks")}
+
+    def visit(carry: Any, meet_all: Callable[..., Any]) -> Any:
+        changes, of_keys = carry
+
+        def add_part(changes: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
+            own_moving = _chunk(of_queries, row) | _chunk(of_keys, column) | others
+            operands = Tangents(own, _chunk(saved, row), own_moving)
+            parts = part_tangent(operands, options, schedule.axis, schedule.implementation)
+            return _with_chunk(changes, row, list(map(jnp.add, _chunk(changes, row), parts)))
+
+        return meet_all(add_part, changes), schedule.ring.shifted(of_keys, 1)
+
+    def rotate() -> Any:
+        carry = schedule.cut(changes), schedule.ring.shifted(of_keys, schedule.shifts[0])
+        return schedule.join(schedule.rotate(visit, carry, inputs)[0])
+
+    def share_of_sinks(sinks: jax.Array) -> State:
+        no_out, no_lse = (jnp.zeros_like(each) for each in (state.out, state.lse))
+        return share_of(Residuals(no_out, no_lse + sinks[..., None, :], no_lse), state)
+
+    changes = [_zeros_like(each, each.dtype) for each in (state.out, state.lse)]
+    if "sinks" in moving:
+        of_sinks = tangents_of(share_of_sinks, [inputs.sinks], [moving["sinks"]])
+        changes = [one.astype(like.dtype) for one, like in zip(of_sinks, changes, strict=True)]
+    if of_queries or of_keys or others:
+        changes = schedule.ring.with_axis_bound(rotate)
+    return [changes[0].astype(schedule.options.out_dtype), *changes]
+
+
+def _pull_back(
+    schedule: _Schedule, wanted: Sequence[str], residuals: Any, cotangents: Sequence[Any]
+) -> Arrays:
+    (inputs, state), (dout, wide_dout, dlse) = residuals, cotangents
+    if wide_dout is not None:
+        dout = wide_dout if dout is None else wide_dout + dout.astype(wide_dout.dtype)
     if dout is None:
         dout = _zeros_like(state.out, schedule.options.out_dtype)
     saved = schedule.cut((state, dout, dlse))
@@ -306,8 +361,7 @@ def _pull_back(schedule: _Schedule, residuals: Any, cotangents: Any) -> tuple[In
         accums["sinks"] = sink_terms(whole).sum(-2)
     if "slopes" in wanted:
         accums["slopes"] += summed_to(slope_correction(whole, accums), jax.typeof(accums["slopes"]))
-    gradients = {name: summed_to(accums[name], jax.typeof(arrays[name])) for name in wanted}
-    return (jax.tree.map(lambda _: None, inputs).with_arrays(gradients),)
+    return {name: summed_to(accums[name], jax.typeof(arrays[name])) for name in wanted}
 
 
-_attend.defvjp(_keeping_residuals, _pull_back, symbolic_zeros=True)
+_attend.defjvp(_jvp, symbolic_zeros=True)

@@ -43,13 +43,17 @@ def _logit_sums(operands: Cotangents) -> jax.Array:
 
 def _log_sink_probs(operands: Cotangents) -> jax.Array:
     assert operands.inputs.sinks is not None
-    return operands.inputs.sinks[..., None, :] - operands.saved.lse - operands.saved.lse_low
+    lse = operands.saved.lse
+    # Callers drop the empty rows, but NaN there would reach a ring's second derivatives.
+    lse = jnp.where(lse == -jnp.inf, 0, lse)
+    return operands.inputs.sinks[..., None, :] - lse - operands.saved.lse_low
 
 
 def _delta(operands: Cotangents) -> jax.Array:
     out, _, _, out_low = operands.saved
     out = out.astype(jnp.float32) + (0 if out_low is None else out_low.astype(jnp.float32))
-    return jnp.where(out == 0, 0, out * operands.dout.astype(jnp.float32)).sum(-1)
+    dout = operands.dout.astype(jnp.float32)
+    return (out * jnp.where((out == 0) & ~jnp.isfinite(dout), 0, dout)).sum(-1)
 
 
 def _dlse(operands: Cotangents) -> jax.Array | float:

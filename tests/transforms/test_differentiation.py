@@ -123,15 +123,6 @@ def test_forward_mode_uses_xla_or_says_to():
         forward_mode("cuda").trace(*INPUTS).lower(lowering_platforms=("cuda",))
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_second_derivatives_say_to_use_xla(outer):
-    gradient = jax.grad(
-        lambda scale: dot_product_attention(*INPUTS, scale=scale).sum().astype(float)
-    )
-    with pytest.raises(NotImplementedError, match=r"second derivatives.*implementation='xla'"):
-        outer(gradient)(1.0)
-
-
 def train(implementation, steps=200):
     """A two-layer transformer learns to repeat the first half of a sequence. Returns its losses."""
     vocabulary, width, half = 32, 128, 80
