@@ -111,7 +111,7 @@ class Inputs(NamedTuple):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         shapes = (array.shape[: self.batch_rank] for array in jax.tree.leaves(self))
-        return np.broadcast_shapes(*shapes)
+        return jnp.broadcast_shapes(*shapes)
 
     @property
     def differentiable(self) -> dict[str, Any]:
@@ -232,7 +232,7 @@ class Cotangents(NamedTuple):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         rank = self.inputs.batch_rank
-        return np.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
+        return jnp.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -287,7 +287,7 @@ class Parts(NamedTuple):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         rank = self.outs[0].ndim - 2
-        return np.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
+        return jnp.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(self)))
 
     @property
     def groups(self) -> int:

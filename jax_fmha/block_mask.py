@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.functions import checked_mask_mod
 from jax_fmha._graph import Graph, trace
-from jax_fmha._integers import ceil_div
+from jax_fmha._integers import ceil_div, is_symbolic
 from jax_fmha._ops.mask_builder import MaskSources, build_mask
 from jax_fmha._problem import Blocks
 from jax_fmha._xla import blocks, tiles
@@ -206,10 +206,12 @@ class BlockMask:
 
     def _check_fit(self, batch_shape: tuple[int, ...], heads: int, queries: int, keys: int) -> None:
         fit, (*own_batch, own_heads) = self._fit, self._blocks.table.shape[:-2]
-        if queries not in fit.queries or keys not in fit.keys:
+        if is_symbolic(queries, keys) or queries not in fit.queries or keys not in fit.keys:
             raise ValueError(
                 f"block_mask was built for {_spelled(fit.queries)} queries and "
                 f"{_spelled(fit.keys)} keys, but the call has {queries} and {keys}"
+                + "; for symbolic lengths, pass its function as mask_mod"
+                * is_symbolic(queries, keys)
             )
         size, own_size = math.prod(batch_shape), math.prod(own_batch)
         long_axes, own_long_axes = ([n for n in s if n != 1] for s in (batch_shape, own_batch))
@@ -295,6 +297,11 @@ def _traced(mask_mod: Any) -> tuple[Graph, tuple[jax.Array, ...]]:
 
 
 def _count(name: str, value: Any) -> int:
+    if is_symbolic(value):
+        raise TypeError(
+            f"{name} must be a fixed int, but is the symbolic {value}; pass the function to the "
+            "call as mask_mod instead"
+        )
     if not arguments.is_integer(value):
         raise TypeError(
             f"{name} must be an int, and static under jit, but is {arguments.describe(value)}"

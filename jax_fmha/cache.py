@@ -202,7 +202,7 @@ def _write(pages: jax.Array, tokens: jax.Array, metadata: Metadata, pool: Pool) 
 
 def _scatter(pages: jax.Array, tokens: jax.Array, metadata: Metadata, pool: Pool) -> jax.Array:
     tokens = lax.collapse(tokens, 0, -2)
-    page, slot = _places(metadata, len(tokens), pool)
+    page, slot = _places(metadata, tokens.shape[0], pool)
 
     # XLA transposes the pool unless the indices are those of its first axes. So "HND" gets one
     # for its heads too, where the token's window starts at 0.
@@ -221,7 +221,7 @@ def _places(metadata: Metadata, tokens: int, pool: Pool) -> tuple[jax.Array, jax
     table, lengths, offsets = metadata
     rows = jnp.arange(tokens, dtype=jnp.int32)
     if offsets is None:
-        each = tokens // len(table)
+        each = tokens // table.shape[0]
         sequence, to_end = rows // each, each - rows % each
     else:
         sequence = sequence_of(offsets, rows)

@@ -80,18 +80,19 @@ def ragged_attention(
     value, value_scales = _quantized.operand("value", value, ("Tk", "K", "Dv"), batched=False)
     check_agreement(query, key, value, ("key", "value"), -2)
     return_lse = arguments.flag("return_lse", return_lse)
-    row_offsets = jnp.asarray(arguments.offsets("query_offsets", query_offsets, len(query)))
+    queries, keys = query.shape[0], key.shape[0]
+    row_offsets = jnp.asarray(arguments.offsets("query_offsets", query_offsets, queries))
     name, key_offsets = "key_value_offsets", row_offsets
     if key_value_offsets is None:
         name, key_value_offsets = "query_offsets, used for the keys,", query_offsets
-    if key_value_offsets is not query_offsets or len(key) != len(query):
-        key_offsets = jnp.asarray(arguments.offsets(name, key_value_offsets, len(key)))
+    if key_value_offsets is not query_offsets or keys != queries:
+        key_offsets = jnp.asarray(arguments.offsets(name, key_value_offsets, keys))
     if key_offsets.shape != row_offsets.shape:
         raise ValueError(
             f"key_value_offsets must have the shape of query_offsets {row_offsets.shape}, "
             f"but has {key_offsets.shape}"
         )
-    masks = option_checks.of_sequences(given, (len(query),), len(row_offsets) - 1)
+    masks = option_checks.of_sequences(given, (queries,), row_offsets.size - 1)
     out, lse = attend(
         Inputs(
             query,

@@ -12,10 +12,11 @@ import numpy as np
 from jax_fmha._ffi import score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Operand, Result
-from jax_fmha._ffi.mask_operands import in_whole_groups, packed_mask, row_table
+from jax_fmha._ffi.mask_operands import packed_mask, row_table
 from jax_fmha._ffi.score_tables import ScoreProgram
-from jax_fmha._integers import ceil_div
+from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum
 from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales
+from jax_fmha._xla.resizing import in_whole_groups
 
 MAX_HEAD_SIZE = 256
 MAX_TOKENS = 10**9
@@ -48,17 +49,19 @@ def unsupported_reason(
             f"the pages have head sizes {sizes}, but the kernels take only multiples of {multiple}"
         )
     largest = MAX_LATENT_SIZES if options.packing == "latent" else (MAX_HEAD_SIZE,) * 2
-    pool_rows = max(math.prod(pool.shape[:-1]) for pool in (inputs.key, inputs.value)) * is_paged
+    pool_rows = (
+        maximum(*(math.prod(pool.shape[:-1]) for pool in (inputs.key, inputs.value))) * is_paged
+    )
     limits = (
         ("pages x page size x heads of a pool", pool_rows, MAX_ROWS),
         (
             "the number of sequences",
-            math.prod(batch_shape[:-1]) * inputs.sequences * (inputs.sequences > 1),
+            math.prod(batch_shape[:-1]) * inputs.sequences * (inputs.sequences != 1),
             MAX_TOKENS,
         ),
         ("the head size of query and key", head_size, largest[0]),
         ("the head size of value", value_size, largest[1]),
-        ("the number of tokens in a sequence", max(queries, keys), MAX_TOKENS),
+        ("the number of tokens in a sequence", maximum(queries, keys), MAX_TOKENS),
         ("the number of query heads", batch_shape[-1] * group_heads, MAX_HEADS),
         (
             "batch x tokens x heads of query",
@@ -76,14 +79,22 @@ def unsupported_reason(
         ),
         (
             "the number of batch and head axes beside score_mod, mask_mod or block_mask",
-            sum(size > 1 for size in batch_shape)
+            sum(size not in (0, 1) for size in batch_shape)
             * (options.has_functions or inputs.mask_blocks is not None),
             2 * MAX_RUNS,
         ),
     )
     for what, size, limit in limits:
-        if size > limit:
+        if exceeds(size, limit):  # The handler checks symbolic sizes.
             return f"{what} is {size}, but the kernels take at most {limit}"
+    has_pairs = any(each is not None for each in (inputs.mask, inputs.bias, inputs.mask_blocks))
+    if (has_pairs or options.has_functions) and is_symbolic(*batch_shape):
+        shared = Arrangement(inputs, batch_shape).shared_size
+        if is_symbolic(shared):  # It would be part of the attribute `shared_axes`.
+            return (
+                f"a symbolic number of elements, {shared}, share key or value, but with bias, "
+                "mask, score_mod, mask_mod or block_mask the kernels take only a fixed number"
+            )
     if options.score_mod.function is None or is_empty(inputs, batch_shape):
         return None
     return score_tables.unsupported_reason(inputs, options, wanted)
@@ -94,8 +105,8 @@ def _runs(pairs: jax.Array | None, inputs: Inputs) -> int:
     if pairs is None:
         return 0
     shape = inputs.batch_shape
-    axes = [axis for axis in Arrangement(inputs, shape).axes_in_memory if shape[axis] > 1]
-    return ceil_div(len(list(itertools.groupby(pairs.shape[axis] > 1 for axis in axes))), 2)
+    axes = [axis for axis in Arrangement(inputs, shape).axes_in_memory if shape[axis] not in (0, 1)]
+    return ceil_div(len(list(itertools.groupby(pairs.shape[axis] != 1 for axis in axes))), 2)
 
 
 def is_empty(inputs: Inputs, batch_shape: tuple[int, ...]) -> bool:
@@ -195,7 +206,7 @@ def block_lists(
         return []
     # Batch elements share lists unless the mask, the row table or their lengths tell them apart.
     of_batch = row_table(inputs, options), inputs.query_lengths, inputs.key_lengths
-    leading = np.broadcast_shapes(
+    leading = jnp.broadcast_shapes(
         _block_arrays(blocks)[0].shape[:-2],
         *((*each.shape[: inputs.batch_rank], 1) for each in of_batch if each is not None),
     )
@@ -207,7 +218,7 @@ def block_lists(
 
 def _has_block_lists(inputs: Inputs, options: Options, is_backward: bool) -> bool:
     queries, _, head_size = inputs.query.shape[-3:]
-    if not inputs.is_dense or queries < _MIN_LISTED_QUERIES:
+    if not inputs.is_dense or exceeds(_MIN_LISTED_QUERIES, queries):
         return False
     # No kernel that reads lists has these.
     others = options.score_mod.soft_cap, options.dropout, inputs.bias, inputs.slopes
@@ -224,7 +235,7 @@ def _has_block_lists(inputs: Inputs, options: Options, is_backward: bool) -> boo
 def _block_arrays(blocks: Blocks) -> list[jax.Array]:
     """The table and the words, as `[*b, G, rows, columns]` with the same leading shape."""
     arrays = blocks.table, jax.lax.collapse(blocks.words, -3, -1)
-    leading = np.broadcast_shapes(*(array.shape[:-2] for array in arrays))
+    leading = jnp.broadcast_shapes(*(array.shape[:-2] for array in arrays))
     return [jnp.broadcast_to(array, leading + array.shape[-2:]) for array in arrays]
 
 

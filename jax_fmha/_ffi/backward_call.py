@@ -13,7 +13,10 @@ from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._ffi.rounds import backward_rounds
 from jax_fmha._ffi.score_tables import ScoreProgram
+from jax_fmha._ffi.size_switch import switch_on
+from jax_fmha._integers import ceil_div
 from jax_fmha._problem import ROW_SUMS, Blocks, Cotangents, Inputs, Options, Request, captured_name
+from jax_fmha._xla.resizing import truncated_to
 from jax_fmha._xla.visibility import rows_with_gradient
 
 _BIAS_GROUP = 16
@@ -99,8 +102,8 @@ def _call(
         "key": arrangement.result((keys, padded_size(head_size, inputs)), dkv_dtype),
         "value": arrangement.result((keys, padded_size(value_size, inputs)), dkv_dtype),
     }
-    if "bias" in request.names and (shape := request.gradient_shape("bias", operands))[-1] > 1:
-        columns = 1 if shape[-2] == 1 else queries + -queries % _BIAS_GROUP
+    if "bias" in request.names and (shape := request.gradient_shape("bias", operands))[-1] != 1:
+        columns = 1 if shape[-2] == 1 else ceil_div(queries, _BIAS_GROUP) * _BIAS_GROUP
         results["bias"] = arrangement.pairs_result((*shape[:-2], keys, columns), jnp.float32)
     if "slopes" in request.names:
         results["slopes"] = arrangement.result((queries, group_heads, 3), jnp.float32)
@@ -135,22 +138,26 @@ def _call(
         reproducible=request.options.reproducible,
         has_mask_per_head=blocks is not None and blocks.table.shape[-3] > 1,
     )
-    buffers = _scratch(inputs, request.options, arrangement, splits)
-    buffers += attention_call.block_lists(
-        inputs, request.options, arrangement, blocks, is_backward=True
-    )
-    values = custom_call(
-        BACKWARD_TARGET,
-        [*arrays, *(arrangement.operand(array) for array in saved if array is not None)],
-        [*results.values(), *of_tables, *buffers],
-        arrangement.split_rank,
-        **attributes,
-        parts=np.int32(splits),
-        has_lse_gradient=operands.dlse is not None,
-        has_bias_gradient="bias" in results,
-        has_slope_gradient="slopes" in results,
-    )
 
+    def call(splits: int) -> list[jax.Array]:
+        buffers = _scratch(inputs, request.options, arrangement, splits)
+        buffers += attention_call.block_lists(
+            inputs, request.options, arrangement, blocks, is_backward=True
+        )
+        values = custom_call(
+            BACKWARD_TARGET,
+            [*arrays, *(arrangement.operand(array) for array in saved if array is not None)],
+            [*results.values(), *of_tables, *buffers],
+            arrangement.split_rank,
+            **attributes,
+            parts=np.int32(splits),
+            has_lse_gradient=operands.dlse is not None,
+            has_bias_gradient="bias" in results,
+            has_slope_gradient="slopes" in results,
+        )
+        return values[: len(results) + len(of_tables)]
+
+    values = switch_on(splits, scratch.dkv_split_choices(group_heads), call)
     named = dict(zip(results, values, strict=False))
     gradients = {
         "query": arrangement.restore(named["query"])[..., :head_size],
@@ -158,7 +165,7 @@ def _call(
         "value": arrangement.restore(named["value"])[..., :value_size],
     }
     if "bias" in named:
-        gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]))[..., :queries].mT
+        gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]), queries).mT
     if "slopes" in named:
         terms, *sums = jnp.unstack(arrangement.restore(named["slopes"]), axis=-1)
         gradients |= dict(zip(ROW_SUMS, sums, strict=True))
@@ -170,14 +177,13 @@ def _call(
     return gradients
 
 
-def _in_order(dbias: jax.Array) -> jax.Array:
+def _in_order(dbias: jax.Array, queries: int) -> jax.Array:
     """Undoes the order of the columns of `DBias` in cc/core/problem/backward_problem.h."""
     *rows, columns = dbias.shape
     if columns == 1:
         return dbias
-    return (
-        dbias.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2).reshape(dbias.shape)
-    )
+    groups = dbias.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2)
+    return truncated_to(groups.reshape(dbias.shape), -1, queries)
 
 
 def _scratch(

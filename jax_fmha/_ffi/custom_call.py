@@ -5,6 +5,7 @@ tokens in memory. So the shapes are given in the order that the partitioner need
 how the axes lie in memory. The transposes on either side then compile to nothing.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+
+from jax_fmha._integers import is_symbolic, minimum
 
 Order = tuple[int, ...]  # Axes as they lie in memory, outermost first.
 
@@ -137,11 +140,12 @@ def _lower(context: Any, *values: Any, large: Sequence[bool], **call: Any) -> An
     # However many devices an axis is split among, each gets a copy. Shards that may be uneven hold
     # padding, which must not be summed with the rest.
     operands = [
-        spread(aval, lambda size: min(size, devices)) if is_large else spread(aval, int)
+        spread(aval, functools.partial(minimum, devices) if is_large else lambda size: size)
         for aval, is_large in zip(context.avals_in, large, strict=True)
     ]
     results = [
-        spread(aval, lambda size: size if size % devices else devices) for aval in context.avals_out
+        spread(aval, lambda size: devices if size % devices == 0 else size)
+        for aval in context.avals_out
     ]
 
     def repeated(*arrays: jax.Array) -> list[jax.Array]:
@@ -187,7 +191,9 @@ def _emit(
     partitioning = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(split_rank)})
     }
-    if jax.config.jax_use_shardy_partitioner:
+    # A rule holds sizes, and would have to cover the operands that give symbolic results' shapes.
+    sizes = (size for aval in (*context.avals_in, *context.avals_out) for size in aval.shape)
+    if jax.config.jax_use_shardy_partitioner and not is_symbolic(*sizes):
         rule = _sharding_rule(context.avals_in, context.avals_out, split_rank)
         partitioning["sdy.sharding_rule"] = rule
     lowering = jax.ffi.ffi_lowering(

@@ -1,5 +1,6 @@
 """The custom call of attention's forward pass."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from jax_fmha._extension import FORWARD_TARGET
 from jax_fmha._ffi import attention_call, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
+from jax_fmha._ffi.size_switch import switch_on
+from jax_fmha._integers import is_symbolic
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import Blocks, Inputs, Options
 from jax_fmha._xla.quantization import E4M3
@@ -20,11 +23,25 @@ from jax_fmha._xla.quantization import E4M3
 def call_forward(
     inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
 ) -> list[jax.Array]:
+    parts = _split_kv_parts(inputs, options, Arrangement(inputs, inputs.batch_shape))
+    call = functools.partial(_call, inputs, options, blocks, types)
+    if parts is None or not is_symbolic(parts):
+        return call(parts)
+    unsplit = None if inputs.is_dense else 0
+    return switch_on(parts, (0, 1), lambda is_split: call(parts if is_split else unsplit))
+
+
+def _call(
+    inputs: Inputs,
+    options: Options,
+    blocks: Blocks | None,
+    types: Sequence[ResultType],
+    parts: int | None,
+) -> list[jax.Array]:
     rows, value_size = inputs.query.shape[-3:-1], options.value_size(inputs)
     padded_size = attention_call.padded_size(value_size, inputs)
     dtype = _dtype_to_write(inputs, options)
     arrangement = Arrangement(inputs, inputs.batch_shape)
-    parts = _split_kv_parts(inputs, options, arrangement)
     needs_plan = parts is not None or attention_call.needs_row_table(inputs, options)
     # The portable kernels make a plan in any case.
     words = scratch.forward_words(
@@ -51,6 +68,9 @@ def call_forward(
         has_lse_low=options.has_low_parts,
         has_out_low=bool(out_low),
     )
+    if is_symbolic(parts):
+        partitionable = math.prod(arrangement.split_shape)
+        parts = scratch.max_split_kv_parts(partitionable=partitionable, group_heads=rows[1])
     values = custom_call(
         FORWARD_TARGET,
         arrays,
@@ -84,9 +104,12 @@ def _split_kv_parts(inputs: Inputs, options: Options, arrangement: Arrangement) 
     )
     sizes = {"queries": queries, "group_heads": group_heads, "tile_keys": tile_keys}
     batch_heads = math.prod(inputs.batch_shape)
-    if inputs.is_dense and not scratch.dense_may_split_kv(batch_heads=batch_heads, **sizes):
+    may_split = (
+        scratch.dense_may_split_kv(batch_heads=batch_heads, **sizes) if inputs.is_dense else 1
+    )
+    if may_split == 0:
         return None
-    return scratch.split_kv_parts(
+    return may_split * scratch.split_kv_parts(
         partitionable=math.prod(arrangement.split_shape), shared=arrangement.shared_size, **sizes
     )
 

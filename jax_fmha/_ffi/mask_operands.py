@@ -10,7 +10,9 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jax_fmha._integers import is_symbolic
 from jax_fmha._problem import Inputs, Options
+from jax_fmha._xla.resizing import in_whole_groups
 from jax_fmha._xla.visibility import indices, rows_of
 
 _WORD_BITS = 32
@@ -40,8 +42,8 @@ def _segment_hulls(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array,
 
     Runs of ids meet in a hash table. Ids that collide count as scattered, which is only slower.
     """
-    keys = len(key_ids)
-    buckets = _prime_from(keys + 2)
+    (keys,) = key_ids.shape
+    buckets = 2 * keys + 1 if is_symbolic(keys) else _prime_from(keys + 2)
     column = jnp.arange(keys, dtype=jnp.int32)
     is_start = (column == 0) | (key_ids != jnp.roll(key_ids, 1))
     is_end = (column == keys - 1) | (key_ids != jnp.roll(key_ids, -1))
@@ -62,13 +64,6 @@ def _prime_from(least: int) -> int:
         return all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
 
     return next(filter(is_prime, itertools.count(least)))
-
-
-def in_whole_groups(array: jax.Array, axis: int, size: int) -> jax.Array:
-    """Fills an axis up to a multiple of `size` with its last entry, so that one of 1 broadcasts."""
-    extra = -array.shape[axis] % size
-    padding = [(0, extra if each == axis % array.ndim else 0) for each in range(array.ndim)]
-    return jnp.pad(array, padding, mode="edge") if extra else array
 
 
 def packed_mask(mask: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_fmha._extension import MERGE_TARGET
 from jax_fmha._ffi.custom_call import Operand, Order, Result, custom_call
+from jax_fmha._integers import exceeds
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import MergeOptions, Parts
 
@@ -19,7 +20,7 @@ def unsupported_reason(operands: Parts, options: MergeOptions) -> str | None:
     if np.float64 in (operands.outs[0].dtype, options.out_dtype):
         return "the states are float64, but the kernels take float16, bfloat16 or float32"
     rows = math.prod(operands.batch_shape) * operands.groups
-    if rows > MAX_ROWS:
+    if exceeds(rows, MAX_ROWS):
         return f"the result has {rows} rows, but the kernels take at most {MAX_ROWS}"
     return None
 

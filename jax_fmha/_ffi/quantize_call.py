@@ -19,7 +19,7 @@ def quantize_rows(rows: Unrounded, dtype: DTypeLike, block_tokens: int, head_ran
     """`block_tokens` is 1 or `TILE_TOKENS`. In memory, the last `head_rank` batch axes follow T."""
     *_, tokens, size = rows.values.shape
     rank = rows.values.ndim - 2
-    batch = np.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(rows)))
+    batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves(rows)))
     if 0 in (*batch, tokens, size):
         return quantization.quantize_rows(rows, dtype, block_tokens)
     outer_rank, padding = rank - head_rank, -size % _LANE_COLUMNS

@@ -15,6 +15,7 @@ from jax import lax
 from jax_fmha._ffi.score_lowering import differentiable_values
 from jax_fmha._ffi.score_primitives import ELEMENTWISE
 from jax_fmha._graph import MOVES, Graph, Step, is_narrow_float, map_broadcast
+from jax_fmha._integers import is_at_most, minimum
 from jax_fmha._varying import vary_together
 
 _FEW = 64
@@ -78,7 +79,9 @@ class HoistedValues:
         self, step: Step, moving: Sequence[int], outputs: Sequence[int], given: Sequence[jax.Array]
     ) -> Sequence[jax.Array]:
         """A cotangent of zero stays zero. Entries that no pair reads may have any derivative."""
-        is_small = all(math.prod(self._graph.types[each].shape) <= _FEW for each in moving)
+        is_small = all(
+            is_at_most(math.prod(self._graph.types[each].shape), _FEW) for each in moving
+        )
         # Telling entries apart takes a cotangent for each, which only small operands can afford.
         by_entry = step.name in ELEMENTWISE or (is_small and step.name not in MOVES)
         run = functools.partial(self._run if by_entry else self._mapped, step)
@@ -125,8 +128,8 @@ def _sum_by_row(
     terms, row = vary_together(terms.reshape(*leading, count, width), row.reshape(*leading, count))
 
     # Atomic additions to a few buckets would wait for each other.
-    is_affordable = width == 1 or terms.size * rows <= _SMALL_ONE_HOT
-    if count == 1 or (min(count, rows) <= _FEW and is_affordable):
+    is_affordable = width == 1 or is_at_most(terms.size * rows, _SMALL_ONE_HOT)
+    if count == 1 or (is_at_most(minimum(count, rows), _FEW) and is_affordable):
         hits = row[..., None, :, None] == jnp.arange(rows, dtype=np.int32)[:, None, None]
         return jnp.where(hits, terms[..., None, :, :], 0).sum(-2).reshape(shape)
     scatter = functools.partial(_scatter_in_order if reproducible else _scatter, rows)

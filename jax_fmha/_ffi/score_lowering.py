@@ -33,6 +33,7 @@ from jax_fmha._graph import (
     is_float,
     is_narrow_float,
 )
+from jax_fmha._integers import is_at_most, is_symbolic, maximum
 
 _SCORE, _, _, _QUERY, _KEY = range(len(SCORE_ROLES))
 _WITHOUT_GRADIENT = frozenset({"stop_gradient", "floor", "ceil", "round", "sign"})
@@ -107,7 +108,7 @@ def _with_results(graph: Graph, layout: TableLayout, wanted: Sequence[int] | Non
     moving = [_SCORE, *(value for value in read if value in learned)]
     fixed = [value for value in read if value not in learned]
     for value in moving:
-        if (size := math.prod(graph.types[value].shape)) > MAX_UNROLLED:
+        if not is_at_most(size := math.prod(graph.types[value].shape), MAX_UNROLLED):
             raise UnsupportedError(f"passes {size} elements that need a gradient to a custom_jvp")
 
     def derivatives(*arrays: jax.Array) -> list[jax.Array]:
@@ -207,8 +208,8 @@ class _Emitter:
             for value in step.outputs:
                 axis, size = self._axes[value], math.prod(graph.types[value].shape)
                 entries = 1 if axis is None else self._layout.entries(axis)
-                is_long = size > MAX_UNROLLED and entries > 1
-                if is_long and size * entries > max(2 * captured, _SMALL_TABLE):
+                is_long = not is_at_most(size, MAX_UNROLLED) and entries not in (0, 1)
+                if is_long and not is_at_most(size * entries, maximum(2 * captured, _SMALL_TABLE)):
                     raise UnsupportedError(f"uses {step.name} on {size} elements for each token")
 
     def _check_precision(self, tables: Sequence[Table]) -> None:
@@ -259,6 +260,8 @@ class _Emitter:
         ops, axis, kind = self._ops, self._axis(value), self._type(value)
         if axis == Axis.DISTANCE and self._layout.gathers_distances:
             entry = ops.apply(Code.SUB, self._op(self._graph.outputs[1]), self._op(_KEY))
+            if row is not None and is_symbolic(self._layout.entries(axis)):
+                raise UnsupportedError("gathers by distance in ragged calls with symbolic sizes")
             if row is not None:
                 first = ops.apply(Code.MUL, row, float(self._layout.entries(axis)))
                 entry = ops.apply(Code.ADD, first, entry)

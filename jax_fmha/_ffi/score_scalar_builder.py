@@ -15,6 +15,7 @@ from jax import lax
 from jax_fmha._ffi.score_layout import TableLayout
 from jax_fmha._ffi.score_ops import Axis, UnsupportedError
 from jax_fmha._graph import SCORE_ROLES, Builder, Dependences, Step, is_float, joined
+from jax_fmha._integers import exceeds, is_at_most, is_symbolic, minimum
 
 SMALL_ARRAY = 2**18  # Elements that XLA makes in the time that a launch takes anyway.
 _MAX_STEPS = 20_000
@@ -49,6 +50,12 @@ class ScalarBuilder(Builder):
     def one(self, function: Callable[..., jax.Array], *values: int) -> int:
         return self.call(function, *values)[0]
 
+    def constant(self, value: Any, dtype: Any) -> int:
+        """A symbolic size is computed by XLA, and reaches the kernels in a table."""
+        if is_symbolic(value):
+            return self.one(lambda: jnp.asarray(value, dtype))
+        return super().constant(value, dtype)
+
     def number(self, value: int) -> int:
         return self.constant(value, np.int32)
 
@@ -80,7 +87,7 @@ class ScalarBuilder(Builder):
         )
 
     def unravel(self, flat: int, shape: Sequence[int]) -> Index:
-        if (known := self.known(flat)) is not None:
+        if (known := self.known(flat)) is not None and not is_symbolic(*shape):
             return tuple(self.number(int(each)) for each in np.unravel_index(known, shape))
         index = []
         for at, size in enumerate(shape):
@@ -91,7 +98,7 @@ class ScalarBuilder(Builder):
     def clamped(self, start: int, last: int) -> int:
         """An integer of any type, as an int32 from 0 to `last`."""
         if (known := self.known(start)) is not None or last == 0:
-            return self.number(min(max(known or 0, 0), last))
+            return self.number(minimum(max(known or 0, 0), last))
         if self.types[start].dtype.itemsize < 4:
             start = self.one(lambda x: x.astype(np.int32), start)
         low, high = (self.constant(each, self.types[start].dtype) for each in (0, last))
@@ -112,7 +119,7 @@ class ScalarBuilder(Builder):
         limits = [size if at is None else at + 1 for at, size in zip(known, shape, strict=True)]
         moving = [axis for axis, at in enumerate(known) if at is None]
         index, shape = tuple(index[axis] for axis in moving), tuple(shape[axis] for axis in moving)
-        if math.prod(shape) >= 2**31:
+        if exceeds(math.prod(shape), 2**31 - 1):
             raise UnsupportedError(
                 f"indexes an array of shape {shape}, with 2**31 elements or more"
             )
@@ -124,7 +131,9 @@ class ScalarBuilder(Builder):
         first = [axis for axis, each in enumerate(index) if self.axis(each) == Axis.NONE]
         rows = math.prod(shape[axis] for axis in first)
         copies = self.layout.copies(joined(*(self.needs(index[axis]) for axis in first)))
-        if copies > rows and copies * math.prod(shape) // rows > SMALL_ARRAY:
+        if not (
+            is_at_most(copies, rows) or is_at_most(copies * math.prod(shape) // rows, SMALL_ARRAY)
+        ):
             first = []
         stages = [first, [axis for axis in range(len(index)) if axis not in first]]
         stages = [axes for axes in stages if axes]

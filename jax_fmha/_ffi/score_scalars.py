@@ -21,6 +21,7 @@ from jax_fmha._ffi.score_ops import Axis, UnsupportedError
 from jax_fmha._ffi.score_primitives import ELEMENTWISE
 from jax_fmha._ffi.score_scalar_builder import SMALL_ARRAY, Index, ScalarBuilder
 from jax_fmha._graph import Graph, Step, is_float, joined
+from jax_fmha._integers import is_at_most, maximum, minimum
 
 MAX_UNROLLED = 256
 
@@ -38,14 +39,14 @@ _REDUCTIONS: Mapping[str, Callable[..., jax.Array]] = {
 
 def scalarized(graph: Graph, layout: TableLayout, *, keeps_rules: bool) -> Graph:
     """Without `keeps_rules`, only the steps that can be hoisted keep custom derivatives."""
-    target = ScalarBuilder(layout, affordable=max(SMALL_ARRAY, largest_input(graph)))
+    target = ScalarBuilder(layout, affordable=maximum(SMALL_ARRAY, largest_input(graph)))
     inputs = [target.new_value(each) for each in graph.types[: graph.input_count]]
     source = _Source(graph, target, keeps_rules)
     return target.graph(inputs, [source.whole(value) for value in graph.outputs])
 
 
 def largest_input(graph: Graph) -> int:
-    return max(math.prod(each.shape) for each in graph.types[: graph.input_count])
+    return maximum(*(math.prod(each.shape) for each in graph.types[: graph.input_count]))
 
 
 @dataclasses.dataclass
@@ -109,7 +110,7 @@ class _Source:
         return step.name in _CUSTOM and self.keeps_rules
 
     def _unrolled(self, step: Step, shape: Sequence[int]) -> list[Index]:
-        if not 0 < math.prod(shape) <= MAX_UNROLLED:
+        if 0 in shape or not is_at_most(math.prod(shape), MAX_UNROLLED):
             raise UnsupportedError(f"uses {step.name} on {math.prod(shape)} elements for each pair")
         return self.target.indices(shape)
 
@@ -135,7 +136,9 @@ class _Source:
         axis, size = self._axis(value), math.prod(self._shape(value))
         is_moving = any(self.target.known(each) is None for each in index)
         total = size * self.target.layout.copies(self._needs[value])
-        is_cheap = axis == Axis.NONE and (total <= self.target.affordable or not self._needs[value])
+        is_cheap = axis == Axis.NONE and (
+            is_at_most(total, self.target.affordable) or not self._needs[value]
+        )
         if is_moving and is_cheap and not self._only_selects(step):
             return None
         if step.name in ELEMENTWISE:
@@ -149,7 +152,9 @@ class _Source:
         if step.name in _REDUCTIONS or step.name == "dot_general":
             contraction = self._dot if step.name == "dot_general" else self._reduce
             return (
-                contraction if axis is None or (axis != Axis.NONE and size > MAX_UNROLLED) else None
+                contraction
+                if axis is None or (axis != Axis.NONE and not is_at_most(size, MAX_UNROLLED))
+                else None
             )
         if step.name in ("pad", "concatenate", "stack") and is_moving and axis is not None:
             return None
@@ -355,7 +360,7 @@ class _Source:
 
         def in_range(axis: int, start: int) -> int:
             limits = jnp.iinfo(target.types[start].dtype)
-            last = min(self._shape(operand)[axis] - sizes[axis], limits.max)
+            last = minimum(self._shape(operand)[axis] - sizes[axis], min(limits.max, 2**31 - 1))
             return target.one(lambda x: (x >= 0) & (x <= last), start)
 
         is_valid = target.total(lax.bitwise_and, itertools.starmap(in_range, starts.items()))

@@ -14,6 +14,7 @@ from jax_fmha._ffi.score_layout import TableLayout
 from jax_fmha._ffi.score_lowering import Lowered, Table, lowered, stored_axis
 from jax_fmha._ffi.score_ops import Axis, UnsupportedError
 from jax_fmha._graph import SCORE_ROLES
+from jax_fmha._integers import exceeds, is_symbolic, maximum
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla.coordinates import coordinates_of
 
@@ -39,7 +40,15 @@ def unsupported_reason(
     heads = math.prod(inputs.batch_shape) * inputs.query.shape[-2]
     words = 2 * _BINS if options.reproducible and wanted else 1
     sizes = (math.prod(_shape_of(table, parts, layout)) for table in parts.tables)
-    if heads * max(sizes, default=0) * words <= _MAX_ELEMENTS:
+    if (
+        options.reproducible
+        and wanted
+        and is_symbolic(*inputs.batch_shape, layout.queries, layout.keys)
+    ):
+        return (
+            "score_mod's arrays have no reproducible gradients on the kernels with symbolic sizes"
+        )
+    if not exceeds(heads * maximum(0, *sizes) * words, _MAX_ELEMENTS):
         return None
 
     def arrays(inputs: Inputs) -> list[jax.Array]:
@@ -47,8 +56,8 @@ def unsupported_reason(
         return program.tables + [jnp.zeros(*each) for each in program.gradient_types]
 
     types = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), inputs)
-    largest = max(math.prod(each.shape) for each in jax.eval_shape(arrays, types))
-    if largest > _MAX_ELEMENTS:
+    largest = maximum(*(math.prod(each.shape) for each in jax.eval_shape(arrays, types)))
+    if exceeds(largest, _MAX_ELEMENTS):
         return (
             f"score_mod needs a table of {largest} elements, but the kernels take {_MAX_ELEMENTS}"
         )
@@ -120,7 +129,7 @@ class ScoreProgram:
         *leading, rows, entries = shape
         words, dtype = (2 * _BINS, np.uint32) if self._reproducible else (1, np.float32)
         copies = 1
-        if table.is_gathered or table.axis == Axis.NONE:
+        if (table.is_gathered or table.axis == Axis.NONE) and not is_symbolic(*shape):
             copies = min(max(_COPIED_WORDS // max(math.prod(shape) * words, 1), 1), _MAX_COPIES)
         return (*leading, copies * rows, entries * words), dtype
 

@@ -7,13 +7,18 @@ A word has four bytes. Sizes are for one element of the axes that XLA may partit
 the KV heads; the handlers pool them. `partitionable` counts those elements, and `shared` is the
 axis `R` of `Arrangement`. Head sizes are padded as the kernels get them, and `group_heads` is the
 query heads of one KV head.
+
+Tokens and batch sizes may be symbolic. JAX then works these sizes out in 32 bits.
 """
 
-from jax_fmha._integers import ceil_div
+import itertools
+
+from jax_fmha._integers import ceil_div, is_at_most, is_symbolic, maximum, minimum, one_if_at_most
 
 _WG_ROWS, _TILE_ROWS = 64, 128  # Of a warpgroup, and of a forward tile.
 _FEW_FORWARD_TILES = 64
 _MAX_SPLIT_TILES, _MAX_SPLIT_ROWS = 4096, 49152  # That split-KV holds partial results for.
+_MAX_HANDLED_SPLIT_ROWS = 2**24  # kMaxSplitKvRows
 _MIN_SPLIT_KEYS = 128
 _MAX_SMS = 160
 _MAX_KEYS_WITHOUT_O_ACCUM = 256
@@ -28,26 +33,34 @@ def max_tile_keys(*, queries: int, keys: int, left: int | None, right: int | Non
     """The most keys that a forward tile can see through a window."""
     if left is None or right is None:
         return keys
-    return min(keys, left + right + min(queries, _TILE_ROWS))
+    return minimum(keys, min(left + right, 2**30) + minimum(queries, _TILE_ROWS))
 
 
-def dense_may_split_kv(*, batch_heads: int, queries: int, group_heads: int, tile_keys: int) -> bool:
-    """It takes few queries or few tiles, and enough keys to repay two more launches."""
+def dense_may_split_kv(*, batch_heads: int, queries: int, group_heads: int, tile_keys: int) -> int:
+    """1 or 0. It takes few queries or few tiles, and enough keys to repay two more launches."""
     rows = queries * group_heads
     tiles = batch_heads * ceil_div(rows, _TILE_ROWS)
-    has_few_rows, has_few_tiles = rows <= _WG_ROWS, tiles <= _FEW_FORWARD_TILES
-    return (has_few_rows and tile_keys >= 1024) or (has_few_tiles and tile_keys >= 2048)
+    return maximum(
+        one_if_at_most(rows, _WG_ROWS) * one_if_at_most(1024, tile_keys),
+        one_if_at_most(tiles, _FEW_FORWARD_TILES) * one_if_at_most(2048, tile_keys),
+    )
 
 
 def split_kv_parts(
     *, partitionable: int, shared: int, queries: int, group_heads: int, tile_keys: int
 ) -> int:
     """A part is one KV split's `out` and `lse` for one token. A plan splits less if it must."""
-    kv_splits = tile_keys // _MIN_SPLIT_KEYS
-    if kv_splits < 2:
-        return 0
-    rows = min(_MAX_SPLIT_TILES * queries * group_heads, _MAX_SPLIT_ROWS)
-    return min(rows // (partitionable * group_heads), shared * queries * kv_splits)
+    kv_splits = minimum(tile_keys // _MIN_SPLIT_KEYS, _MAX_SPLIT_TILES)
+    rows = _MAX_SPLIT_TILES * minimum(queries * group_heads, _MAX_SPLIT_ROWS // _MAX_SPLIT_TILES)
+    wanted = minimum(shared * queries, _MAX_SPLIT_ROWS) * kv_splits
+    return one_if_at_most(2, kv_splits) * minimum(rows // (partitionable * group_heads), wanted)
+
+
+def max_split_kv_parts(*, partitionable: int, group_heads: int) -> int:
+    """The attribute for a symbolic number of parts that is not 0. The scratch then limits them."""
+    if is_symbolic(partitionable):
+        return _MAX_HANDLED_SPLIT_ROWS // _MAX_SPLIT_ROWS
+    return _MAX_SPLIT_ROWS // (partitionable * group_heads)
 
 
 def forward_words(
@@ -70,10 +83,10 @@ def o_accum_slots(
 
     Partitioning must leave each device a slot for each tile that runs at once.
     """
-    if not 128 < max_head_size <= 256 or keys <= _MAX_KEYS_WITHOUT_O_ACCUM:
+    if not 128 < max_head_size <= 256 or is_at_most(keys, _MAX_KEYS_WITHOUT_O_ACCUM):
         return 0
     tiles = shared * ceil_div(queries * group_heads, _TILE_ROWS)
-    return min(max(tiles, ceil_div(_MAX_SMS, partitionable)), _MAX_SMS)
+    return minimum(maximum(tiles, ceil_div(_MAX_SMS, partitionable)), _MAX_SMS)
 
 
 def dq_accum_shape(
@@ -123,12 +136,29 @@ def dkv_splits(
     their float32 dK and dV would take too much memory. `head_sizes` is that of key plus value.
     """
     tiles = batch_heads * ceil_div(keys, _TILE_KEYS)
-    divisors = (each for each in range(1, group_heads) if group_heads % each == 0)
-    heads = next((each for each in divisors if tiles * each >= _ENOUGH_BACKWARD_TILES), group_heads)
-    if has_mask_per_head and batch_heads * group_heads * keys * head_sizes <= _MAX_PER_HEAD_WORDS:
-        heads = group_heads
-    tokens = min(_FEW_BACKWARD_TILES // (tiles * heads), ceil_div(queries, _Q_BLOCK_ROWS))
-    return heads * (1 if reproducible else max(tokens, 1))
+    heads = maximum(
+        1,
+        *(
+            more * one_if_at_most(tiles * fewer, _ENOUGH_BACKWARD_TILES - 1)
+            for fewer, more in itertools.pairwise(_divisors(group_heads))
+        ),
+    )
+    if has_mask_per_head:
+        most_keys = _MAX_PER_HEAD_WORDS // (group_heads * max(head_sizes, 1))
+        heads = maximum(heads, group_heads * one_if_at_most(batch_heads * keys, most_keys))
+    # Where this is not 0, all heads go apart.
+    tokens = _FEW_BACKWARD_TILES // (tiles * group_heads)
+    tokens = 0 if reproducible else minimum(tokens, ceil_div(queries, _Q_BLOCK_ROWS))
+    return maximum(heads, group_heads * tokens)
+
+
+def dkv_split_choices(group_heads: int) -> tuple[int, ...]:
+    """A symbolic number of splits is rounded down to one of these."""
+    return *_divisors(group_heads), 2 * group_heads, 8 * group_heads
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 def dkv_partials_shape(

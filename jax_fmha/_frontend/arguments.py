@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jax_fmha._integers import is_at_most, is_symbolic
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._xla.offsets import rising
@@ -38,8 +39,8 @@ def describe(value: Any) -> str:
 
 
 def is_on_device(value: Any) -> bool:
-    """Whether `value` is or holds a JAX array, whose contents are not to be read on the host."""
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    """Whether `value` is or holds a JAX array or a symbolic size, which the host cannot read."""
+    return any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in jax.tree.leaves(value))
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -166,6 +167,7 @@ def host_integers(
     name: str, value: Any, low: int = _INT32.min, high: int = _INT32.max
 ) -> np.ndarray[Any, np.dtype[np.int32]]:
     array = any_host_integers(name, value)
+    high = _INT32.max if is_symbolic(high) else high  # The device then clamps them.
     outside = array[(array < low) | (array > high)]
     if outside.size:
         raise ValueError(f"{name} must lie from {low} to {high}, but holds {outside[0]}")
@@ -180,6 +182,13 @@ def offsets(name: str, value: Any, total: int) -> Int32s:
     array = integers(name, value) if is_on_device(value) else any_host_integers(name, value)
     if array.ndim != 1 or array.size == 0:
         raise ValueError(f"{name} must have shape [count + 1], but has {array.shape}")
+    if is_symbolic(array.size) and not is_at_most(2, array.size):
+        raise ValueError(
+            f"{name} must have a symbolic shape like 'count + 1', which is known to be at least 2, "
+            f"but has {array.shape}"
+        )
+    if is_symbolic(total):
+        return rising(sharding.with_spec(jnp.asarray(saturated(name, array)), (None,)), total)
     if isinstance(array, jax.Array):
         return rising(sharding.with_spec(array, (None,)), min(total, _INT32.max))
     return np.maximum.accumulate(host_integers(name, np.maximum(array, 0), 0, total))

@@ -15,9 +15,11 @@ from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Form, attend, check_agreement
 from jax_fmha._frontend.options import Given
+from jax_fmha._integers import exceeds, is_symbolic
 from jax_fmha._problem import Inputs, Scales
 from jax_fmha._xla.offsets import sequence_of
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
+from jax_fmha._xla.quantization import by_token
 
 PageLayout = Literal["NHD", "HND"]
 MAX_TABLE_TOKENS = 10**9
@@ -47,7 +49,7 @@ def checked_pool(name: str, pages: Any, page_layout: Any) -> tuple[jax.Array, Sc
     heads_first = page_layout == "HND"
     axes = ("P", "K", "page", "D") if heads_first else ("P", "page", "K", "D")
     array, scales = _quantized.operand(name, pages, axes, batched=False, has_blocks=False)
-    return array, scales, Pool(len(array), array.shape[axes.index("page")], heads_first)
+    return array, scales, Pool(array.shape[0], array.shape[axes.index("page")], heads_first)
 
 
 def checked_latents(name: str, pages: Any) -> tuple[jax.Array, Scales | None, Pool]:
@@ -55,7 +57,7 @@ def checked_latents(name: str, pages: Any) -> tuple[jax.Array, Scales | None, Po
     array, scales = _quantized.operand(
         name, pages, ("P", "page", "D"), batched=False, has_blocks=False
     )
-    return array, scales, Pool(len(array), array.shape[1], False)
+    return array, scales, Pool(array.shape[0], array.shape[1], False)
 
 
 class Metadata(NamedTuple):
@@ -89,8 +91,8 @@ def checked_metadata(
     table = arguments.saturated("page_table", page_table)
     if table.ndim != 2:
         raise ValueError(f"page_table must have shape [B, M], but has {table.shape}")
-    sequences, capacity = len(table), table.shape[1] * pool.page_size
-    if capacity > MAX_TABLE_TOKENS:
+    sequences, capacity = table.shape[0], table.shape[1] * pool.page_size
+    if exceeds(capacity, MAX_TABLE_TOKENS):
         raise ValueError(
             f"page_table may hold {MAX_TABLE_TOKENS} tokens for each sequence, but holds {capacity}"
         )
@@ -121,7 +123,7 @@ def checked_metadata(
         )
 
     metadata = Metadata(*cast(Any, (table, lengths, offsets)))
-    if not arguments.is_on_device((metadata, masks.key_ranges, masks.global_keys)):
+    if not arguments.is_on_device((metadata, masks.key_ranges, masks.global_keys, pool, rows)):
         for is_broken, message in broken_rules(metadata, pool, rows, masks):
             if is_broken.any():
                 raise ValueError(message.format(int(is_broken.argmax())))
@@ -153,7 +155,7 @@ def _has_bad_pages(
     """Whether a live page of each sequence lies outside the pool. It follows `visibility.Rows`."""
     table, lengths, offsets = metadata
     xp: Any = jnp if isinstance(table, jax.Array) else np
-    sequences, capacity = len(table), table.shape[1] * pool.page_size
+    sequences, capacity = table.shape[0], table.shape[1] * pool.page_size
     if 0 in (sequences, capacity):
         return xp.zeros(sequences, bool)
     left, right = (_FAR if side is None else min(side, _FAR) for side in masks.window)
@@ -185,7 +187,7 @@ def _has_bad_pages(
         xp.broadcast_to(option_checks.per_row(f"key_ranges[{index}]", bound, shape), shape).ravel()
         for index, bound in enumerate(option_checks.key_range_bounds(masks.key_ranges))
     )
-    row = xp.arange(len(start), dtype=np.int32)
+    row = xp.arange(start.size, dtype=np.int32)
     sequence = sequence_of(offsets, row) if xp is jnp else offsets[1:-1].searchsorted(row, "right")
     keys = lengths[sequence]
     position = keys - xp.maximum(offsets[sequence + 1] - row, 0)
@@ -223,25 +225,50 @@ def attend_to_pages(
 ) -> Any:
     return_lse = arguments.flag("return_lse", given.return_lse)
     window = arguments.window(given.local_window_size, arguments.flag("is_causal", given.is_causal))
-    query = inputs.query
+    query, rows = inputs.query, inputs.query.shape[:-2]
     table, lengths, offsets = checked_metadata(
         pool,
         *metadata,
-        rows=query.shape[:-2],
+        rows=rows,
         masks=MaskOptions(window, given.key_ranges, given.global_keys),
     )
 
-    is_one_token = offsets is None and query.ndim == 3
     if offsets is None:
         # Sequences are then a batch axis that shares the pools, which Explicit axes can shard.
-        query = jnp.expand_dims(query, 1) if is_one_token else query
+        query = jnp.expand_dims(query, 1) if query.ndim == 3 else query
         table, lengths = jnp.expand_dims(table, 1), jnp.expand_dims(lengths, 1)
-    masks = option_checks.of_sequences(given, query.shape[:-2], len(table))
+    masks = option_checks.of_sequences(given, query.shape[:-2], table.shape[0])
     inputs = inputs._replace(
         query=query, query_offsets=offsets, page_table=table, page_lengths=lengths, **masks
     )
 
+    reads_pairs = any(each is not None for each in (given.mask, given.score_mod, given.mask_mod))
+    if offsets is None and reads_pairs and is_symbolic(query.shape[0]):
+        inputs = _with_offsets(inputs)
+
     out, lse = attend(inputs, dataclasses.replace(form, refusal=_NO_DERIVATIVE), given)
-    if is_one_token:
-        out, lse = out.squeeze(1), lse.squeeze(1)
+    if out.shape[:-2] != rows:
+        out, lse = (each.reshape(*rows, *each.shape[out.ndim - 2 :]) for each in (out, lse))
     return (out, lse) if return_lse else out
+
+
+def _with_offsets(inputs: Inputs) -> Inputs:
+    """Joins the sequences. Beside a mask, the kernels cannot share pools along a symbolic axis."""
+    sequences, tokens = rows = inputs.query.shape[:2]
+
+    def joined(array: jax.Array) -> jax.Array:
+        return jax.lax.collapse(jnp.broadcast_to(array, rows + array.shape[2:]), 0, 2)
+
+    scales, mask, counts = inputs.query_scales, inputs.mask, inputs.global_keys
+    if scales is not None and scales.values.ndim == 3:
+        scales = Scales(joined(by_token(scales, 1, tokens)), 1)
+    of_rows = {name: getattr(inputs, name) for name in ("query", "range_starts", "range_ends")}
+    of_sequences = {name: getattr(inputs, name)[:, 0] for name in ("page_table", "page_lengths")}
+    return inputs._replace(
+        **jax.tree.map(joined, of_rows),
+        **of_sequences,
+        query_offsets=jnp.arange(sequences + 1, dtype=jnp.int32) * tokens,
+        query_scales=scales,
+        mask=None if mask is None else joined(mask[:, 0])[None],
+        global_keys=None if counts is None else counts[:, 0],
+    )

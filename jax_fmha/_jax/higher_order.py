@@ -105,7 +105,9 @@ def differentiate_lazily(operation: Operation[Any, Any]) -> None:
     ) -> tuple[Sequence[jax.Array], Sequence[Any]]:
         results = operation.primitive.bind(*primals, call=call)
         indices = range(len(primals))
-        unread = jax.tree.leaves(operation.unread_by_xla(call.tree.unflatten(indices), call.options))
+        unread = jax.tree.leaves(
+            operation.unread_by_xla(call.tree.unflatten(indices), call.options)
+        )
         chosen = tuple(each for each in indices if each not in unread and is_moving(tangents[each]))
         if not chosen:
             return results, [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]

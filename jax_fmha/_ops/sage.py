@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jax_fmha._ffi import quantize_call
+from jax_fmha._ffi.attention_call import MAX_TOKENS
+from jax_fmha._integers import is_symbolic
 from jax_fmha._jax.derivatives import refuse_derivatives
 from jax_fmha._ops.forward import Forward
 from jax_fmha._problem import Inputs, Options, Scales
@@ -64,7 +66,9 @@ def _narrowed(
         # int8 has no NaN. One in a query or a live key reaches the row's shift, and so its scale.
         query_scales=Scales(query.scales + 0 * shifts, 1),
         key_scales=Scales(key.scales, _BLOCK_KEYS),
-        value_scales=Scales(value.scales, max(inputs.keys, 1)),
+        value_scales=Scales(
+            value.scales, MAX_TOKENS if is_symbolic(inputs.keys) else max(inputs.keys, 1)
+        ),
     )
     return narrow, shifts
 

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fmha._integers import ceil_div
+from jax_fmha._integers import ceil_div, maximum, minimum
 from jax_fmha._problem import Inputs, Options, Scales, captured_dtype, working_dtype
 from jax_fmha._xla import scores, softmax, visibility
 from jax_fmha._xla.coordinates import coordinates_of
 from jax_fmha._xla.quantization import widened
+from jax_fmha._xla.resizing import padded_to, truncated_to
 from jax_fmha._xla.visibility import Rows
 
 BLOCK_TOKENS = 512
@@ -112,13 +113,12 @@ def _scan_blocks(
 
     `arrays` come with their axis of tokens. Those that broadcast along it are left out.
     """
-    size = min(max(tokens, 1), BLOCK_TOKENS)
-    count = max(ceil_div(tokens, size), 1)
+    size = minimum(maximum(tokens, 1), BLOCK_TOKENS)
+    count = maximum(ceil_div(tokens, size), 1)
 
     def cut(array: jax.Array, axis: int) -> jax.Array:
-        padding = [(0, count * size - tokens if each == axis else 0) for each in range(array.ndim)]
         shape = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
-        return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
+        return jnp.moveaxis(padded_to(array, axis, count * size).reshape(shape), axis, 0)
 
     blocks = {
         name: cut(array, array.ndim + axis)
@@ -135,4 +135,4 @@ def _scan_blocks(
 
 def _from_blocks(blocks: jax.Array, axis: int, tokens: int) -> jax.Array:
     joined = lax.collapse(jnp.moveaxis(blocks, 0, axis), axis, axis + 2)
-    return lax.slice_in_dim(joined, 0, tokens, axis=axis)
+    return truncated_to(joined, axis, tokens)

@@ -19,9 +19,10 @@ import numpy as np
 from jax import lax
 
 from jax_fmha._graph import map_broadcast
-from jax_fmha._integers import ceil_div
+from jax_fmha._integers import ceil_div, is_at_most, is_symbolic, maximum, minimum
 from jax_fmha._problem import Blocks
 from jax_fmha._varying import vary_together
+from jax_fmha._xla.resizing import in_whole_groups
 
 BLOCK = 128
 HIDDEN, FULL, PARTIAL = 0, 1, 2
@@ -85,29 +86,34 @@ class MaskLayout:
 
     @property
     def rows(self) -> int:
-        return min(self.queries, BLOCK)
+        return block_rows(self.queries)
 
     @property
     def capacity(self) -> int:
         """How many partial blocks each mask has room for, if their number is not known."""
-        if self.blocks <= self._blocks_in(_SMALL_MASK_PAIRS):
+        if is_at_most(self.blocks, self._blocks_in(_SMALL_MASK_PAIRS)):
             return self.blocks
-        return min(self.blocks, _PARTIAL_PER_EDGE * sum(self.grid))
+        return minimum(self.blocks, _PARTIAL_PER_EDGE * sum(self.grid))
 
     @property
     def chunk(self) -> int:
         """How many blocks of each mask are evaluated at once."""
-        if self.blocks <= self._blocks_in(_CHUNK_PAIRS // 2):
+        if is_at_most(self.blocks, self._blocks_in(_CHUNK_PAIRS // 2)):
             return self.blocks
-        return max(1, min(self.blocks, self._blocks_in(_CHUNK_PAIRS), 4 * sum(self.grid)))
+        return maximum(1, minimum(self.blocks, self._blocks_in(_CHUNK_PAIRS), 4 * sum(self.grid)))
 
     def _blocks_in(self, pairs: int) -> int:
-        return pairs // max(1, math.prod(self.shape) * self.rows * BLOCK)
+        return pairs // max(1, self.rows * BLOCK) // maximum(1, math.prod(self.shape))
+
+
+def block_rows(queries: int) -> int:
+    """Of `Blocks.words`. The kernels get it as an attribute, so it cannot be symbolic."""
+    return BLOCK if is_symbolic(queries) else min(queries, BLOCK)
 
 
 def layout_of(arrays: Any, rank: int, queries: int, keys: int) -> MaskLayout:
     shapes = (leaf.shape[:rank] for leaf in jax.tree.leaves(arrays))
-    return MaskLayout(np.broadcast_shapes((1,) * rank, *shapes), queries, keys)
+    return MaskLayout(jnp.broadcast_shapes((1,) * rank, *shapes), queries, keys)
 
 
 def element(array: jax.Array, *index: jax.Array) -> jax.Array:
@@ -127,9 +133,7 @@ def for_each_mask(function: Callable[..., Any], rank: int, *trees: Any) -> Any:
 def in_blocks(array: jax.Array, axis: int, size: int = BLOCK) -> jax.Array:
     """Splits an axis into `[blocks, size]`. The last entry fills the last block."""
     axis %= array.ndim
-    if extra := -array.shape[axis] % size:
-        padding = [(0, extra * (each == axis)) for each in range(array.ndim)]
-        array = jnp.pad(array, padding, mode="edge")
+    array = in_whole_groups(array, axis, size)
     shape = array.shape
     return array.reshape(*shape[:axis], shape[axis] // size, size, *shape[axis + 1 :])
 
@@ -147,10 +151,12 @@ def without_bits(visible: jax.Array, rows: int) -> Blocks:
 def packed(mask: jax.Array) -> Blocks:
     """From `bool[..., T, S]`. It is read once, and only its bits are transposed."""
     words = _words(in_blocks(mask, -1, _WORD_BITS))
-    if extra := -words.shape[-1] % _BLOCK_WORDS:
+    if is_symbolic(mask.shape[-1]):
+        words = _words(in_blocks(in_whole_groups(mask, -1, BLOCK), -1, _WORD_BITS))
+    elif extra := -words.shape[-1] % _BLOCK_WORDS:
         of_last_key = (words[..., -1:] >> (_WORD_BITS - 1)) * ~np.uint32(0)
         words = jnp.concatenate([words, *[of_last_key] * extra], -1)
-    words = in_blocks(in_blocks(words, -1, _BLOCK_WORDS), -3, min(mask.shape[-2], BLOCK))
+    words = in_blocks(in_blocks(words, -1, _BLOCK_WORDS), -3, block_rows(mask.shape[-2]))
     return _in_place(jnp.swapaxes(words, -3, -2))
 
 
@@ -248,7 +254,7 @@ def _words_of(terms: Sequence[Term], layout: MaskLayout, ids: jax.Array) -> jax.
             words &= jnp.where(entry < PARTIAL, uniform, element(stored, entry - PARTIAL))
         return words
 
-    columns = np.int32(layout.grid[1])
+    columns = jnp.int32(layout.grid[1]) if is_symbolic(layout.keys) else np.int32(layout.grid[1])
     return jax.vmap(of_block)(lax.div(ids, columns), lax.rem(ids, columns))
 
 
@@ -266,7 +272,7 @@ def _evaluate_partial_blocks(
 
     def undecided(table: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Their places, then `blocks` to the end of the last chunk; and their number."""
-        size = ceil_div(blocks, chunk) * chunk
+        size = blocks + chunk if is_symbolic(chunk) else ceil_div(blocks, chunk) * chunk
         ends = jnp.cumsum(table == PARTIAL, dtype=jnp.int32)
         slots = jnp.where(table == PARTIAL, ends - 1, size)
         ids = jnp.arange(blocks, dtype=jnp.int32)

@@ -27,7 +27,7 @@ class Coordinates(NamedTuple):
         """Those of some rows and keys, each `int32[count]`. Indices clamp."""
 
         def take(array: jax.Array, chosen: jax.Array) -> jax.Array:
-            if array.shape[-1] <= 1:
+            if array.shape[-1] in (0, 1):
                 return array.sum(-1, jnp.int32, keepdims=True)
             return jnp.take(array, chosen, -1, mode="clip")
 

@@ -1,5 +1,6 @@
 """Dropout's random bits, the same as those of cc/core/dropout.h."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._integers import ceil_div
+from jax_fmha._xla.resizing import truncated_to
 
 _GROUP_KEYS = 16
 _ROUNDS = 7
@@ -49,7 +51,7 @@ def head_seeds(rng: jax.Array, batch: tuple[int, ...], heads: int, is_broadcast:
     seeds = jnp.stack(words[:2], -1).reshape(*[1] * len(batch), heads, 2)
     if is_broadcast:
         return seeds
-    element = jnp.arange(np.prod(batch, dtype=int), dtype=jnp.uint32).reshape(*batch, 1)
+    element = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(*batch, 1)
     return seeds ^ jnp.stack([element, jnp.zeros_like(element)], -1)
 
 
@@ -81,4 +83,4 @@ def kept_pairs(
     shift = (first_column % _GROUP_KEYS).astype(jnp.uint32)
     aligned = (is_less[..., :-1] & 0xFFFF | is_less[..., 1:] << 16) >> shift
     bits = aligned[..., None] >> counting(_GROUP_KEYS)[None].astype(jnp.uint32) & 1
-    return jax.lax.collapse(bits, bits.ndim - 2)[..., :columns] == 1
+    return truncated_to(jax.lax.collapse(bits, bits.ndim - 2), -1, columns) == 1

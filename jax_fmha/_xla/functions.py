@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fmha._graph import Graph, is_float, map_broadcast
+from jax_fmha._integers import is_at_most
 from jax_fmha._xla.coordinates import Coordinates
 
 _MAX_GATED_SIZE = 8  # A gate makes a copy of its value for each pair.
@@ -64,7 +65,7 @@ def _entries(graph: Graph) -> tuple[int, ...]:
     """The small floats through which the captured arrays reach the function's scalar steps."""
 
     def is_small(value: int) -> bool:
-        return math.prod(graph.types[value].shape) <= _MAX_GATED_SIZE
+        return is_at_most(math.prod(graph.types[value].shape), _MAX_GATED_SIZE)
 
     def is_learned(value: int) -> bool:
         sources = (each for each in graph.inputs_of(value) if each != 0)  # All but the score.

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._graph import MASK_ROLES, Graph, Step, dependence, map_broadcast
+from jax_fmha._integers import is_at_most
 from jax_fmha._xla import intervals
 from jax_fmha._xla.blocks import BLOCK, Bounds, Index, element, for_each_mask, in_blocks
 from jax_fmha._xla.intervals import Interval
@@ -91,11 +92,11 @@ class MaskFunction(NamedTuple):
         return Bounds(*for_each_mask(functools.partial(_bound, graph, steps), rank + 2, known))
 
     def _fits_a_table(self, value: int, along: Along) -> bool:
-        is_small = math.prod(self.graph.types[value].shape) <= _MAX_HOISTED
+        is_small = is_at_most(math.prod(self.graph.types[value].shape), _MAX_HOISTED)
         return along is Along.NOTHING or (along is not Along.PAIRS and is_small)
 
     def _kinds(self, with_distances: bool) -> dict[int, Along]:
-        graph, has_sequences = self.graph, self.batch.shape[-1] > 1
+        graph, has_sequences = self.graph, self.batch.shape[-1] not in (0, 1)
         needs = dependence(graph, MASK_ROLES)
 
         def kind(value: int) -> Along:
@@ -153,11 +154,11 @@ class MaskFunction(NamedTuple):
             jnp.arange(0, size, BLOCK, jnp.int32) // BLOCK
             for size in (self.position.shape[-1], keys)
         )
-        diagonals = jnp.arange(1 - len(column), len(row), dtype=jnp.int32)
+        diagonals = jnp.arange(1 - column.size, row.size, dtype=jnp.int32)
         within = jnp.arange(1 - BLOCK, BLOCK, dtype=jnp.int32)
         entries = keys - 1 + BLOCK * diagonals[:, None] + within[None]
         hull = intervals.hull(jnp.take(table, jnp.maximum(entries, 0), axis, mode="clip"), axis + 1)
-        diagonal = len(column) - 1 + row[:, None] - column[None]
+        diagonal = column.size - 1 + row[:, None] - column[None]
         return Interval(*(jnp.take(end, diagonal, axis, mode="clip") for end in hull))
 
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_fmha._integers import maximum, minimum
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._varying import vary_together
 from jax_fmha._xla import scores, softmax, visibility
@@ -37,8 +38,8 @@ def paged_attention(inputs: Inputs, options: Options) -> State:
     pools: dict[str, Any] = {
         name: jnp.moveaxis(getattr(inputs, name), rank, heads_axis) for name in ("key", "value")
     }
-    elements = max(math.prod(inputs.batch_shape[:-1]), 1)
-    block_keys = max(min(BLOCK_KEYS, inputs.keys, GATHERED_KEYS // elements), 4)
+    elements = maximum(math.prod(inputs.batch_shape[:-1]), 1)
+    block_keys = maximum(minimum(BLOCK_KEYS, inputs.keys, GATHERED_KEYS // elements), 4)
     attend = functools.partial(_one_element, options=options, block_keys=block_keys)
     rows, coordinates = visibility.rows_of(inputs, options), None
     if options.has_functions:
@@ -50,8 +51,8 @@ def paged_attention(inputs: Inputs, options: Options) -> State:
 def _map_batch(attend: Callable[..., State], rank: int, *arrays: Any) -> State:
     if rank == 0:
         return attend(*arrays)
-    axes = jax.tree.map(lambda array: None if len(array) == 1 else 0, arrays)
-    arrays = jax.tree.map(lambda array: array[0] if len(array) == 1 else array, arrays)
+    axes = jax.tree.map(lambda array: None if array.shape[0] == 1 else 0, arrays)
+    arrays = jax.tree.map(lambda array: array[0] if array.shape[0] == 1 else array, arrays)
     inner = functools.partial(_map_batch, attend, rank - 1)
     if not jax.tree.leaves(axes):
         return jax.tree.map(lambda array: array[None], inner(*arrays))
@@ -79,7 +80,7 @@ def _one_element(
         if inputs.query_offsets is None
         else inputs.query_offsets[0]
     )
-    has_bad_page = _rows_with_bad_pages(table, len(inputs.key), page_size, rows, offsets)[
+    has_bad_page = _rows_with_bad_pages(table, inputs.key.shape[0], page_size, rows, offsets)[
         None, :, None
     ]
 
@@ -92,7 +93,7 @@ def _one_element(
         return with_nan_for_bad_pages(*results)
 
     lengths = jnp.clip(inputs.page_lengths[0], 0, table.shape[1] * page_size)
-    tile_tokens = min(queries, TILE_TOKENS)
+    tile_tokens = minimum(queries, TILE_TOKENS)
     tile_counts = jnp.where(lengths > 0, -(-jnp.diff(offsets) // tile_tokens), 0)
     tile_ends = jnp.cumsum(tile_counts, dtype=jnp.int32)
 

@@ -16,7 +16,7 @@ def reaches_outside(
 
 def any_in_runs(flags: Any, offsets: Any) -> Any:
     """Whether a flag is set from each offset up to the next."""
-    if len(flags) == 0:
+    if flags.size == 0:
         return offsets[1:] < 0
     before = flags.cumsum(dtype="int32")[(offsets - 1).clip(0)] * (offsets > 0).astype("int32")
     return before[1:] > before[:-1]

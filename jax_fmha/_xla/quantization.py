@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Scales
+from jax_fmha._xla.resizing import padded_to, truncated_to
 
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 LARGEST: dict[Any, float] = {E4M3: 448.0, jnp.dtype(jnp.int8): 127.0}
@@ -61,9 +62,8 @@ def magnitudes(array: jax.Array) -> jax.Array:
 def block_maxima(array: jax.Array, axis: int, block_tokens: int) -> jax.Array:
     """Of magnitudes, along an axis of tokens that counts from the first."""
     blocks = ceil_div(array.shape[axis], block_tokens)
-    padding = [(0, -size % block_tokens * (each == axis)) for each, size in enumerate(array.shape)]
     shape = (*array.shape[:axis], blocks, block_tokens, *array.shape[axis + 1 :])
-    return jnp.pad(array, padding).reshape(shape).max(axis + 1)
+    return padded_to(array, axis, blocks * block_tokens).reshape(shape).max(axis + 1)
 
 
 def scale_for(maxima: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -78,7 +78,7 @@ def by_token(scales: Scales, axis: int, tokens: int) -> jax.Array:
         return values
     shape = (*values.shape[: axis + 1], scales.block_tokens, *values.shape[axis + 1 :])
     repeated = jnp.broadcast_to(jnp.expand_dims(values, axis + 1), shape)
-    return jax.lax.slice_in_dim(jax.lax.collapse(repeated, axis, axis + 2), 0, tokens, axis=axis)
+    return truncated_to(jax.lax.collapse(repeated, axis, axis + 2), axis, tokens)
 
 
 def widened(array: jax.Array, scales: Scales | None, axis: int, dtype: DTypeLike) -> jax.Array:

@@ -77,15 +77,15 @@ def _reduction(reduce: Any, parts: int, offsets: jax.Array) -> tuple[Reduction, 
 
 
 def _sum_groups(outs: jax.Array, offsets: jax.Array) -> jax.Array:
-    add, _ = _reduction(jax.ops.segment_sum, len(outs), offsets)
+    add, _ = _reduction(jax.ops.segment_sum, outs.shape[0], offsets)
     return add(outs)
 
 
 def _merge_groups(
     outs: jax.Array, lses: jax.Array, offsets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    add, groups = _reduction(jax.ops.segment_sum, len(outs), offsets)
-    maximum, _ = _reduction(jax.ops.segment_max, len(outs), offsets)
+    add, groups = _reduction(jax.ops.segment_sum, outs.shape[0], offsets)
+    maximum, _ = _reduction(jax.ops.segment_max, outs.shape[0], offsets)
     lses = jnp.where(groups < offsets.size - 1, lses, -jnp.inf)
     return weighted_mean(outs, lses, maximum, add, lambda values: jnp.pad(values, (0, 1))[groups])
 

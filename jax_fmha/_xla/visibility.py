@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fmha._integers import is_symbolic
 from jax_fmha._problem import Cotangents, Inputs, Options
 from jax_fmha._xla.offsets import sequence_of
 
@@ -58,7 +59,7 @@ def rows_of(inputs: Inputs, options: Options) -> Rows:
 
 
 def _of_sequence(values: jax.Array, sequence: jax.Array) -> jax.Array:
-    if values.shape[-1] <= 1:
+    if values.shape[-1] in (0, 1):
         return values.sum(-1, jnp.int32, keepdims=True) + jnp.zeros_like(sequence)
     return jnp.take_along_axis(values, sequence, -1, mode="clip")
 
@@ -68,10 +69,15 @@ def _dense_rows(inputs: Inputs, options: Options) -> Rows:
     rows = indices(queries, inputs.batch_rank + 1)
     zeros = jnp.zeros_like(rows)
 
-    def position_plus(offset: int, low: int = -queries, high: int = keys) -> jax.Array:
+    def clipped(offset: int, low: int, high: int) -> jax.Array | int:
+        if is_symbolic(low, high):
+            return jnp.clip(clipped(offset, _INT32.min, _INT32.max), low, high).astype(jnp.int32)
         if inputs.first_query_position is None:
-            return rows + min(max(options.first_query_position + offset, low), high)
-        return rows + _clipped_sum(inputs.first_query_position, offset, low, high)[..., None]
+            return min(max(options.first_query_position + offset, low), high)
+        return _clipped_sum(inputs.first_query_position, offset, low, high)[..., None]
+
+    def position_plus(offset: int, low: int = -queries, high: int = keys) -> jax.Array:
+        return rows + clipped(offset, low, high)
 
     begin = zeros if options.left is None else position_plus(-options.left)
     end = zeros + keys if options.right is None else position_plus(options.right + 1)
@@ -117,7 +123,7 @@ def _spans(
 ) -> tuple[jax.Array, ...]:
     """Each row's sequence, the rows before it and from it on, and the first key and their count."""
     rows = jnp.arange(queries, dtype=jnp.int32)
-    if len(query_offsets) == 1:
+    if query_offsets.size == 1:
         return (rows * 0,) * 5
     if is_paged:
         first_keys, lengths = jnp.zeros_like(key_bounds), jnp.clip(key_bounds, 0, keys)

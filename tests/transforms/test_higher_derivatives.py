@@ -96,7 +96,9 @@ def consistency(function):
 
     def loss(*inputs):
         results, changes = forward(function)(*inputs)
-        return jax.tree.map(lambda one, other: one + other / 8, results, jax.lax.stop_gradient(changes))
+        return jax.tree.map(
+            lambda one, other: one + other / 8, results, jax.lax.stop_gradient(changes)
+        )
 
     return reverse(loss)
 
