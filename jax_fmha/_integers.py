@@ -27,10 +27,7 @@ def maximum(*sizes: int) -> int:
 
 def is_at_most(size: int, limit: int) -> bool:
     """Whether that is sure to hold."""
-    try:
-        return size <= limit
-    except jax.errors.InconclusiveDimensionOperation:
-        return False
+    return minimum(size, limit) == size
 
 
 def exceeds(size: int, limit: int) -> bool:

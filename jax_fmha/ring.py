@@ -14,6 +14,7 @@ from jax_fmha._frontend.attend import Form, Window, attend
 from jax_fmha._frontend.dense import checked_inputs
 from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given
+from jax_fmha._integers import exceeds
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.ring import Ring
@@ -68,7 +69,7 @@ def ring_attention(
             raise ValueError(
                 f"{name} must have two equal chunks in 'zigzag', but has {tokens} tokens"
             )
-        if tokens * ring.size > 10**9:
+        if exceeds(tokens * ring.size, 10**9):
             raise ValueError(f"{name} may have 10**9 tokens in all, but has {tokens * ring.size}")
     scales = inputs.query_scales, inputs.key_scales, inputs.value_scales
     for name, each in zip(("query", "key", "value"), scales, strict=True):

@@ -22,6 +22,7 @@ from jax.interpreters import mlir
 from jax_fmha._integers import is_symbolic, minimum
 
 Order = tuple[int, ...]  # Axes as they lie in memory, outermost first.
+_ANY_SIZE = 2**20  # Shardy lets devices split an axis's last factor whatever its size.
 
 
 class Operand(NamedTuple):
@@ -78,21 +79,22 @@ def _factor_names() -> Iterator[str]:
     yield from (f"z_{index}" for index in itertools.count(1))
 
 
-def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: int) -> Any:
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: int) -> str:
     """Tells the Shardy propagator that the split axes correspond, and that no others do."""
     names, sizes = _factor_names(), {}
 
     def new_factor(size: int) -> str:
-        sizes[name := next(names)] = size
+        sizes[name := next(names)] = _ANY_SIZE if is_symbolic(size) else size
         return name
 
     def factors_by_size(axis: int) -> dict[int, str]:
         """Copies for each device go with the outer part of the axis."""
         size, *_ = own = [aval.shape[axis] for aval in (*operands, *results)]
-        if size == 0 or min(own) == size or size % min(own):
+        least = minimum(*own)
+        if size == 0 or least == size or size % least != 0:
             return {each: new_factor(each) for each in dict.fromkeys(own)}
-        outer = new_factor(min(own))
-        return {min(own): outer, size: outer + new_factor(size // min(own))}
+        outer = new_factor(least)
+        return {least: outer, size: outer + new_factor(size // least)}
 
     split = [factors_by_size(axis) for axis in range(split_rank)]
 
@@ -106,7 +108,7 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: 
     mapping = f"({factors(operands)})->({factors(results)})"
     # JAX 0.10 parses these in 32 bits. Only scratch is longer, along an axis that is never split.
     extents = ", ".join(f"{name}={min(size, 2**31 - 1)}" for name, size in sizes.items())
-    return ir.Attribute.parse(f"#sdy.op_sharding_rule<{mapping} {{{extents}}}, custom>")
+    return f"#sdy.op_sharding_rule<{mapping} {{{extents}}}, custom>"
 
 
 def _devices(context: Any) -> int:
@@ -188,14 +190,16 @@ def _emit(
     aliases: Sequence[tuple[int, int]],
     attributes: Sequence[tuple[str, type, Any]],
 ) -> Any:
-    partitioning = {
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(split_rank)})
-    }
-    # A rule holds sizes, and would have to cover the operands that give symbolic results' shapes.
-    sizes = (size for aval in (*context.avals_in, *context.avals_out) for size in aval.shape)
-    if jax.config.jax_use_shardy_partitioner and not is_symbolic(*sizes):
+    frontend, partitioning = {"num_batch_dims": str(split_rank)}, {}
+    if jax.config.jax_use_shardy_partitioner:
         rule = _sharding_rule(context.avals_in, context.avals_out, split_rank)
-        partitioning["sdy.sharding_rule"] = rule
+        if is_symbolic(*(size for aval in context.avals_out for size in aval.shape)):
+            # Until the sizes are known the call has more operands, which a verified rule would have
+            # to cover. In this form, which is how rules pass through HLO, it is read only later.
+            frontend["xla.sdy.sharding_rule"] = rule
+        else:
+            partitioning["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(frontend)
     lowering = jax.ffi.ffi_lowering(
         target,
         operand_layouts=[order[::-1] for order in orders],

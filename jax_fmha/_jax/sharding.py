@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_fmha._integers import is_symbolic
+
 
 class ResultType(NamedTuple):
     shape: tuple[int, ...]  # After the batch axes.
@@ -119,6 +121,12 @@ def on_each_device(
     names = frozenset(name for entry in batch_spec for name in _mesh_axes(entry))
     if not names:
         return function(*operands)
+    if is_symbolic(*(size for aval in avals for size in aval.shape)):
+        # JAX would export the shard_map, and then crash when the program is called.
+        raise ValueError(
+            f"arrays with symbolic shapes cannot be sharded along the Explicit axes {sorted(names)}; "
+            "use Auto axes, or fixed shapes"
+        )
 
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
         return [

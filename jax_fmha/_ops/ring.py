@@ -18,6 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
+from jax_fmha._integers import is_symbolic
 from jax_fmha._jax.derivatives import summed_to, tangents_of
 from jax_fmha._jax.linear_call import linear_call
 from jax_fmha._jax.operation import Implementation
@@ -131,6 +132,11 @@ class _Schedule:
         """For each row and column: at which shifts any device sees something."""
         ranks = np.arange(self.ring.size)
         pairs = itertools.product(range(1 + self.ring.is_zigzag), repeat=2)
+        if is_symbolic(self.chunk_queries, self.chunk_keys):
+            if self.chunk_queries != self.chunk_keys:
+                return dict.fromkeys(pairs, np.ones(self.ring.size, bool))
+            # A window reaches over the most chunks when they are shortest.
+            return dataclasses.replace(self, chunk_queries=1, chunk_keys=1).visible
         return {pair: self.place(ranks[:, None], ranks, *pair)[1].any(0) for pair in pairs}
 
     @functools.cached_property

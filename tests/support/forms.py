@@ -57,7 +57,7 @@ def attend_packed(layout, *inputs, **options):
 
 def ring_under_vmap(attend, shards=4):
     def mapped(*arrays):
-        cut = jax.tree.map(lambda x: x.reshape(len(x), shards, -1, *x.shape[2:]), arrays)
+        cut = jax.tree.map(lambda x: x.reshape(x.shape[0], shards, -1, *x.shape[2:]), arrays)
         results = jax.vmap(attend, 1, 1, axis_name="ring")(*cut)
         return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), results)
 

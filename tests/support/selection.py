@@ -11,7 +11,7 @@ def _any_of(*patterns):
 # These are about tracing, transformations and lowering. The campaign covers every function's code.
 _is_about_jax = _any_of(
     r"test_(arguments|cache|campaign|differentiation|dispatch|gpu_compilation|limits|programs"
-    r"|higher_derivatives|public_api|released|sharding|slices|threads|vmap|wide_integers)\.py",
+    r"|higher_derivatives|public_api|released|sharding|slices|symbolic_sizes|threads|vmap|wide_integers)\.py",
     r"test_(block_mask|block_operands|graph|mask_bounds|programmable|programmable_flax"
     r"|score_hoisting|score_ops)\.py",
     r"test_docs\.py::test_(code_blocks|signatures)",

@@ -15,8 +15,9 @@ from jax_fmha import dot_product_attention, paged_attention, ragged_attention
 from jax_fmha.flax import MultiHeadAttention
 from tests.support import gpu_compiler
 from tests.support.batches import Batch
-from tests.support.forms import attend_packed
+from tests.support.forms import attend_packed, ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, cotangents_for, normal, states
+from tests.support.meshes import AUTO, BATCH_AND_HEADS, EXPLICIT
 from tests.support.options import random_mask, random_ranges, random_runs
 from tests.support.programs import assert_same, needs_kernels
 from tests.support.reference import (
@@ -48,11 +49,13 @@ def implementation(request):
         yield request.param
 
 
+def export(function, platform):
+    checks = jax_fmha.EXPORT_DISABLED_CHECKS
+    return jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=checks)
+
+
 def exported(function, arguments, shapes, platform="cpu"):
-    types = jax.export.symbolic_args_specs(arguments, shapes)
-    return jax.export.export(
-        jax.jit(function), platforms=[platform], disabled_checks=jax_fmha.EXPORT_DISABLED_CHECKS
-    )(*types)
+    return export(function, platform)(*jax.export.symbolic_args_specs(arguments, shapes))
 
 
 def at_each_size(function, cases, shapes):
@@ -123,6 +126,19 @@ def test_options_of_scores(implementation):
 def test_packed(implementation):
     function = functools.partial(attend_packed, "key_value")
     check_dense(implementation, [(1, 3, 40), (2, 70, 9)], lambda *_: {}, function)
+
+
+def test_a_ring(implementation):
+    ring = whole_ring(functools.partial(ring_under_vmap, shards=3), 3, "zigzag")
+    inputs = [
+        attention_inputs((batch,), tokens, None, (2, 1), SIZES)
+        for batch, tokens in [(1, 6), (2, 60)]
+    ]
+    cases = [(each, cotangents_for(*each), {}) for each in inputs]
+    step = both_passes(ring, local_window_size=(2, 0), implementation=implementation)
+    for (results, gradients, _), case in at_each_size(step, cases, ("b, 6 * t, ...",) * 2 + ({},)):
+        assert_attention(results, *case[0], local_window_size=(2, 0))
+        assert_gradients(gradients, *case[:2], local_window_size=(2, 0))
 
 
 def test_functions_of_arrays_with_symbolic_shapes(implementation):
@@ -287,6 +303,29 @@ def test_a_block_mask_has_fixed_lengths(implementation):
         jax_fmha.create_block_mask(is_earlier, *jax.export.symbolic_shape("t, s"))
 
 
+def train(*inputs):
+    out, pull_back = jax.vjp(dot_product_attention, *inputs)
+    return pull_back(out)
+
+
+@needs_kernels
+def test_auto_axes_partition_the_calls_and_explicit_ones_say_so():
+    def program_on(mesh):
+        inputs = (gpu_compiler.array(mesh, (4, 1024, 8, 64), BATCH_AND_HEADS),) * 3
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            symbolic = gpu_compiler.array(
+                mesh, jax.export.symbolic_shape("2 * b, t, 8, 64"), BATCH_AND_HEADS
+            )
+            call = export(train, "cuda")(*[symbolic] * 3).call
+        return gpu_compiler.Program(call, mesh, *inputs)
+
+    program = program_on(gpu_compiler.mesh_of(AUTO))
+    assert not program.has(*gpu_compiler.COLLECTIVES)
+    assert [call[0][:2] for call in program.calls("backward")] == [(2, 2)]
+    with pytest.raises(ValueError, match=r"symbolic shapes.*Explicit axes.*use Auto"):
+        program_on(gpu_compiler.mesh_of(EXPLICIT))
+
+
 @needs_kernels
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 8192), (1, 4096, 128), (64, 4096, 4096), (2**16, 1, 1024)]
@@ -296,13 +335,10 @@ def test_a_gpu_gets_one_call_for_each_pass_and_no_more_scratch(sizes):
     mesh = jax.sharding.Mesh(gpu_compiler.h100s()[:1], ("one",))
     shapes = (batch, queries, 4, 64), *[(batch, keys, 2, 64)] * 2
     inputs = [gpu_compiler.array(mesh, shape, jax.P()) for shape in shapes]
-
-    def step(*inputs):
-        out, pull_back = jax.vjp(dot_product_attention, *inputs)
-        return pull_back(out)
-
-    fixed = gpu_compiler.Program(step, mesh, *inputs)
-    program = gpu_compiler.Program(exported(step, tuple(inputs), DENSE, "cuda").call, mesh, *inputs)
+    fixed = gpu_compiler.Program(train, mesh, *inputs)
+    program = gpu_compiler.Program(
+        exported(train, tuple(inputs), DENSE, "cuda").call, mesh, *inputs
+    )
     assert len(re.findall(r'target="jax_fmha', program.text)) == 2
     assert not program.has("conditional", "copy", "transpose")
     assert program.total_bytes <= fixed.total_bytes
