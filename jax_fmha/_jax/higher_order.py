@@ -5,7 +5,7 @@ uses, as under `stop_gradient`, leaves no residuals, no code and no warning behi
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ class Point(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Derivative:
     operation: Operation[Any, Any]
-    options: Hashable
+    options: Any
     chosen: tuple[int, ...]  # The leaves of the operands that it is taken by.
     inner_rank: int  # Of the first leaf. Unlike the batch's rank, it stays the same under vmap.
     summed_axes: tuple[tuple[int, ...], ...] = ()  # Of each chosen leaf's gradient.
@@ -37,16 +37,11 @@ class Derivative:
         leaves = jax.tree.leaves(point.operands)
         return [leaves[index] for index in self.chosen]
 
-    def function(self, point: Point) -> Callable[..., list[jax.Array]]:
-        """The plain-JAX form, as a function of the chosen leaves."""
+    def moved(self, point: Point, arrays: Sequence[jax.Array]) -> Any:
+        """The operands, with `arrays` for the chosen leaves."""
         leaves, tree = jax.tree.flatten(point.operands)
-
-        def of_chosen(*arrays: jax.Array) -> list[jax.Array]:
-            given = dict(zip(self.chosen, arrays, strict=True))
-            operands = tree.unflatten(given.get(index, leaf) for index, leaf in enumerate(leaves))
-            return list(self.operation.with_xla(operands, self.options))
-
-        return of_chosen
+        given = dict(zip(self.chosen, arrays, strict=True))
+        return tree.unflatten(given.get(index, leaf) for index, leaf in enumerate(leaves))
 
 
 class _HigherOrder(Operation[Point, Derivative]):
@@ -66,7 +61,13 @@ class PushForward(_HigherOrder):
     def with_xla(self, operands: Point, options: Derivative) -> Sequence[jax.Array]:
         pairs = map(jnp.broadcast_arrays, options.leaves(operands), operands.vectors)
         primals, tangents = zip(*pairs, strict=True)
-        return jax.jvp(options.function(operands), primals, tangents)[1]
+
+        def results(*arrays: jax.Array) -> list[jax.Array]:
+            return list(
+                options.operation.with_xla(options.moved(operands, arrays), options.options)
+            )
+
+        return jax.jvp(results, primals, tangents)[1]
 
 
 class PullBack(_HigherOrder):
@@ -78,20 +79,34 @@ class PullBack(_HigherOrder):
         return [ResultType(leaf.shape[rank:], leaf.dtype, summed) for leaf, summed in leaves]
 
     def with_xla(self, operands: Point, options: Derivative) -> Sequence[jax.Array]:
-        rank, function = options.batch_rank(operands), options.function(operands)
+        rank = options.batch_rank(operands)
         batch = jnp.broadcast_shapes(*(leaf.shape[:rank] for leaf in jax.tree.leaves(operands)))
         types = zip(options.leaves(operands), self.result_types(operands, options), strict=True)
         primals = [
             jnp.broadcast_to(leaf, each.along_batch(batch, 1) + each.shape) for leaf, each in types
         ]
 
-        def with_cotangents(*arrays: jax.Array) -> list[jax.Array]:
-            results = zip(function(*arrays), operands.vectors, strict=True)
-            return [result for result, cotangent in results if cotangent is not None]
+        def product(arrays: Sequence[jax.Array]) -> Any:
+            moved = options.moved(operands, arrays)
+            return _product(options.operation, moved, options.options, operands.vectors)
 
-        results, pull = jax.vjp(with_cotangents, *primals)
-        cotangents = zip(jax.tree.leaves(operands.vectors), results, strict=True)
-        return pull([jnp.broadcast_to(each, result.shape) for each, result in cotangents])
+        return jax.grad(product)(primals)
+
+
+def _product(
+    operation: Operation[Any, Any], operands: Any, options: Any, cotangents: Sequence[Any]
+) -> Any:
+    """The inner product of the results with their cotangents."""
+    if operation is pull_back:
+        # It equals that of a tangent with the gradient's own cotangents. A third transpose of a
+        # scan would keep a gradient of all keys for each block of queries.
+        pairs = zip(options.chosen, cotangents, strict=True)
+        tangents = {index: each for index, each in pairs if each is not None}
+        point = Point(operands.operands, tuple(tangents.values()))
+        derivative = dataclasses.replace(options, chosen=tuple(tangents))
+        return _product(push_forward, point, derivative, operands.vectors)
+    pairs = zip(operation.with_xla(operands, options), cotangents, strict=True)
+    return sum((one * other).sum(dtype=jnp.float32) for one, other in pairs if other is not None)
 
 
 push_forward, pull_back = PushForward("push_forward"), PullBack("pull_back")

@@ -62,19 +62,25 @@ class Backward(Operation[Cotangents, Request]):
             arrays = inputs.differentiable
             changed = {name: arrays[name].astype(each.dtype) + each for name, each in named}
             state = attention(inputs.with_arrays(changed), own_options)
-            if options.is_part:
-                state = share_of(Residuals(*state), operands.saved)
             return jax.tree.map(spanning, state)
+
+        def share(state: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+            return share_of(Residuals(*state), operands.saved)
 
         # Differentiating by what is added gives each gradient its own shape, not the input's.
         zeros = [
             jnp.zeros(result.along_batch(batch_shape, 1) + result.shape, result.dtype)
             for result in self.result_types(operands, options)[: len(options.names)]
         ]
-        _, pull_back = jax.vjp(attend, *vary_together(*zeros, inputs.query)[:-1])
+        *zeros, _ = vary_together(*zeros, inputs.query)
+        _, pull_back = jax.vjp(attend, *zeros)
         dlse = operands.dlse
         dlse = jnp.zeros_like(operands.saved.lse) if dlse is None else dlse
-        gradients = pull_back((spanning(operands.dout.astype(dtype)), spanning(dlse)))
+        cotangents = spanning(operands.dout.astype(dtype)), spanning(dlse)
+        if options.is_part:
+            # Not the state that `vjp` gave, whose own derivative would keep every block's P.
+            (cotangents,) = jax.vjp(share, attend(*zeros))[1](cotangents)
+        gradients = pull_back(cotangents)
         row_sums = _row_sums(operands, own_options) if options.row_sums else []
         return [*gradients, *(spanning(each.astype(jnp.float32)) for each in row_sums)]
 

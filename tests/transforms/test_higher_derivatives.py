@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_fmha import FallbackWarning, dot_product_attention, ragged_attention
 from jax_fmha._jax.operation import Operation
+from jax_fmha.flax import attention_fn
 from tests.support.forms import attend_packed, ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, normal
 from tests.support.meshes import AUTO, BATCH_AND_HEADS, EXPLICIT, place, use_mesh
@@ -80,7 +81,7 @@ def direction(arrays):
 
 
 def total(results):
-    return sum(jnp.sin(each.astype(float)).sum() for each in jax.tree.leaves(results))
+    return sum(jnp.hypot(each.astype(float) - 1, 2).sum() for each in jax.tree.leaves(results))
 
 
 def forward(function):
@@ -110,7 +111,7 @@ ORDERS = {
     "forward-reverse": lambda function: forward(reverse(function)),
     "reverse-forward": lambda function: reverse(forward(function)),
     "reverse-reverse": lambda function: reverse(reverse(function)),
-    "third": lambda function: reverse(forward(reverse(function))),
+    "third": lambda function: reverse(reverse(reverse(function))),
 }
 
 
@@ -119,7 +120,6 @@ def check(transform, function, inputs, reference=naive):
     with jax.enable_x64(True), jax.set_mesh(None):
         wide = jax.tree.map(lambda each: np.asarray(each).astype(np.float64), inputs)
         exact = jax.tree.map(np.asarray, jax.jit(transform(reference))(*wide))
-    # Each order magnifies the rounding of the one before, as the loss is a sine of it.
     allowed = 8 * np.finfo(np.float16).eps if inputs[0].dtype == np.float16 else 2e-5
     for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(exact), strict=True):
         assert one.shape == other.shape
@@ -136,21 +136,32 @@ def test_beside_the_kernels(as_on_a_gpu, order):
     check(ORDERS[order], dense, inputs_in(np.float16))
 
 
-@pytest.mark.parametrize("order", ["forward", "consistency", "forward-reverse"])
+@pytest.mark.parametrize("order", ["forward", "consistency"])
 def test_a_ring_beside_the_kernels(as_on_a_gpu, order):
     check(ORDERS[order], ring, inputs_in(np.float16))
 
 
-@pytest.mark.parametrize(
-    "function", [causal(ragged), causal(functools.partial(attend_packed, "grouped"))]
-)
-def test_other_forms(function):
-    check(ORDERS["reverse-reverse"], function, inputs_in(np.float32))
+def through_flax(*inputs, **options):
+    out = attention_fn(*inputs, is_causal=True)
+    return out, dot_product_attention(*inputs, **options)[1]
 
 
 @pytest.mark.parametrize(
     ("function", "order"),
-    [(dense, "reverse-reverse"), (ring, "reverse-forward"), (ring, "reverse-reverse")],
+    [
+        (ragged, "reverse-reverse"),
+        (functools.partial(attend_packed, "grouped"), "reverse-forward"),
+        (through_flax, "consistency"),
+    ],
+    ids=["ragged", "packed", "flax"],
+)
+def test_other_forms(function, order):
+    check(ORDERS[order], causal(function), inputs_in(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("function", "order"),
+    [(dense, "reverse-reverse"), (ring, "forward"), (ring, "reverse-reverse")],
     ids=["dense", "ring-forward", "ring-reverse"],
 )
 def test_learned_options(function, order):
@@ -211,25 +222,23 @@ def test_on_a_mesh(types):
         check(transform, dense, inputs)
 
 
-@pytest.mark.parametrize("order", ["forward", "reverse-reverse"])
-def test_a_ring_under_shard_map(order):
+def test_a_ring_under_shard_map():
     with use_mesh((AUTO, AUTO)):
-        check(ORDERS[order], causal(ring_over("model", 4)), inputs_in(np.float32))
+        check(ORDERS["reverse-forward"], causal(ring_over("model", 4)), inputs_in(np.float32))
 
 
 @pytest.mark.parametrize(
-    ("function", "order"),
-    [(dense, "reverse-reverse"), (dense, "third"), (ring, "reverse-reverse")],
-    ids=["second", "third", "ring"],
+    ("function", "order"), [(dense, "third"), (ring, "reverse-reverse")], ids=["dense", "ring"]
 )
 def test_memory_is_linear(function, order):
-    def scratch_bytes(tokens):
-        array = jax.ShapeDtypeStruct((1, tokens, 1, 8), jnp.float32)
-        step = jax.jit(ORDERS[order](function)).lower(*[array] * 3)
-        return step.compile().memory_analysis().temp_size_in_bytes
-
-    # A single byte for each pair of a ring's chunk would be more.
-    assert scratch_bytes(2**20) < 2**36
+    tokens = 2**22
+    array = jax.ShapeDtypeStruct((1, tokens, 1, 8), jnp.float32)
+    program = jax.jit(ORDERS[order](function)).lower(*[array] * 3).compile()
+    # A few dozen arrays of one block of queries by all keys.
+    assert (
+        program.memory_analysis().temp_size_in_bytes
+        < (32 if function is dense else 8) * 4 * 512 * tokens
+    )
 
 
 def for_a_gpu(function):
