@@ -5,6 +5,7 @@ tokens in memory. So the shapes are given in the order that the partitioner need
 how the axes lie in memory. The transposes on either side then compile to nothing.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jax_fmha._integers import is_symbolic, minimum
+
 Order = tuple[int, ...]  # Axes as they lie in memory, outermost first.
+_ANY_SIZE = 2**20  # Shardy lets devices split an axis's last factor whatever its size.
 
 
 class Operand(NamedTuple):
@@ -75,21 +79,22 @@ def _factor_names() -> Iterator[str]:
     yield from (f"z_{index}" for index in itertools.count(1))
 
 
-def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: int) -> Any:
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: int) -> str:
     """Tells the Shardy propagator that the split axes correspond, and that no others do."""
     names, sizes = _factor_names(), {}
 
     def new_factor(size: int) -> str:
-        sizes[name := next(names)] = size
+        sizes[name := next(names)] = _ANY_SIZE if is_symbolic(size) else size
         return name
 
     def factors_by_size(axis: int) -> dict[int, str]:
         """Copies for each device go with the outer part of the axis."""
         size, *_ = own = [aval.shape[axis] for aval in (*operands, *results)]
-        if size == 0 or min(own) == size or size % min(own):
+        least = minimum(*own)
+        if size == 0 or least == size or size % least != 0:
             return {each: new_factor(each) for each in dict.fromkeys(own)}
-        outer = new_factor(min(own))
-        return {min(own): outer, size: outer + new_factor(size // min(own))}
+        outer = new_factor(least)
+        return {least: outer, size: outer + new_factor(size // least)}
 
     split = [factors_by_size(axis) for axis in range(split_rank)]
 
@@ -103,7 +108,7 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: 
     mapping = f"({factors(operands)})->({factors(results)})"
     # JAX 0.10 parses these in 32 bits. Only scratch is longer, along an axis that is never split.
     extents = ", ".join(f"{name}={min(size, 2**31 - 1)}" for name, size in sizes.items())
-    return ir.Attribute.parse(f"#sdy.op_sharding_rule<{mapping} {{{extents}}}, custom>")
+    return f"#sdy.op_sharding_rule<{mapping} {{{extents}}}, custom>"
 
 
 def _devices(context: Any) -> int:
@@ -137,11 +142,12 @@ def _lower(context: Any, *values: Any, large: Sequence[bool], **call: Any) -> An
     # However many devices an axis is split among, each gets a copy. Shards that may be uneven hold
     # padding, which must not be summed with the rest.
     operands = [
-        spread(aval, lambda size: min(size, devices)) if is_large else spread(aval, int)
+        spread(aval, functools.partial(minimum, devices) if is_large else lambda size: size)
         for aval, is_large in zip(context.avals_in, large, strict=True)
     ]
     results = [
-        spread(aval, lambda size: size if size % devices else devices) for aval in context.avals_out
+        spread(aval, lambda size: devices if size % devices == 0 else size)
+        for aval in context.avals_out
     ]
 
     def repeated(*arrays: jax.Array) -> list[jax.Array]:
@@ -184,12 +190,16 @@ def _emit(
     aliases: Sequence[tuple[int, int]],
     attributes: Sequence[tuple[str, type, Any]],
 ) -> Any:
-    partitioning = {
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(split_rank)})
-    }
+    frontend, partitioning = {"num_batch_dims": str(split_rank)}, {}
     if jax.config.jax_use_shardy_partitioner:
         rule = _sharding_rule(context.avals_in, context.avals_out, split_rank)
-        partitioning["sdy.sharding_rule"] = rule
+        if is_symbolic(*(size for aval in context.avals_out for size in aval.shape)):
+            # Until the sizes are known the call has more operands, which a verified rule would have
+            # to cover. In this form, which is how rules pass through HLO, it is read only later.
+            frontend["xla.sdy.sharding_rule"] = rule
+        else:
+            partitioning["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    partitioning["mhlo.frontend_attributes"] = mlir.ir_attribute(frontend)
     lowering = jax.ffi.ffi_lowering(
         target,
         operand_layouts=[order[::-1] for order in orders],
