@@ -191,6 +191,7 @@ class Options:
     has_low_parts: bool = False  # Then the results are all of `Residuals`.
     mask_mod: Graph | None = None  # Of b, h, q_idx, kv_idx and `Inputs.mask_arrays`.
     has_equal_offsets: bool = False  # Whether a ragged call is known to be self-attention.
+    is_part: bool = False  # Whether the backward pass will get this call's keys among others.
 
     @property
     def has_out_low(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any, Literal, overload
 
 import jax
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._frontend.arguments import Integers
@@ -81,6 +82,7 @@ def dot_product_attention(  # type: ignore[misc]
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
+    precision: PrecisionLike = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
     block_mask: BlockMask | None = None,
@@ -134,6 +136,8 @@ def dot_product_attention(  # type: ignore[misc]
       out_scale: A scalar or `float[N]`, which divides the output before it is rounded.
       reproducible: On the kernels, makes gradients repeat bit for bit, and a batch element's output
         independent of the others. Outputs repeat on the same inputs in any case.
+      precision: As in `jnp.einsum`, for float32 inputs. On a GPU the default is as exact as TF32,
+        and "highest" as float32. None follows `jax.default_matmul_precision`.
       score_mod: `(score, b, h, q_idx, kv_idx) -> score`, a JAX function of scalars, as in
         FlexAttention. `b` counts through the batch axes, `h` is the query head and `q_idx` is `p`.
         `-inf` hides a key. It may close over arrays and index them: new values in those cause no

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha import _quantized
@@ -40,6 +41,7 @@ def cascade_attention(
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Any:
     """`paged_attention` over the keys of all levels in order, reading shared keys once per group.

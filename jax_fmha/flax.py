@@ -57,8 +57,8 @@ def attention_fn(
     """For `attention_fn=` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     A mask hides its zeros, in any dtype. Sums and the softmax are always in float32 or wider, so
-    `precision` and `force_fp32_for_softmax` have nothing to add. If the layer sows its weights or
-    has its own einsums, this warns and runs Flax's function.
+    `force_fp32_for_softmax` has nothing to add. If the layer sows its weights or has its own
+    einsums, this warns and runs Flax's function.
 
     Bind `score_mod`, `mask_mod` or `block_mask` with `functools.partial`. Flax's layers do not say
     where a decoded token lies, so its `q_idx` is 0; `MultiHeadAttention` gives its position.
@@ -105,6 +105,7 @@ def attention_fn(
         dropout_rng=dropout_rng,
         broadcast_dropout=broadcast_dropout,
         reproducible=reproducible,
+        precision=precision,
         implementation=implementation,
         **programmed,
     )
@@ -214,6 +215,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             key,
             value,
             reproducible=self.reproducible,
+            precision=self.precision,
             implementation=self.implementation,
             **self._dropout(deterministic, rngs),
             **options,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha import _quantized
@@ -43,6 +44,7 @@ def paged_attention(
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,

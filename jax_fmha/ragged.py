@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha import _quantized
@@ -40,6 +41,7 @@ def ragged_attention(
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._frontend import arguments
@@ -38,6 +39,7 @@ def ring_attention(
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
     reproducible: bool = False,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,

@@ -44,6 +44,10 @@ class Arrangement:
         inner_rank = array.ndim - len(self._batch_shape)
         return Operand(self._arranged(array), self._order(inner_rank, axes_before_heads))
 
+    def shared_size_of(self, array: jax.Array) -> int:
+        """The size of `R` in keys or values."""
+        return math.prod(array.shape[axis] for axis in self._shared)
+
     def metadata(self, array: jax.Array) -> Operand:
         """What all KV heads have in common. It keeps size 1 along them, and has them outermost."""
         shape = (*self._batch_shape[:-1], 1, *array.shape[len(self._batch_shape) :])

@@ -18,13 +18,12 @@ from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum
 from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales
 from jax_fmha._xla.resizing import in_whole_groups
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 MAX_TOKENS = 10**9
 MAX_HEADS = 2**20
 MAX_ROWS = 2 * 10**9
 MAX_RUNS = 4
 MAX_LATENT_SIZES = 576, 512
-_ROW_BYTES = 16  # The kernels move multiples of this.
 _BIAS_COLUMNS = 8
 _MIN_LISTED_QUERIES = 128  # With fewer, a tile's rows come from several heads.
 _MAX_LISTED_HEAD_SIZE = 128
@@ -39,9 +38,11 @@ def unsupported_reason(
     queries, group_heads, head_size = inputs.query.shape[-3:]
     keys, value_size = inputs.keys, options.value_size(inputs)
     dtype, batch_shape = inputs.query.dtype, inputs.batch_shape
-    if dtype.itemsize > 2:
-        what = "query is" if inputs.has_8_bit_keys else "query, key and value are"
-        return f"{what} {dtype}, but the kernels take float16 or bfloat16"
+    if dtype.itemsize > 2 and (inputs.has_8_bit_keys or options.packing == "latent"):
+        beside = "8-bit keys" if inputs.has_8_bit_keys else "latents"
+        return f"query is {dtype}, but beside {beside} the kernels take float16 or bfloat16"
+    if dtype.itemsize > 4:
+        return f"query, key and value are {dtype}, but the kernels take at most float32"
     is_paged, sizes = inputs.page_table is not None, (head_size, value_size)
     if is_paged and any(size != padded_size(size, inputs) for size in sizes):
         multiple = padded_size(1, inputs)
@@ -116,7 +117,7 @@ def is_empty(inputs: Inputs, batch_shape: tuple[int, ...]) -> bool:
 
 
 def padded_size(head_size: int, inputs: Inputs) -> int:
-    multiple = _ROW_BYTES // inputs.key.dtype.itemsize
+    multiple = 16 if inputs.has_8_bit_keys else 8  # The kernels move at least 16 bytes.
     return max(ceil_div(head_size, multiple), 1) * multiple
 
 
@@ -149,17 +150,23 @@ def arguments(
     has_lse_low: bool,
     has_out_low: bool,
     is_backward: bool = False,
+    is_short: bool = False,
+    tangents: Inputs | None = None,
 ) -> tuple[list[Operand], dict[str, Any]]:
+    """`tangents` has those of query, key and value in their places."""
+
     def side(value: int | None) -> np.int64:
         return np.int64(-1 if value is None else min(value, _UNBOUNDED))
 
     packing = options.packing if _can_read_packed(inputs, options, arrangement) else None
-    optional = _optional_operands(inputs, options, arrangement, blocks, is_backward)
+    has_table = options.has_row_masks(inputs) if is_short else needs_row_table(inputs, options)
+    table = row_table(inputs, options) if has_table or tangents is not None else None
+    optional = _optional_operands(inputs, arrangement, table, blocks, is_backward and not is_short)
     of_mask = [] if blocks is None else _block_arrays(blocks)
     tables = [] if program is None else program.tables
     has_strict_metadata = not inputs.is_dense
     bits = [*optional, has_lse_low, has_out_low, has_strict_metadata]
-    bits += [blocks is not None, program is not None]
+    bits += [blocks is not None, program is not None, tangents is not None, False, is_short]
     present = sum(1 << bit for bit, is_set in enumerate(bits) if is_set)
     attributes: dict[str, Any] = {
         "optional_operands": np.uint32(present),
@@ -183,14 +190,33 @@ def arguments(
             attributes[f"{name}_scale_tokens"] = np.int32(scales.block_tokens)
     if blocks is not None:
         attributes["mask_block_rows"] = np.int32(blocks.words.shape[-2])
-        attributes["has_block_lists"] = _has_block_lists(inputs, options, is_backward)
+        attributes["has_block_lists"] = tangents is None and _has_block_lists(
+            inputs, options, is_backward
+        )
     if program is not None:
         attributes["score_function"] = program.attribute
     if any(each is not None for each in (inputs.mask, inputs.bias, blocks, program)):
         attributes["shared_axes"] = (1, *arrangement.shared_shape)
     arrays = _query_key_value(inputs, options, arrangement, packing)
     pairs = map(arrangement.pairs, (*of_mask, *tables))
-    return [*arrays, *itertools.chain(*optional), *pairs], attributes
+    last = [] if tangents is None else _query_key_value(tangents, options, arrangement, None)
+    return [*arrays, *itertools.chain(*optional), *pairs, *last], attributes
+
+
+def float16_scratch(inputs: Inputs, arrangement: Arrangement, *, is_backward: bool) -> Result:
+    queries, group_heads, head_size = inputs.query.shape[-3:]
+    columns = padded_size(head_size, inputs) + is_backward * padded_size(
+        inputs.value.shape[-1], inputs
+    )
+    words = scratch.float16_words(
+        shared=arrangement.shared_size,
+        query_elements=arrangement.shared_size * queries * group_heads * columns,
+        key_elements=sum(
+            arrangement.shared_size_of(each) * inputs.keys * padded_size(each.shape[-1], inputs)
+            for each in (inputs.key, inputs.value)
+        ),
+    )
+    return arrangement.scratch((words,), jnp.int32)
 
 
 def block_lists(
@@ -240,12 +266,12 @@ def _block_arrays(blocks: Blocks) -> list[jax.Array]:
 
 
 def _can_read_packed(inputs: Inputs, options: Options, arrangement: Arrangement) -> bool:
-    """Not if rows need padding, or if vmap makes many queries of those in the array."""
+    """Only in 16 bits, and not if rows need padding, or if vmap makes many queries of those in the array."""
     if options.packing == "latent":
         return True
-    if inputs.packed is None or inputs.packed.shape[-1] != padded_size(
-        inputs.packed.shape[-1], inputs
-    ):
+    if inputs.packed is None or inputs.packed.dtype.itemsize != 2:
+        return False
+    if inputs.packed.shape[-1] != padded_size(inputs.packed.shape[-1], inputs):
         return False
     rank = inputs.batch_rank
     if any(each.shape[:rank] != inputs.packed.shape[:rank] for each in (inputs.key, inputs.value)):
@@ -270,10 +296,10 @@ def _query_key_value(
 
 def _optional_operands(
     inputs: Inputs,
-    options: Options,
     arrangement: Arrangement,
+    table: jax.Array | None,
     blocks: Blocks | None,
-    is_backward: bool,
+    transposes_bias: bool,
 ) -> list[list[Operand]]:
     """In the order of the first bits of `optional_operands`."""
     mask = inputs.mask if blocks is None else None  # Blocks hold it already.
@@ -292,7 +318,7 @@ def _optional_operands(
 
     def aligned(bias: jax.Array) -> jax.Array:
         bias = bias if bias.dtype == inputs.query.dtype else bias.astype(jnp.float32)
-        return in_whole_groups(bias.mT if is_backward else bias, -1, _BIAS_COLUMNS)
+        return in_whole_groups(bias.mT if transposes_bias else bias, -1, _BIAS_COLUMNS)
 
     return [
         metadata(inputs.query_lengths),
@@ -303,7 +329,7 @@ def _optional_operands(
         metadata(inputs.key_offsets),
         metadata(inputs.page_table, inputs.page_lengths),
         per_head(inputs.sinks),
-        metadata(row_table(inputs, options)) if needs_row_table(inputs, options) else [],
+        metadata(table),
         metadata(inputs.key_segments),
         [] if mask is None else list(map(arrangement.pairs, packed_mask(mask))),
         [] if inputs.bias is None else [arrangement.pairs(aligned(inputs.bias))],

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import BACKWARD_TARGET
-from jax_fmha._ffi import attention_call, score_tables, scratch
+from jax_fmha._ffi import attention_call, routes, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
@@ -102,9 +102,11 @@ def _call(
         "key": arrangement.result((keys, padded_size(head_size, inputs)), dkv_dtype),
         "value": arrangement.result((keys, padded_size(value_size, inputs)), dkv_dtype),
     }
+    is_short = program is None and not request.is_part and routes.is_short(inputs, request.options)
     if "bias" in request.names and (shape := request.gradient_shape("bias", operands))[-1] != 1:
         columns = 1 if shape[-2] == 1 else ceil_div(queries, _BIAS_GROUP) * _BIAS_GROUP
-        results["bias"] = arrangement.pairs_result((*shape[:-2], keys, columns), jnp.float32)
+        shape = shape if is_short else (*shape[:-2], keys, columns)
+        results["bias"] = arrangement.pairs_result(shape, jnp.float32)
     if "slopes" in request.names:
         results["slopes"] = arrangement.result((queries, group_heads, 3), jnp.float32)
     table_types = [] if program is None else program.gradient_types
@@ -118,17 +120,21 @@ def _call(
     out, out_low, dout = jax.tree.map(
         lambda array: padded(array, inputs), (out, out_low, operands.dout.astype(dtype))
     )
-    saved = out, lse, lse_low, out_low, dout, operands.dlse
+    saved = (*(() if is_short else (out, lse, lse_low, out_low)), dout, operands.dlse)
     arrays, attributes = attention_call.arguments(
         inputs,
         request.options,
         arrangement,
         blocks,
         program,
-        has_lse_low=True,
-        has_out_low=out_low is not None,
+        has_lse_low=not is_short,
+        has_out_low=not is_short and out_low is not None,
         is_backward=True,
+        is_short=is_short,
     )
+    tries_float16 = not is_short and routes.tries_float16(inputs, request.options)
+    if tries_float16:
+        attributes |= {"has_float16_scratch": True, "is_part": request.is_part}
     splits = scratch.dkv_splits(
         batch_heads=math.prod(batch_shape),
         queries=queries,
@@ -136,11 +142,14 @@ def _call(
         group_heads=group_heads,
         head_sizes=head_size + value_size,
         reproducible=request.options.reproducible,
-        has_mask_per_head=blocks is not None and blocks.table.shape[-3] > 1,
+        has_mask_per_head=max(head_size, value_size) > 256
+        or (blocks is not None and blocks.table.shape[-3] > 1),
     )
 
     def call(splits: int) -> list[jax.Array]:
-        buffers = _scratch(inputs, request.options, arrangement, splits)
+        buffers = [] if is_short else _scratch(inputs, request.options, arrangement, splits)
+        if tries_float16:
+            buffers.append(attention_call.float16_scratch(inputs, arrangement, is_backward=True))
         buffers += attention_call.block_lists(
             inputs, request.options, arrangement, blocks, is_backward=True
         )
@@ -157,7 +166,7 @@ def _call(
         )
         return values[: len(results) + len(of_tables)]
 
-    values = switch_on(splits, scratch.dkv_split_choices(group_heads), call)
+    values = switch_on(1 if is_short else splits, scratch.dkv_split_choices(group_heads), call)
     named = dict(zip(results, values, strict=False))
     gradients = {
         "query": arrangement.restore(named["query"])[..., :head_size],
@@ -165,7 +174,8 @@ def _call(
         "value": arrangement.restore(named["value"])[..., :value_size],
     }
     if "bias" in named:
-        gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]), queries).mT
+        dbias = arrangement.restore_pairs(named["bias"])
+        gradients["bias"] = dbias if is_short else _in_order(dbias, queries).mT
     if "slopes" in named:
         terms, *sums = jnp.unstack(arrangement.restore(named["slopes"]), axis=-1)
         gradients |= dict(zip(ROW_SUMS, sums, strict=True))

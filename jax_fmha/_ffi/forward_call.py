@@ -1,5 +1,6 @@
 """The custom call of attention's forward pass."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._extension import FORWARD_TARGET
-from jax_fmha._ffi import attention_call, score_tables, scratch
+from jax_fmha._ffi import attention_call, routes, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._ffi.size_switch import switch_on
@@ -23,12 +24,96 @@ from jax_fmha._xla.quantization import E4M3
 def call_forward(
     inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
 ) -> list[jax.Array]:
+    if routes.is_short(inputs, options):
+        return _call_short(inputs, options, blocks, types)
     parts = _split_kv_parts(inputs, options, Arrangement(inputs, inputs.batch_shape))
     call = functools.partial(_call, inputs, options, blocks, types)
     if parts is None or not is_symbolic(parts):
         return call(parts)
     unsplit = None if inputs.is_dense else 0
     return switch_on(parts, (0, 1), lambda is_split: call(parts if is_split else unsplit))
+
+
+def call_tangent(
+    inputs: Inputs, tangents: Inputs, options: Options, blocks: Blocks | None
+) -> list[jax.Array]:
+    """The tangents of `out` and `lse`. Those of query, key and value have their primals' shapes."""
+    arrangement, options = (
+        Arrangement(inputs, inputs.batch_shape),
+        dataclasses.replace(options, packing=None),
+    )
+    has_function = options.score_mod.function is not None
+    arrays, attributes = attention_call.arguments(
+        inputs,
+        options,
+        arrangement,
+        blocks,
+        score_tables.lower(inputs, options, ()) if has_function else None,
+        has_lse_low=False,
+        has_out_low=False,
+        tangents=tangents,
+    )
+    out, lse, _ = custom_call(
+        FORWARD_TARGET,
+        arrays,
+        [*_state(inputs, options, arrangement), _plan(inputs, options, arrangement, 0)],
+        arrangement.split_rank,
+        **attributes,
+        parts=np.int32(0),
+        has_totals=False,
+    )
+    out, lse = arrangement.restore(out)[..., : options.value_size(inputs)], arrangement.restore(lse)
+    # The kernels mark a row that sees no key as they always do.
+    return [out.astype(options.out_dtype), jnp.where(lse == -jnp.inf, 0, lse)]
+
+
+def _call_short(
+    inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
+) -> list[jax.Array]:
+    arrangement = Arrangement(inputs, inputs.batch_shape)
+    arrays, attributes = attention_call.arguments(
+        inputs,
+        options,
+        arrangement,
+        blocks,
+        None,
+        has_lse_low=False,
+        has_out_low=False,
+        is_short=True,
+    )
+    results = _state(inputs, options, arrangement)
+    values = custom_call(FORWARD_TARGET, arrays, results, arrangement.split_rank, **attributes)
+    # Their backward pass reads no residuals.
+    lows = [jnp.zeros(inputs.batch_shape + each.shape, each.dtype) for each in types[2:]]
+    return _restored(values, types, arrangement) + lows
+
+
+def _state(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
+    """`out` and `lse`."""
+    rows = inputs.query.shape[-3:-1]
+    columns = attention_call.padded_size(options.value_size(inputs), inputs)
+    out = arrangement.result((*rows, columns), _dtype_to_write(inputs, options))
+    return [out, arrangement.result(rows, jnp.float32)]
+
+
+def _plan(inputs: Inputs, options: Options, arrangement: Arrangement, parts: int) -> Result:
+    words = scratch.forward_words(
+        shared=arrangement.shared_size,
+        sequences=inputs.sequences,
+        parts=parts,
+        group_heads=inputs.query.shape[-2],
+        value_size=attention_call.padded_size(options.value_size(inputs), inputs),
+    )
+    return arrangement.scratch((words,), jnp.int32)
+
+
+def _restored(
+    values: Sequence[jax.Array], types: Sequence[ResultType], arrangement: Arrangement
+) -> list[jax.Array]:
+    return [
+        arrangement.restore(array)[..., : result.shape[-1]].astype(result.dtype)
+        for array, result in zip(values, types, strict=False)
+    ]
 
 
 def _call(
@@ -38,24 +123,16 @@ def _call(
     types: Sequence[ResultType],
     parts: int | None,
 ) -> list[jax.Array]:
-    rows, value_size = inputs.query.shape[-3:-1], options.value_size(inputs)
-    padded_size = attention_call.padded_size(value_size, inputs)
-    dtype = _dtype_to_write(inputs, options)
     arrangement = Arrangement(inputs, inputs.batch_shape)
     needs_plan = parts is not None or attention_call.needs_row_table(inputs, options)
-    # The portable kernels make a plan in any case.
-    words = scratch.forward_words(
-        shared=arrangement.shared_size,
-        sequences=inputs.sequences,
-        parts=parts or 0,
-        group_heads=rows[1],
-        value_size=padded_size,
-    )
-    o_accum = _o_accum(inputs, options, arrangement)
-    out_low = [arrangement.result((*rows, padded_size), jnp.bfloat16)] * options.has_out_low
-    lse = arrangement.result(rows, jnp.float32)
-    results = [arrangement.result((*rows, padded_size), dtype), lse]
+    out, lse = results = _state(inputs, options, arrangement)
+    out_low = [out._replace(dtype=jnp.bfloat16)] * options.has_out_low
     results += [lse] * options.has_low_parts + out_low
+    # The portable kernels make a plan in any case.
+    buffers = [_plan(inputs, options, arrangement, parts or 0)]
+    if tries_float16 := routes.tries_float16(inputs, options):
+        buffers.append(attention_call.float16_scratch(inputs, arrangement, is_backward=False))
+    o_accum = _o_accum(inputs, options, arrangement)
     lists = attention_call.block_lists(inputs, options, arrangement, blocks, is_backward=False)
 
     has_function = options.score_mod.function is not None
@@ -68,22 +145,23 @@ def _call(
         has_lse_low=options.has_low_parts,
         has_out_low=bool(out_low),
     )
+    if tries_float16:
+        attributes["has_float16_scratch"] = True
     if is_symbolic(parts):
         partitionable = math.prod(arrangement.split_shape)
-        parts = scratch.max_split_kv_parts(partitionable=partitionable, group_heads=rows[1])
+        parts = scratch.max_split_kv_parts(
+            partitionable=partitionable, group_heads=inputs.query.shape[-2]
+        )
     values = custom_call(
         FORWARD_TARGET,
         arrays,
-        [*results, arrangement.scratch((words,), jnp.int32), *o_accum, *lists],
+        [*results, *buffers, *o_accum, *lists],
         arrangement.split_rank,
         **attributes,
         parts=np.int32((parts or 0) if needs_plan else -1),
         has_totals=bool(o_accum),
     )
-    return [
-        arrangement.restore(array)[..., : result.shape[-1]].astype(result.dtype)
-        for array, result in zip(values, types, strict=False)
-    ]
+    return _restored(values, types, arrangement)
 
 
 def _dtype_to_write(inputs: Inputs, options: Options) -> DTypeLike:

@@ -12,6 +12,7 @@ from jax_fmha._xla import quantization
 from jax_fmha._xla.quantization import Rounded, Unrounded
 
 TILE_TOKENS = 128
+MAX_SIZE = 256
 _LANE_COLUMNS = 8
 
 

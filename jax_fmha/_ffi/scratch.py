@@ -89,6 +89,14 @@ def o_accum_slots(
     return minimum(maximum(tiles, ceil_div(_MAX_SMS, partitionable)), _MAX_SMS)
 
 
+def float16_words(*, shared: int, query_elements: int, key_elements: int) -> int:
+    """The float16 copies of float32 operands, and then each head's units and the sizes of its rows.
+
+    The elements are those of Q and any dO, and of K and V.
+    """
+    return (query_elements + key_elements) // 2 + 56 * shared + 2
+
+
 def dq_accum_shape(
     *, shared: int, queries: int, group_heads: int, head_size: int
 ) -> tuple[int, int]:

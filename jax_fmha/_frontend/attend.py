@@ -13,6 +13,7 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments, programmable
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.options import Given
+from jax_fmha._frontend.precision import exceeds_tf32
 from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
@@ -109,10 +110,20 @@ def attend(inputs: Inputs, form: Form, given: Given) -> State:
         inputs, out_scale = without_derivative(refusal, (inputs, out_scale))
     if writes_bytes and out_scale is not None:
         inputs = inputs._replace(out_scales=jnp.broadcast_to(out_scale, (heads,)))
-    out, lse = _bind(
-        inputs, rng, options, arguments.implementation(given.implementation), form.operation
-    )
+    out, lse = _bind(inputs, rng, options, _implementation(inputs, given), form.operation)
     return _quantized.scaled_down(out, out_scale, out_dtype) if rounds_later else out, lse
+
+
+def _implementation(inputs: Inputs, given: Given) -> Implementation:
+    implementation = arguments.implementation(given.implementation)
+    if not exceeds_tf32(given.precision) or inputs.query.dtype != jnp.float32:
+        return implementation
+    if implementation == "cuda":
+        raise ValueError(
+            "implementation='cuda' is not possible: the kernels multiply float32 as TF32 does, but "
+            "precision, or else jax.default_matmul_precision, asks for more"
+        )
+    return "xla"
 
 
 @functools.partial(jax.jit, static_argnames=("options", "implementation", "operation"))

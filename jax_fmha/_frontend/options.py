@@ -49,6 +49,7 @@ class Given(NamedTuple):
     out_dtype: Any = None
     out_scale: Any = None
     reproducible: Any = False
+    precision: Any = None
     implementation: Any = None
 
     @classmethod

@@ -6,84 +6,22 @@ pass. Their own derivatives are those of their plain-JAX forms.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_fmha._jax.derivatives import summed_to, tangents_of, unless_zero
+from jax_fmha._jax.derivatives import summed_to, unless_zero
 from jax_fmha._jax.higher_order import differentiate_lazily
-from jax_fmha._jax.operation import Call, Operation
-from jax_fmha._jax.sharding import ResultType
+from jax_fmha._jax.operation import Call
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
-from jax_fmha._problem import Cotangents, Inputs, Options, Request, Residuals, working_dtype
-from jax_fmha._xla.attention import attention
-from jax_fmha._xla.states import share_of
+from jax_fmha._ops.tangent import Tangents, part_tangent, tangent
+from jax_fmha._problem import Cotangents, Options, Request, Residuals, working_dtype
 
 RESIDUAL_NAME = "jax_fmha_residuals"
 """The `checkpoint_name` of what the backward pass needs of the output and `lse`."""
-
-
-class Tangents(NamedTuple):
-    inputs: Inputs
-    saved: Residuals
-    moving: dict[str, jax.Array]  # The tangents that are not zero, by the inputs' names.
-
-
-class Tangent(Operation[Tangents, Options]):
-    """Gives the tangents of `out` and `lse`."""
-
-    def result_types(self, operands: Tangents, options: Options) -> Sequence[ResultType]:
-        return forward.result_types(operands.inputs, options)
-
-    def unsupported_reason(self, operands: Tangents, options: Options) -> str | None:
-        return "the kernels have no forward-mode derivative"
-
-    def with_xla(self, operands: Tangents, options: Options) -> Sequence[jax.Array]:
-        inputs, rank = operands.inputs, operands.inputs.batch_rank
-        batch_shape = jnp.broadcast_shapes(
-            *(each.shape[:rank] for each in jax.tree.leaves(operands))
-        )
-
-        def spanning(array: jax.Array) -> jax.Array:
-            return jnp.broadcast_to(array, batch_shape + array.shape[rank:])
-
-        def attend(*arrays: Any) -> list[jax.Array]:
-            moved = inputs.with_arrays(dict(zip(operands.moving, arrays, strict=True)))
-            return list(map(spanning, self.state(moved, operands.saved, options)))
-
-        pairs = [
-            jnp.broadcast_arrays(inputs.differentiable[name], moving)
-            for name, moving in operands.moving.items()
-        ]
-        return tangents_of(attend, *zip(*pairs, strict=True))
-
-    def state(self, inputs: Inputs, saved: Residuals, options: Options) -> Sequence[jax.Array]:
-        """What it is the tangent of."""
-        return attention(inputs, options)
-
-    def unread_by_xla(self, operands: Tangents, options: Options) -> Any:
-        return operands.saved
-
-
-class PartTangent(Tangent):
-    """The residuals are of more keys than the inputs hold. The parts' results add up.
-
-    The kernels need not know: with P from the whole's `lse`, their sums over keys are the part's.
-    """
-
-    def state(self, inputs: Inputs, saved: Residuals, options: Options) -> Sequence[jax.Array]:
-        part = attention(inputs, dataclasses.replace(options, has_low_parts=True))
-        return share_of(Residuals(*part), saved)
-
-    def unread_by_xla(self, operands: Tangents, options: Options) -> Any:
-        return None
-
-
-tangent, part_tangent = Tangent("tangent"), PartTangent("part_tangent")
 
 
 def _jvp(

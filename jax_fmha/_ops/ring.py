@@ -22,10 +22,11 @@ from jax_fmha._integers import is_symbolic
 from jax_fmha._jax.derivatives import summed_to, tangents_of
 from jax_fmha._jax.linear_call import linear_call
 from jax_fmha._jax.operation import Implementation
-from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME, Tangents, part_tangent
+from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
 from jax_fmha._ops.row_gradients import sink_terms, slope_correction
+from jax_fmha._ops.tangent import Tangents, part_tangent
 from jax_fmha._problem import (
     Cotangents,
     Inputs,
@@ -224,7 +225,9 @@ def _attend(schedule: _Schedule, inputs: Inputs) -> tuple[jax.Array, Residuals]:
 
 def _unrounded(schedule: _Schedule, inputs: Inputs) -> Residuals:
     dtype = working_dtype(inputs.query.dtype)
-    options = dataclasses.replace(schedule.options, out_dtype=dtype, has_low_parts=True)
+    options = dataclasses.replace(
+        schedule.options, out_dtype=dtype, has_low_parts=True, is_part=True
+    )
 
     def merge_part(states: Residuals, own: Inputs, row: jax.Array, _: jax.Array) -> Residuals:
         part = Residuals(*forward(own, options, schedule.axis, schedule.implementation))

@@ -23,6 +23,17 @@ class Sage(Forward):
     def has_derivatives(self, operands: Inputs) -> bool:
         return False
 
+    def unsupported_reason(self, operands: Inputs, options: Options) -> str | None:
+        if operands.query.dtype.itemsize > 2:
+            dtype = operands.query.dtype
+            return f"query, key and value are {dtype}, but Sage's kernels take float16 or bfloat16"
+        size = max(operands.query.shape[-1], operands.value.shape[-1])
+        if size > quantize_call.MAX_SIZE:
+            return (
+                f"the head size is {size}, but Sage's kernels take at most {quantize_call.MAX_SIZE}"
+            )
+        return super().unsupported_reason(operands, options)
+
     def with_xla(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         def quantize(rows: Unrounded, dtype: DTypeLike, block_tokens: int, _: int) -> Rounded:
             return quantization.quantize_rows(rows, dtype, block_tokens)

@@ -17,6 +17,7 @@ import numpy as np
 from tests.support.dropout_reference import kept_pairs
 from tests.support.memory import remembered
 
+TF32 = "tf32"
 NEW_AXES = (None,) * 3
 LEARNED = ("bias", "alibi_slopes", "sinks")
 GRADIENTS = ("query", "key", "value", "scale", *LEARNED)
@@ -129,6 +130,8 @@ class Naive:
 
     With `recipe`, it works as `jax.nn` does on a GPU: in float32, with only P, dS and the results
     rounded to that dtype. Which pairs `score_mod` hides must not depend on their scores.
+
+    With `precision="default"`, both round float32 as a GPU's matmuls do: their operands, to TF32.
     """
 
     def __init__(
@@ -151,11 +154,15 @@ class Naive:
         first_element=0,
         score_mod=None,
         mask_mod=None,
+        precision=None,
         **masks,
     ):
         self.work = np.float64 if recipe is None else np.float32
-        self.round = functools.partial(rounded_to, dtype, self.work)
+        is_tf32 = precision == "default" and (dtype or recipe) == np.float32
+        self.round = functools.partial(rounded_to, TF32 if is_tf32 and dtype else dtype, self.work)
         self.narrow = functools.partial(rounded_to, dtype or recipe, self.work)
+        self.narrow = self.round if dtype else self.narrow
+        self.operand = functools.partial(rounded_to, TF32 if is_tf32 else None, self.work)
         *batch, queries, heads, _ = query.shape
         keys, self.group = key.shape[-3], heads // key.shape[-2]
         self.scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
@@ -175,7 +182,7 @@ class Naive:
             self.visible = pairs().of(score_mod, np.ones(shape), elsewhere=-np.inf) != -np.inf
             self.pairs = pairs()
         self.live_rows = self.visible.any(-1)[..., None]
-        live_keys = self.visible.any(-2)[..., None]
+        self.live_keys = self.visible.any(-2)[..., None]
         rows = np.arange(queries)[:, None]
         self.is_padding = (
             rows >= np.asarray(masks.get("query_seq_lengths", queries))[..., *NEW_AXES]
@@ -187,11 +194,7 @@ class Naive:
             kept = kept_pairs(dropout_rng, dropout_rate, shape, broadcast_dropout, first_element)
             self.factors = np.where(kept, 1 / max(1 - dropout_rate, 1e-9), 0)
 
-        self.query = np.where(self.live_rows, heads_first(query, self.work), 0)
-        self.key, self.value = (
-            np.where(live_keys, np.repeat(heads_first(x, self.work), self.group, -3), 0)
-            for x in (key, value)
-        )
+        self.query, self.key, self.value = self._operands(query, key, value)
         with np.errstate(all="ignore"):
             self.scores = self.round(self.query @ self.key.mT)
             logits, self.cap_slope = self.round(self.scores * self.scale), 1.0
@@ -212,9 +215,31 @@ class Naive:
             row_sum = probs.sum(-1, keepdims=True) + np.exp(sink - row_max)
             self.probabilities = self.round(probs / np.where(row_sum > 0, row_sum, 1))
             self.sink_probability = np.exp(sink - row_max) / np.where(row_sum > 0, row_sum, 1)
-            self.dropped = self.narrow(self.probabilities * self.factors)
+            self.dropped = self.operand(self.narrow(self.probabilities * self.factors))
             self.out = self.narrow(self.dropped @ self.value).swapaxes(-2, -3)
             self.lse = (row_max + np.log(row_sum))[..., 0].mT
+
+    def _operands(self, query, key, value):
+        def of_keys(array):
+            return np.where(
+                self.live_keys, np.repeat(heads_first(array, self.work), self.group, -3), 0
+            )
+
+        query = np.where(self.live_rows, heads_first(query, self.work), 0)
+        return map(self.operand, (query, of_keys(key), of_keys(value)))
+
+    def tangents(self, query, key, value):
+        """Those of `out` and `lse`, from those of the inputs."""
+        query, key, value = self._operands(query, key, value)
+        with np.errstate(all="ignore"):
+            scores = self.round(query @ self.key.mT + self.query @ key.mT)
+            logits = np.where(self.visible, scores * self.scale * self.cap_slope, 0)
+            if self.score_mod:
+                logits = self.pairs.pull_back(self.score_mod, self.unmodified, logits)[1]
+            lse = (self.probabilities * logits).sum(-1, keepdims=True)
+            probs = self.operand(self.narrow(self.probabilities * (logits - lse) * self.factors))
+            out = self.narrow(probs @ self.value + self.dropped @ value)
+        return out.swapaxes(-2, -3), lse[..., 0].mT
 
     def gradients_with_other_roundings(self, index, cotangents):
         """One of them, from multiples of the cotangents. A few numbers' error is mostly luck."""
@@ -232,7 +257,7 @@ class Naive:
 
     @remembered
     def _all_gradients(self, dout, dlse):
-        dout = np.where(self.live_rows, heads_first(dout, self.work), 0)
+        dout = self.operand(np.where(self.live_rows, heads_first(dout, self.work), 0))
         has_sink = (self.sink_probability > 0) & ~self.is_padding
         dlse = np.where(self.live_rows | has_sink, np.asarray(dlse).mT[..., None], 0)
 
@@ -254,7 +279,7 @@ class Naive:
                 captured = jax.tree.leaves(pull_back(self.narrow(logits))[0])
                 logits = self.round(pull_back(logits)[1])
             scaled = self.narrow(logits * self.cap_slope)
-            scores = self.round(scaled * self.scale)
+            scores = self.operand(self.round(scaled * self.scale))
             shape = (1,) * (logits.ndim - len(self.bias_shape)) + self.bias_shape
             shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
             return (
@@ -270,6 +295,9 @@ class Naive:
 
 
 def rounded_to(dtype, work, array):
+    if dtype is TF32:
+        fraction, exponent = np.frexp(array)
+        return np.asarray(np.ldexp(np.rint(fraction * 2**11), exponent - 11), work)
     return np.asarray(array if dtype is None else array.astype(dtype), work)
 
 
@@ -321,12 +349,15 @@ def assert_within_rule(name, actual, exact, rounded, *, absolute=0.0, times=2):
     assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
 
 
-def assert_lse_close(actual, exact):
+def assert_lse_close(actual, exact, peer=None):
+    """With TF32's rounding of the inputs, the bound is beyond twice the error of a `peer`."""
     assert actual.dtype == np.float32
     assert actual.shape == exact.shape
     actual, empty = np.asarray(actual), exact == -np.inf
     np.testing.assert_array_equal(actual == -np.inf, empty)
     error = np.abs(actual[~empty] - exact[~empty])
+    if peer is not None:
+        error -= 2 * np.abs(peer[~empty] - exact[~empty]).max(initial=0)
     assert (error <= np.maximum(1e-3, 1e-5 * np.abs(exact[~empty]))).all(), error.max()
 
 
@@ -341,7 +372,7 @@ def assert_attention(results, query, key, value, **options):
     assert_within_rule("out", out, exact.out, rounded.out, times=allowance(options))
     recipe = Naive(query, key, value, recipe=query.dtype, **options)
     assert_as_accurate("out", out, exact.out, recipe.out, query.dtype)
-    assert_lse_close(lse, exact.lse)
+    assert_lse_close(lse, exact.lse, recipe.lse if options.get("precision") == "default" else None)
     assert not np.asarray(out)[exact.lse == -np.inf].any()
 
 
@@ -374,6 +405,21 @@ def assert_gradients(gradients, inputs, cotangents, learned=None, **options):
     assert not query[~exact.visible.any((-3, -1))].any()
     assert not key[~exact.visible.any((-3, -2))].any()
     assert not value[~exact.visible.any((-3, -2))].any()
+
+
+def assert_tangents(changes, inputs, tangents, **options):
+    exact = Naive(*inputs, **options)
+    recipe = Naive(*inputs, recipe=inputs[0].dtype, **options)
+    (out, lse), (exact_out, exact_lse) = changes, exact.tangents(*tangents)
+    peer_out, peer_lse = recipe.tangents(*tangents)
+    assert (out.dtype, lse.dtype) == (inputs[0].dtype, np.float32)
+    assert_as_accurate("the tangent of out", out, exact_out, peer_out, out.dtype)
+    # It is summed in float32, so it has the bound of lse, for the size of the logits' tangents.
+    allowed = 2 * distance(peer_lse, exact_lse) + 1e-4 * distance(exact_lse)
+    assert distance(lse, exact_lse) <= allowed
+    is_empty = ~np.broadcast_to(exact.live_rows[..., 0], exact.lse.mT.shape).mT
+    assert not np.asarray(out)[is_empty].any()
+    assert not np.asarray(lse)[is_empty].any()
 
 
 def assert_rounded(actual, exact):

@@ -26,7 +26,7 @@ _transforms = _any_of(
 )
 # They pick the family themselves, are sized for Hopper's variants, or are about its sums.
 _is_for_one_family = _any_of(
-    r"test_portable\.py|test_hopper_|test_long_sums",
+    r"test_(portable|short)\.py|test_hopper_|test_long_sums",
     r"test_(attention|backward)\.py::test_every_variant",
 )
 

@@ -1,0 +1,117 @@
+"""Many short sequences, which have kernels of their own. They are the same in both families."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_fmha import dot_product_attention
+from jax_fmha._ffi import routes
+from tests.support import programmable_checks
+from tests.support.forms import attend_packed
+from tests.support.inputs import (
+    attention_inputs,
+    cotangents_for,
+    normal,
+    with_a_sink,
+    with_dead_data,
+    with_offsets,
+)
+from tests.support.option_cases import OPTION_NAMES, option_cases
+from tests.support.options import both_passes, check, random_mask, runs
+from tests.support.reference import assert_attention, assert_gradients
+
+DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+
+
+@pytest.fixture(autouse=True)
+def only_short_calls(monkeypatch, emulator):
+    emulator(num_sms=1)  # So that each CTA takes several tiles.
+    is_short = routes.is_short
+    monkeypatch.setattr(routes, "is_short", lambda *call: is_short(*call) or pytest.fail("long"))
+
+
+def tf32(dtype):
+    return {"precision": "default"} if dtype == jnp.float32 else {}
+
+
+@DTYPES
+def test_every_variant_on_swins_windows(kernels, dtype):
+    inputs = attention_inputs((9,), 49, 49, (2, 2), (32, 32), dtype, 1.5)
+    check(kernels, inputs, bias=normal((1, 2, 49, 49), dtype), **tf32(dtype))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "sizes"),
+    [
+        (1, 2, (2, 2), (8, 8)),
+        (16, 16, (3, 3), (64, 64)),
+        (17, 15, (2, 2), (40, 72)),
+        (3, 64, (10, 2), (128, 20)),
+        (32, 33, (4, 2), (24, 136)),
+        (64, 64, (1, 1), (128, 128)),
+        (9, 12, (1, 1), (512, 512)),
+    ],
+    ids=str,
+)
+def test_shapes(kernels, queries, keys, heads, sizes):
+    check(kernels, attention_inputs((11,), queries, keys, heads, sizes, spread=1.5))
+    if max(sizes) < 128:
+        inputs = attention_inputs((3,), queries, keys, heads, sizes, jnp.float32, 1.5)
+        check(kernels, inputs, precision="default")
+
+
+@pytest.mark.parametrize("name", [name for name in OPTION_NAMES[1:] if name != "scores"])
+def test_options(kernels, name):
+    check(kernels, attention_inputs((2,), 27, 50, (6, 3)), **option_cases(27, 50, 6)[name])
+
+
+@pytest.mark.parametrize("shape", [(7, 4, 20, 20), (7, 1, 1, 20), (20, 20), (4, 20, 1)], ids=str)
+def test_a_bias_of_any_shape(kernels, shape):
+    check(kernels, attention_inputs((7,), 20, 20, (4, 2)), bias=normal(shape, np.float32))
+
+
+def test_padding_given_as_a_bias(kernels):
+    bias = np.where(np.arange(40) < 8, np.finfo(np.float32).min, 0).astype(np.float32)[None]
+    check(kernels, attention_inputs((2,), 40, 40, (2, 2)), bias=bias, is_causal=True)
+
+
+@DTYPES
+def test_dead_and_hidden_data_may_be_nan(kernels, dtype):
+    inputs = attention_inputs((2,), 30, 45, (4, 2), (40, 40), dtype)
+    lengths = option_cases(30, 45)["lengths"]
+    check(kernels, with_dead_data(inputs, np.nan, **lengths), **lengths, **tf32(dtype))
+    mask = random_mask((2, 1, 1, 45), seed=2) & random_mask((2, 1, 30, 1), seed=1)
+    bias = np.where(mask, 0, -np.inf).astype(np.float32)
+    for options in ({"mask": mask}, {"bias": bias}):
+        programmable_checks.check(kernels, inputs, with_nan=True, **options, **tf32(dtype))
+
+
+@pytest.mark.parametrize("spoilt", range(4))
+def test_nan_stays_in_its_document(kernels, spoilt):
+    inputs, ids = attention_inputs((), 40, 40, (2, 2)), runs([10, 13, 17])
+    arrays = [each.copy() for each in (*inputs, *cotangents_for(*inputs))]
+    step = functools.partial(both_passes, dot_product_attention, implementation=kernels)
+    clean = step(arrays[:3], tuple(arrays[3:]), segment_ids=ids)
+    arrays[spoilt][15, :, 3] = np.nan
+    results = step(arrays[:3], tuple(arrays[3:]), segment_ids=ids)
+    for actual, expected in zip(*map(jax.tree.leaves, (results, clean)), strict=True):
+        np.testing.assert_array_equal(actual[ids != 1], expected[ids != 1])
+    assert all(np.isnan(gradient[ids == 1].astype(float)).any() for gradient in results[1])
+    assert np.isnan(results[0][0].astype(float)).any() == (spoilt < 3)
+
+
+@pytest.mark.parametrize("change", [with_offsets, with_a_sink])
+def test_what_trained_models_have(kernels, change):
+    check(kernels, change(attention_inputs((4,), 60, 60, (2, 2))), is_causal=True)
+
+
+@pytest.mark.parametrize(("layout", "heads"), [("stacked", (3, 3)), ("grouped", (6, 2))])
+def test_packed_inputs(kernels, layout, heads):
+    inputs = attention_inputs((5,), 18, heads=heads)
+    cotangents, attend = cotangents_for(*inputs), functools.partial(attend_packed, layout)
+    results, gradients, _ = both_passes(attend, inputs, cotangents, implementation=kernels)
+    assert_attention(results, *inputs)
+    assert_gradients(gradients, inputs, cotangents)
