@@ -4,6 +4,7 @@ A symbolic size is at least 1, and equals only itself. `<`, `min`, `len` and `in
 """
 
 import functools
+from typing import Any
 
 import jax
 
@@ -13,7 +14,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return (dividend + divisor - 1) // divisor
 
 
-def is_symbolic(*sizes: object) -> bool:
+def is_symbolic(*sizes: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 

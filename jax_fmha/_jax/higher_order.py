@@ -41,7 +41,7 @@ class Derivative:
         """The operands, with `arrays` for the chosen leaves."""
         leaves, tree = jax.tree.flatten(point.operands)
         given = dict(zip(self.chosen, arrays, strict=True))
-        return tree.unflatten(given.get(index, leaf) for index, leaf in enumerate(leaves))
+        return jax.tree.unflatten(tree, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
 
 
 class _HigherOrder(Operation[Point, Derivative]):

@@ -124,8 +124,8 @@ def on_each_device(
     if is_symbolic(*(size for aval in avals for size in aval.shape)):
         # JAX would export the shard_map, and then crash when the program is called.
         raise ValueError(
-            f"arrays with symbolic shapes cannot be sharded along the Explicit axes {sorted(names)}; "
-            "use Auto axes, or fixed shapes"
+            "arrays with symbolic shapes cannot be sharded along the Explicit axes "
+            f"{sorted(names)}; use Auto axes, or fixed shapes"
         )
 
     def on_shards(*shards: jax.Array) -> list[jax.Array]:

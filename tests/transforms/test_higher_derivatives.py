@@ -231,14 +231,11 @@ def test_a_ring_under_shard_map():
     ("function", "order"), [(dense, "third"), (ring, "reverse-reverse")], ids=["dense", "ring"]
 )
 def test_memory_is_linear(function, order):
-    tokens = 2**22
-    array = jax.ShapeDtypeStruct((1, tokens, 1, 8), jnp.float32)
+    tokens = 2**18
+    array = jax.ShapeDtypeStruct((1, tokens, 1, 64), jnp.float32)
     program = jax.jit(ORDERS[order](function)).lower(*[array] * 3).compile()
-    # A few dozen arrays of one block of queries by all keys.
-    assert (
-        program.memory_analysis().temp_size_in_bytes
-        < (32 if function is dense else 8) * 4 * 512 * tokens
-    )
+    # Twenty arrays of one block of queries by all keys. A dK for each block would be 32.
+    assert program.memory_analysis().temp_size_in_bytes < 20 * 4 * 512 * tokens
 
 
 def for_a_gpu(function):
