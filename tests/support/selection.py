@@ -11,9 +11,11 @@ def _any_of(*patterns):
 # These are about tracing, transformations and lowering. The campaign covers every function's code.
 _is_about_jax = _any_of(
     r"test_(arguments|cache|campaign|differentiation|dispatch|gpu_compilation|limits|programs"
-    r"|higher_derivatives|public_api|released|sharding|slices|symbolic_sizes|threads|vmap|wide_integers)\.py",
+    r"|public_api|released|sharding|slices|threads|vmap|wide_integers)\.py",
     r"test_(block_mask|block_operands|graph|mask_bounds|programmable|programmable_flax"
     r"|score_hoisting|score_ops)\.py",
+    r"test_higher_derivatives\.py::(?!test_(memory|learned|other_forms))",
+    r"test_symbolic_sizes\.py::\w*(dense|masks|ragged|paged|gpu|axes)",
     r"test_docs\.py::test_(code_blocks|signatures)",
     r"test_flax\.py::(?!test_nnx_outputs.*(causal|cross)|.*only_noise)",
     r"test_states\.py::.*(a_list|donated|where|derivatives|gradients)",

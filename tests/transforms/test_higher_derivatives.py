@@ -126,8 +126,8 @@ def check(transform, function, inputs, reference=naive):
         assert distance(one, other) <= allowed * distance(other)
 
 
-@pytest.mark.parametrize("order", list(ORDERS)[1:])
-def test_every_order(order):
+@pytest.mark.parametrize("order", ["forward-forward", "forward-reverse", "third"])
+def test_in_plain_jax(order):
     check(ORDERS[order], dense, inputs_in(np.float32))
 
 

@@ -38,6 +38,8 @@ SHAPES = {
     "key_ranges": "b, t",
     **dict.fromkeys(["query_seq_lengths", "key_value_seq_lengths", "first_query_position"], "b"),
 }
+# In plain JAX these are dense calls.
+ONLY_KERNELS = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
 
 
 @pytest.fixture(params=["xla", "cuda"])
@@ -123,11 +125,13 @@ def test_options_of_scores(implementation):
     check_dense(implementation, [(2, 1, 33), (3, 70, 140)], arrays_for, **options)
 
 
+@ONLY_KERNELS
 def test_packed(implementation):
     function = functools.partial(attend_packed, "key_value")
     check_dense(implementation, [(1, 3, 40), (2, 70, 9)], lambda *_: {}, function)
 
 
+@ONLY_KERNELS
 def test_a_ring(implementation):
     ring = whole_ring(functools.partial(ring_under_vmap, shards=3), 3, "zigzag")
     inputs = [
@@ -272,6 +276,7 @@ def test_eight_bits(implementation):
         assert_same(results, jax.jit(attend)(*case))
 
 
+@ONLY_KERNELS
 def test_flax(implementation):
     arguments = {"num_heads": 2, "in_features": 32, "dtype": jnp.float16, "decode": False}
     ours = MultiHeadAttention(**arguments, implementation=implementation, rngs=nnx.Rngs(0))
