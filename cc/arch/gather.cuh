@@ -9,16 +9,6 @@
 
 namespace fmha {
 
-// `row_address` as one IMAD.WIDE, where ptxas would make three instructions of `mad.wide`. A gather
-// is bound by its one warp's instructions. The portable kernels are not, and lose 2% by this form.
-FMHA_DEVICE const char* fused_row_address(const char* first, int row, int row_bytes) {
-  asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
-      " madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"
-      : "+l"(first)
-      : "r"(row), "r"(row_bytes));
-  return first;
-}
-
 // The row of a gather that a lane's entry `index` of `source_rows` is for. Each row is thus known
 // to one of the eight lanes that copy it.
 FMHA_DEVICE int gathered_row(int index) {

@@ -7,10 +7,9 @@ namespace fmha {
 namespace {
 
 template <class Problem>
-Status launch_tiles(const Problem& problem, const ForwardProblem& forward, KernelImage image,
+Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const void* dout, KernelImage image,
                     cudaStream_t stream) {
-  constexpr bool kIsBackward = std::is_same_v<Problem, BackwardProblem>;
-  const short_attention::Params<Problem> params = {problem, ShortLayout(forward, kIsBackward)};
+  const short_attention::Params<Problem> params = {problem, ShortLayout(forward, dout)};
   const ShortLayout& layout = params.layout;
   if (!short_attention::kSupport.serves(features_of(problem)) ||
       layout.bytes > kPortableSharedBytes)
@@ -18,7 +17,7 @@ Status launch_tiles(const Problem& problem, const ForwardProblem& forward, Kerne
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
   image.threads = 32 * layout.warps(), image.shared_bytes = layout.bytes;
-  const int warps = short_attention::warps_per_sm(bytes_of(forward.query_type), kIsBackward);
+  const int warps = short_attention::warps_per_sm(bytes_of(forward.query_type), dout);
   int num_ctas = device.resident_ctas(image, warps / layout.warps());
   // Then all of a CTA's tiles are of one head, and so mostly have one bias.
   if (forward.options.bias.values && num_ctas >= 8 * forward.key_heads)
@@ -29,12 +28,12 @@ Status launch_tiles(const Problem& problem, const ForwardProblem& forward, Kerne
 }  // namespace
 
 Status launch_short(const ForwardProblem& problem, cudaStream_t stream) {
-  return launch_tiles(problem, problem, short_attention::forward_image(problem.query_type), stream);
+  return launch_tiles(problem, problem, nullptr, short_attention::forward_image(problem.query_type), stream);
 }
 
 Status launch_short(const BackwardProblem& problem, cudaStream_t stream) {
   const ForwardProblem& forward = problem.forward;
-  return launch_tiles(problem, forward, short_attention::backward_image(forward.query_type),
+  return launch_tiles(problem, forward, problem.dout, short_attention::backward_image(forward.query_type),
                       stream);
 }
 

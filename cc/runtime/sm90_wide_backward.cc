@@ -12,8 +12,9 @@ namespace {
 using sm90_wide_backward::kBlock;
 using sm90_wide_backward::Params;
 
-Status launch_role(Role role, Params params, const Instance& kernel, const Device& device,
+Status launch_role(Role role, const Params& common, const Instance& kernel, const Device& device,
                    cudaStream_t stream) {
+  Params params = common;
   BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
   params.role = role;

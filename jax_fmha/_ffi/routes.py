@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 
+from jax_fmha._ffi.attention_call import MAX_ROWS
 from jax_fmha._integers import ceil_div, exceeds, is_at_most
 from jax_fmha._problem import Inputs, Options
 
@@ -26,6 +27,8 @@ def is_short(inputs: Inputs, options: Options) -> bool:
     queries, group_heads, head_size = inputs.query.shape[-3:]
     sizes = queries * group_heads, inputs.keys
     if not all(isinstance(size, int) and size <= _SHORT_ROWS for size in sizes):
+        return False
+    if exceeds(math.prod(inputs.batch_shape) * inputs.keys, MAX_ROWS):
         return False
     # No less than `ShortLayout` takes.
     rows, keys = (ceil_div(size, _SHORT_GROUP) * _SHORT_GROUP for size in sizes)

@@ -24,7 +24,7 @@ def test_every_variant_with_gemmas_heads(choices, emulator, dtype):
 def test_within_99_kb_of_shared_memory(emulated, emulator):
     emulator(capability=86)
     check("cuda", attention_inputs((1,), 70, 130, (2, 1), WIDE), is_causal=True)
-    check_paged("cuda", Batch([(1, 100), (1, 37)], (16, 1), WIDE), 16)
+    check_paged("cuda", Batch([(1, 100), (1, 37)], (16, 1), WIDE), 16, is_causal=True)
 
 
 @pytest.mark.parametrize("sizes", [(264, 264), (384, 320), (512, 64), (72, 500)], ids=str)
@@ -71,8 +71,8 @@ def test_ragged(kernels):
 
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_every_variant_for_pages(kernels, page_size):
-    check_paged(kernels, Batch([(1, 700), (1, 37), (1, 0)], (16, 1), WIDE), page_size)
-    check_paged(kernels, Batch(SEQUENCES, (2, 1), WIDE), page_size, logits_soft_cap=5.0)
+    check_paged(kernels, Batch([(1, 700), (1, 37), (1, 0)], (16, 1), WIDE), page_size, is_causal=True)
+    check_paged(kernels, Batch(SEQUENCES, (2, 1), WIDE), page_size, is_causal=True, logits_soft_cap=5.0)
 
 
 def test_every_variant_for_an_8_bit_cache(kernels):

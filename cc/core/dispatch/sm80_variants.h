@@ -72,7 +72,7 @@ namespace sm80_backward_variants {
 inline constexpr Support kPlain = takes(kVarlen | kSinks);
 inline constexpr Support kBuiltIn = kPlain | needs(kRowTable) | takes(kBlockLists | kAllOptions);
 inline constexpr Support kGeneral = kBuiltIn | takes(kAnyFunction);
-inline constexpr Support kTf32 = kGeneral | needs(kFloat32);
+inline constexpr Support kTf32 = needs(kFloat32);
 inline constexpr Support kSlopes = kBuiltIn | needs(kAlibiGradient);
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \

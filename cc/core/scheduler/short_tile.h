@@ -1,48 +1,91 @@
 // Short calls: a tile is one key head of one batch element, whole. Its rows run over the head's GQA
 // group, and then over tokens.
+//
+// A warp spends only a few hundred instructions on a tile, so the host works out all that it can.
 #pragma once
 
 #include "core/problem/forward_problem.h"
 
 namespace fmha {
 
-// A tile's matrices in shared memory. Rows are an odd number of 16 bytes apart, against bank
-// conflicts.
+// Which keys a batch element's rows see, and the tokens on either side that take part.
+struct ShortVisibility : Visibility {
+  Range keys, tokens;
+
+  FMHA_HOST_DEVICE explicit ShortVisibility(const Visibility& own)
+      : Visibility(own), keys(own.live_keys()), tokens(own.transposed().live_keys()) {}
+};
+
 struct ShortLayout {
   static constexpr int kMaxRows = 64, kGroupRows = 16, kMaxGroups = kMaxRows / kGroupRows;
   // GEMMs take 32 columns at a time, and so may read past the last row's end.
   static constexpr int kMarginBytes = 128;
 
+  // In shared memory. Rows are an odd number of 16 bytes apart, against bank conflicts.
   struct Matrix {
     int offset, stride;
     int bytes;  // Of a row in global memory.
   };
 
-  FastDivmod key_heads, group_heads;
-  int tiles, rows, row_groups, key_groups;
-  Matrix query, key, value, dout;  // Within a stage.
-  Matrix probs, ds;                // After the stages.
-  int stage_bytes, stages, bytes;
+  // Its rows in global memory.
+  struct Operand : Matrix {
+    const char* first;
+    int64_t element_bytes;
+    BatchSharing sharing;
+    FastDivmod group_heads;
+    int rows, token_rows, head_bytes;
+    int log_row_lanes;  // So many lanes copy a row.
+  };
 
-  ShortLayout(const ForwardProblem& problem, bool is_backward)
+  FastDivmod key_heads, group_heads;
+  int tiles, row_groups, key_groups;
+  enum { kQuery, kKey, kValue, kDout };
+  Operand operands[4];  // Within a stage.
+  Matrix probs, ds;                 // After the stages.
+  int stage_bytes, stages, bytes = 0;
+  ShortVisibility visibility;  // Unless it `varies` with the batch element.
+  bool varies;
+
+  // `dout` is null in the forward pass.
+  ShortLayout(const ForwardProblem& problem, const void* dout)
       : key_heads(problem.key_heads),
         group_heads(problem.group_heads),
         tiles(problem.batch * problem.key_heads),
-        rows(problem.queries * problem.group_heads),
-        row_groups(ceil_div(rows, kGroupRows)),
+        row_groups(ceil_div(problem.queries * problem.group_heads, kGroupRows)),
         key_groups(ceil_div(problem.keys, kGroupRows)),
-        bytes(0) {
+        visibility(problem.assumed_visibility()),
+        varies(problem.query_lengths.values || problem.key_lengths.values ||
+               problem.first_query_positions.values) {
     const auto add = [&](int groups, int columns) {
       const int row_bytes = columns * bytes_of(problem.query_type);
       const Matrix matrix = {bytes, ceil_div(row_bytes, 32) * 32 + 16, row_bytes};
       bytes += groups * kGroupRows * matrix.stride;
       return matrix;
     };
-    const int backward_groups = is_backward ? row_groups : 0;
-    query = add(row_groups, problem.head_size), key = add(key_groups, problem.head_size);
-    value = add(key_groups, problem.value_size), dout = add(backward_groups, problem.value_size);
+    const auto operand = [&](const void* array, int size, RowSteps steps, const BatchSharing* of_keys) {
+      const int groups = !array ? 0 : of_keys ? key_groups : row_groups;
+      const Matrix matrix = add(groups, size);
+      int log_row_lanes = 2;
+      while (16 << log_row_lanes < min(matrix.bytes, 512)) ++log_row_lanes;
+      const int64_t tokens = of_keys ? problem.keys : problem.queries;
+      return Operand{matrix,
+                     static_cast<const char*>(array),
+                     tokens * steps.token * matrix.bytes,
+                     of_keys ? *of_keys : BatchSharing::of(problem.batch, 1, 1),
+                     of_keys ? FastDivmod(1) : group_heads,
+                     groups * kGroupRows,
+                     steps.token,
+                     steps.head * matrix.bytes,
+                     log_row_lanes};
+    };
+    const int group = problem.group_heads, backward_groups = dout ? row_groups : 0;
+    operands[kQuery] = operand(problem.query, problem.head_size,
+                               {problem.query_steps.token, group + problem.query_gap}, nullptr);
+    operands[kKey] = operand(problem.key, problem.head_size, problem.key_steps, &problem.key_batch);
+    operands[kValue] = operand(problem.value, problem.value_size, problem.key_steps, &problem.value_batch);
+    operands[kDout] = operand(dout, problem.value_size, {problem.query_heads, group}, nullptr);
     // Larger tiles keep memory busy as they are, and a second stage would only cost CTAs.
-    stage_bytes = bytes, stages = stage_bytes <= 6 * 1024 * warps() ? 2 : 1;
+    stage_bytes = bytes, stages = stage_bytes <= 7 * 1024 * warps() ? 2 : 1;
     bytes *= stages;
     probs = add(backward_groups, key_groups * kGroupRows);
     ds = add(backward_groups, key_groups * kGroupRows);
@@ -50,17 +93,19 @@ struct ShortLayout {
   }
 
   int warps() const { return max(row_groups, key_groups); }
+
+  FMHA_HOST_DEVICE ShortVisibility visibility_of(const ForwardProblem& problem, int batch) const {
+    return varies ? ShortVisibility(problem.visibility(batch)) : visibility;
+  }
 };
 
 struct ShortTile {
-  int batch, key_head;
-  Visibility visibility;
+  int index, batch, key_head;
 
-  FMHA_HOST_DEVICE ShortTile(int index, const ForwardProblem& problem, const ShortLayout& layout) {
-    const Divmod place = layout.key_heads.divmod(index);
-    batch = place.quotient, key_head = place.remainder;
-    visibility = problem.visibility(batch);
-  }
+  FMHA_HOST_DEVICE ShortTile(int index, const ShortLayout& layout)
+      : index(index),
+        batch(layout.key_heads.divmod(index).quotient),
+        key_head(layout.key_heads.divmod(index).remainder) {}
 };
 
 }  // namespace fmha

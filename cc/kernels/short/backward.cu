@@ -21,18 +21,17 @@ class Backward {
         softmax_(forward_, layout_) {}
 
   FMHA_DEVICE void run() {
-    for_each_tile(forward_, problem_.dout, layout_, shared_, [&](int index, char* stage) {
-      const ShortTile tile(index, forward_, layout_);
+    for_each_tile<true>(forward_, layout_, shared_, [&](const ShortTile& tile, const Stage& stage) {
       const bool has_rows = warp_ < layout_.row_groups;
       Packed ds = {};
-      const bool is_finite = !has_rows || compute_ds(tile, index, stage, ds);
+      const bool is_finite = !has_rows || compute_ds(tile, stage, ds);
       if (__builtin_expect(__syncthreads_or(!is_finite), false)) clear_non_finite(stage);
       if (has_rows) {
         const Target target = {problem_.dq_type,
                                problem_.dq,
                                forward_.head_size,
                                {softmax_.index_of(tile, 0), softmax_.index_of(tile, 1)}};
-        store_product(ds, {stage, layout_.key}, layout_.key_groups,
+        store_product(ds, stage[ShortLayout::kKey], layout_.key_groups,
                       problem_.dq_factor(tile.batch, tile.key_head), target);
       }
       if (warp_ < layout_.key_groups) compute_dk_and_dv(tile, stage);
@@ -43,52 +42,65 @@ class Backward {
   using Packed = PackedFragment<Operand, kSide>;
 
   // It leaves P and dS in shared memory too. Returns false if an operand is not finite.
-  FMHA_DEVICE bool compute_ds(const ShortTile& tile, int index, char* stage, Packed& ds) {
+  FMHA_DEVICE bool compute_ds(const ShortTile& tile, const Stage& stage, Packed& ds) {
     const int groups = layout_.key_groups;
-    softmax_.look_up(tile, index);
-    Square probs = product<Operand>({stage, layout_.query}, {stage, layout_.key}, groups);
+    softmax_.look_up(tile);
+    Square probs = product<Operand>(stage[ShortLayout::kQuery], stage[ShortLayout::kKey], groups);
     // It would spoil a whole row of these, or a whole column.
     float zero = probs.at(1, 0) * 0.f;
     for_each_value(groups, [&](int at, int row) {
       if (row == 0) zero = fmaf(probs.values[at], 0.f, zero);
     });
     softmax_.run(probs, forward_.scales.at(tile.batch));
-    Square dp = product<Operand>({stage, layout_.dout}, {stage, layout_.value}, groups);
-    zero = fmaf(dp.at(0, 0), 0.f, fmaf(dp.at(1, 0), 0.f, zero));
+    Square dp = product<Operand>(stage[ShortLayout::kDout], stage[ShortLayout::kValue], groups);
+    float dlse[kLaneRows] = {};
+    if (problem_.dlse) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) {
+        if (const int own = softmax_.index_of(tile, row); own >= 0) dlse[row] = problem_.dlse[own];
+        zero = fmaf(dlse[row], 0.f, zero);
+      }
+    }
 
     const Dropout& dropout = forward_.options.dropout;
     typename Softmax<Operand>::Bits kept = {};
     if (dropout.seeds) {
-      kept = softmax_.draw(index);
+      kept = softmax_.draw(tile.index);
       kept.fill_others(dp, 0.f);
       dp.scale_rows({dropout.factor, dropout.factor});
     }
-    float deltas[kLaneRows] = {};
-    for_each_value(groups, [&](int at, int row) {
-      if (softmax_.is_visible(at)) deltas[row] = fmaf(probs.values[at], dp.values[at], deltas[row]);
-    });
-    float factors[kLaneRows];
+    float deltas[kLaneRows], factors[kLaneRows];
+    const auto find_deltas = [&] {
+      deltas[0] = deltas[1] = 0.f;
+      for_each_value(groups, [&](int at, int row) {
+        deltas[row] = fmaf(probs.values[at], dp.values[at], deltas[row]);
+      });
+    };
+    find_deltas();
+    zero = fmaf(deltas[0], 0.f, fmaf(deltas[1], 0.f, zero));
+    const bool is_finite = !any_lane(isnan(zero));
+    if (__builtin_expect(!is_finite, false)) softmax_.fill_hidden(dp, 0.f), find_deltas();
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const int64_t own = softmax_.index_of(tile, row);
       deltas[row] = quad_sum(deltas[row]) * softmax_.inverse_sum(row);
       // A cotangent that is not finite must reach dV through P.
       factors[row] = fmaf(deltas[row], 0.f, softmax_.inverse_sum(row));
-      if (problem_.dlse && own >= 0) deltas[row] -= problem_.dlse[own];
+      deltas[row] -= dlse[row];
     }
     for_each_value(groups, [&](int at, int row) {
-      const bool is_visible = softmax_.is_visible(at);
-      probs.values[at] = is_visible ? probs.values[at] * factors[row] : 0.f;
-      dp.values[at] = is_visible ? probs.values[at] * (dp.values[at] - deltas[row]) : 0.f;
+      probs.values[at] *= factors[row];
+      dp.values[at] = probs.values[at] * (dp.values[at] - deltas[row]);
     });
-    if (problem_.dbias.values) add_to_dbias(index, dp);
+    if (__builtin_expect(!is_finite, false))
+      softmax_.fill_hidden(probs, 0.f), softmax_.fill_hidden(dp, 0.f);
+    if (problem_.dbias.values) add_to_dbias(tile.index, dp);
 
     ds.round_from(probs);
     if (dropout.seeds) kept.clear_others(ds);
     share(ds, {shared_, layout_.probs});
     ds.round_from(dp);
     share(ds, {shared_, layout_.ds});
-    return !isnan(zero);
+    return is_finite;
   }
 
   // It stays in registers for as long as the CTA's tiles share it.
@@ -155,26 +167,26 @@ class Backward {
   }
 
   // P and dS have taken NaN to the visible pairs. Their zeros must not take it to the others.
-  FMHA_DEVICE void clear_non_finite(char* stage) const {
-    auto* const words = reinterpret_cast<uint32_t*>(stage);
+  FMHA_DEVICE void clear_non_finite(const Stage& stage) const {
+    auto* const words = reinterpret_cast<uint32_t*>(stage.first);
 #pragma unroll 1
     for (int index = threadIdx.x; index < layout_.stage_bytes / 4; index += blockDim.x)
       words[index] = finite_part<Operand>(words[index]);
     __syncthreads();
   }
 
-  FMHA_DEVICE void compute_dk_and_dv(const ShortTile& tile, char* stage) const {
-    const auto index_of = [&](int row) -> int64_t {
+  FMHA_DEVICE void compute_dk_and_dv(const ShortTile& tile, const Stage& stage) const {
+    const auto index_of = [&](int row) {
       const int key = warp_ * kWarpRows + row_in_warp(row);
-      const int64_t token = int64_t{tile.batch} * forward_.keys + key;
+      const int token = tile.batch * forward_.keys + key;
       return key < forward_.keys ? token * forward_.key_heads + tile.key_head : -1;
     };
     const DkvArrays& arrays = problem_.dkv;
     Target target = {arrays.type, arrays.values, forward_.value_size, {index_of(0), index_of(1)}};
-    store_product(transposed({shared_, layout_.probs}), {stage, layout_.dout}, layout_.row_groups,
+    store_product(transposed({shared_, layout_.probs}), stage[ShortLayout::kDout], layout_.row_groups,
                   forward_.options.dropout.factor, target);
     target.array = arrays.keys, target.size = forward_.head_size;
-    store_product(transposed({shared_, layout_.ds}), {stage, layout_.query}, layout_.row_groups,
+    store_product(transposed({shared_, layout_.ds}), stage[ShortLayout::kQuery], layout_.row_groups,
                   forward_.scales.at(tile.batch), target);
   }
 

@@ -10,14 +10,14 @@ namespace {
 
 template <class Operand>
 FMHA_DEVICE void store_lse(const ForwardProblem& problem, const Softmax<Operand>& softmax,
-                           int64_t row_index, int head) {
+                           int row_index, int tile) {
   const float row_max = of_kept_row(softmax.row_max), row_sum = of_kept_row(softmax.row_sum);
   if (quad_lane() < kLaneRows && row_index >= 0) {
     const Lse lse = row_sum == 0.f ? Lse{-INFINITY} : Lse::of(row_max, 1.f, __logf(row_sum));
     problem.lse[row_index] = lse.high;
     if (problem.lse_low) problem.lse_low[row_index] = lse.low;
     if (problem.max_logits.values && row_sum != 0.f)
-      atomic_max(problem.max_logits.values + head, isnan(row_sum) ? NAN : row_max);
+      atomic_max(problem.max_logits.values + softmax.head_of(tile, kept_row()), isnan(row_sum) ? NAN : row_max);
   }
   __syncwarp();
 }
@@ -47,25 +47,24 @@ __global__ void __launch_bounds__(kWarpgroupThreads,
   const bool has_rows = warp_index() < layout.row_groups;
   Softmax<Operand> softmax(problem, layout);
 
-  const auto run_tile = [&](int index, char* stage) {
+  const auto run_tile = [&](const ShortTile& tile, const Stage& stage) {
     if (!has_rows) return;
-    const ShortTile tile(index, problem, layout);
-    softmax.look_up(tile, index);
-    Square scores = product<Operand>({stage, layout.query}, {stage, layout.key}, layout.key_groups);
+    softmax.look_up(tile);
+    Square scores = product<Operand>(stage[ShortLayout::kQuery], stage[ShortLayout::kKey], layout.key_groups);
     softmax.run(scores, problem.scales.at(tile.batch));
     PackedFragment<Operand, kSide> probs;
     probs.round_from(scores);
-    if (problem.options.dropout.seeds) softmax.draw(index).clear_others(probs);
+    if (problem.options.dropout.seeds) softmax.draw(tile.index).clear_others(probs);
 
     const Target target = {problem.out_type,
                            problem.out,
                            problem.value_size,
                            {softmax.index_of(tile, 0), softmax.index_of(tile, 1)}};
     store_lse(problem, softmax, kept_row() ? target.rows[1] : target.rows[0],
-              softmax.head_of(index, kept_row()));
+              tile.index);
     const float factor = problem.options.dropout.factor;
     const float factors[] = {softmax.inverse_sum(0) * factor, softmax.inverse_sum(1) * factor};
-    const Matrix values(stage, layout.value);
+    const Matrix values = stage[ShortLayout::kValue];
 #pragma unroll 1
     for (int column = 0; column < problem.value_size; column += 32) {
       Columns out = multiply(probs, values, layout.key_groups, column);
@@ -81,7 +80,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads,
       target.store<Operand>(out, column);
     }
   };
-  for_each_tile(problem, nullptr, layout, reinterpret_cast<char*>(shared_bytes), run_tile);
+  for_each_tile<false>(problem, layout, reinterpret_cast<char*>(shared_bytes), run_tile);
 }
 
 }  // namespace

@@ -28,6 +28,14 @@ struct Matrix {
   }
 };
 
+// A tile's operands in shared memory.
+struct Stage {
+  char* first;
+  const ShortLayout& layout;
+
+  FMHA_DEVICE Matrix operator[](int operand) const { return {first, layout.operands[operand]}; }
+};
+
 // `count` is the same for all lanes.
 template <class Visit>
 FMHA_DEVICE void for_each_group(int count, Visit visit) {
@@ -114,13 +122,13 @@ struct Target {
   DataType type;
   void* array;
   int size;
-  int64_t rows[kLaneRows];  // Negative for one that does not exist.
+  int rows[kLaneRows];  // Negative for one that does not exist.
 
   template <class Operand>
   FMHA_DEVICE void store(Columns& acc, int column) const {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      store_row<Operand>(type, array, rows[row] * size + column, rows[row] < 0 ? 0 : size - column,
+      store_row<Operand>(type, array, int64_t{rows[row]} * size + column, rows[row] < 0 ? 0 : size - column,
                          acc, row);
     }
   }

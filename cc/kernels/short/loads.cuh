@@ -6,70 +6,63 @@
 
 namespace fmha::short_attention {
 
-// `row_of(row)` gives its index in `array` from `first_row` on, or -1.
-template <class RowOf>
-FMHA_DEVICE void load_matrix(const Matrix& target, int groups, const void* array, int64_t first_row,
-                             RowOf row_of) {
-  const int shift = target.bytes > 64 ? 3 : 2;  // Eight lanes or four copy a row.
-  const uint32_t thread = opaque(threadIdx.x);
-  const int first_byte = (thread & (1 << shift) - 1) * 16;
-  const char* const first = static_cast<const char*>(array) + first_row * target.bytes;
-#pragma unroll 2
-  for (int row = thread >> shift; row < groups * kWarpRows; row += blockDim.x >> shift) {
-    const int index = row_of(row);
-    const char* const source = row_address(first, index, target.bytes);
+// A whole warp.
+FMHA_DEVICE void load_operand(const ShortLayout::Operand& operand, const ShortTile& tile, Range live,
+                              char* stage) {
+  const char* const first = operand.first +
+                            operand.sharing.element_for(tile.batch) * operand.element_bytes +
+                            int64_t{tile.key_head} * operand.head_bytes;
+  const Matrix target(stage, operand);
+  const int shift = operand.log_row_lanes, first_row = lane_index() >> shift;
+  const int step = kWarpSize >> shift, length = max(live.end - live.begin, 0);
 #pragma unroll 1
-    for (int byte = first_byte; byte < target.stride - 16; byte += 16 << shift)
-      cp_async(&target.at<uint4>(row, byte), source + byte, index >= 0 && byte < target.bytes);
+  for (int byte = (lane_index() - (first_row << shift)) * 16; byte < operand.stride - 16;
+       byte += 16 * kWarpSize) {
+    const int own_length = byte < operand.bytes ? length : 0;
+#pragma unroll 1
+    for (int pair = first_row; pair < operand.rows; pair += 2 * step) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = pair + half * step;
+        const auto [token, head] = operand.group_heads.divmod(row);
+        cp_async(&target.at<uint4>(row, byte),
+                 fused_row_address(first + byte, token * operand.token_rows + head, operand.bytes),
+                 is_below(token - live.begin, own_length));
+      }
+    }
   }
 }
 
-// One group of copies. `dout` may be null.
-FMHA_DEVICE void load_tile(const ForwardProblem& problem, const void* dout,
-                           const ShortLayout& layout, int index, char* stage) {
-  const ShortTile tile(index, problem, layout);
-  const Range keys = tile.visibility.live_keys(), tokens = tile.visibility.transposed().live_keys();
-  const auto load_rows = [&](const ShortLayout::Matrix& matrix, const void* array, int step,
-                             int gap) {
-    const int64_t first =
-        int64_t{tile.batch} * problem.queries * step + tile.key_head * (problem.group_heads + gap);
-    load_matrix({stage, matrix}, layout.row_groups, array, first, [&](int row) {
-      const auto [token, head] = layout.group_heads.divmod(row);
-      return tokens.contains(token) ? token * step + head : -1;
-    });
-  };
-  const auto load_keys = [&](const ShortLayout::Matrix& matrix, const void* array,
-                             const BatchSharing& sharing) {
-    const RowSteps steps = problem.key_steps;
-    const int64_t first = int64_t{sharing.element_for(tile.batch)} * problem.keys * steps.token +
-                          tile.key_head * steps.head;
-    load_matrix({stage, matrix}, layout.key_groups, array, first,
-                [&](int key) { return keys.contains(key) ? key * steps.token : -1; });
-  };
-  load_rows(layout.query, problem.query, problem.query_steps.token, problem.query_gap);
-  load_keys(layout.key, problem.key, problem.key_batch);
-  load_keys(layout.value, problem.value, problem.value_batch);
-  if (dout) load_rows(layout.dout, dout, problem.query_heads, 0);
+// One group of copies. Each warp takes whole operands, so that few work out the same addresses.
+template <bool kHasDout>
+FMHA_DEVICE void load_tile(const ForwardProblem& problem, const ShortLayout& layout, int index,
+                           char* stage) {
+  const ShortTile tile(index, layout);
+  const ShortVisibility visibility = layout.visibility_of(problem, tile.batch);
+#pragma unroll 1
+  for (int each = warp_index(); each < ShortLayout::kDout + kHasDout; each += blockDim.x / kWarpSize) {
+    const bool is_of_keys = each == ShortLayout::kKey || each == ShortLayout::kValue;
+    load_operand(layout.operands[each], tile, is_of_keys ? visibility.keys : visibility.tokens, stage);
+  }
   cp_async_commit();
 }
 
-// All threads call `work(index, stage)` once a tile has come. With two stages, the next is then on
+// All threads call `work(tile, stage)` once a tile has come. With two stages, the next is then on
 // its way.
-template <class Work>
-FMHA_DEVICE void for_each_tile(const ForwardProblem& problem, const void* dout,
-                               const ShortLayout& layout, char* shared, Work work) {
+template <bool kHasDout, class Work>
+FMHA_DEVICE void for_each_tile(const ForwardProblem& problem, const ShortLayout& layout,
+                               char* shared, Work work) {
   const int ahead = (layout.stages - 1) * gridDim.x;
   int offset = 0;
-  if (ahead > 0) load_tile(problem, dout, layout, blockIdx.x, shared);
 #pragma unroll 1
-  for (int index = blockIdx.x; index < layout.tiles; index += gridDim.x) {
+  for (int index = blockIdx.x - ahead; index < layout.tiles; index += gridDim.x) {
     const int other = ahead > 0 ? layout.stage_bytes - offset : 0;
     cp_async_wait<0>();
     __syncthreads();
     if (index < layout.tiles - ahead)
-      load_tile(problem, dout, layout, index + ahead, shared + other);
+      load_tile<kHasDout>(problem, layout, index + ahead, shared + other);
     if (ahead == 0) cp_async_wait<0>(), __syncthreads();
-    work(index, shared + offset);
+    if (index >= 0) work(ShortTile(index, layout), Stage{shared + offset, layout});
     offset = other;
   }
 }

@@ -17,7 +17,13 @@ class Softmax {
   float row_max[kLaneRows], row_sum[kLaneRows];  // The sum is zero for a row that sees no key.
 
   FMHA_DEVICE Softmax(const ForwardProblem& problem, const ShortLayout& layout)
-      : problem_(problem), layout_(layout) {}
+      : problem_(problem), layout_(layout) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const auto [token, head] = place_of(row);
+      own_rows_[row] = token < problem.queries ? token * problem.query_heads + head : -1;
+    }
+  }
 
   // The token, and the head within the group.
   FMHA_DEVICE Divmod place_of(int row) const {
@@ -27,11 +33,10 @@ class Softmax {
   }
 
   // In `lse`. It is -1 for a row that does not exist.
-  FMHA_DEVICE int64_t index_of(const ShortTile& tile, int row) const {
-    const auto [token, head] = place_of(row);
-    const int64_t index =
-        problem_.row_index(tile.batch, token, tile.key_head * problem_.group_heads + head);
-    return token < problem_.queries ? index : -1;
+  FMHA_DEVICE int index_of(const ShortTile& tile, int row) const {
+    const int first = tile.batch * problem_.queries * problem_.query_heads +
+                      tile.key_head * problem_.group_heads;
+    return own_rows_[row] < 0 ? -1 : first + own_rows_[row];
   }
 
   // Counted through the batch, as `index` counts key heads.
@@ -40,42 +45,58 @@ class Softmax {
   }
 
   // A CTA's tiles are of one head, so mostly they have the same mask and bias.
-  FMHA_DEVICE void look_up(const ShortTile& tile, int index) {
+  FMHA_DEVICE void look_up(const ShortTile& tile) {
     const ScoreOptions& options = problem_.options;
-    const int matrix = options.bias.shape.key_heads.at(index);
-    const bool masks_differ = options.has_row_masks || problem_.query_lengths.values ||
-                              problem_.key_lengths.values || problem_.first_query_positions.values;
-    if (matrix == bias_matrix_ && !masks_differ) return;
+    const int matrix = options.bias.shape.key_heads.at(tile.index);
+    if (matrix == bias_matrix_ && !options.has_row_masks && !layout_.varies) return;
     bias_matrix_ = matrix;
     terms_ = {};
-    if (options.bias.values) load_bias(index);
+    if (options.bias.values) load_bias(tile.index);
     const auto visible = [&](int row, int word) {
-      return visible_keys(tile, index, row, 32 * word);
+      return visible_keys(tile, row, 32 * word);
     };
     Bits::of_rows(Bits::make_row_shares(visible)).fill_others(terms_, -INFINITY);
   }
 
-  FMHA_DEVICE bool is_visible(int index) const { return terms_.values[index] != -INFINITY; }
-
   // Turns scores into P, which `row_sum` has yet to divide.
   FMHA_DEVICE void run(Square& scores, float scale) {
-    row_max[0] = row_max[1] = -FLT_MAX, row_sum[0] = row_sum[1] = 0.f;
+    row_max[0] = row_max[1] = -INFINITY, row_sum[0] = row_sum[1] = 0.f;
     for_each_value(layout_.key_groups, [&](int index, int row) {
       float& score = scores.values[index];
-      score = is_visible(index) ? fmaf(score, scale, terms_.values[index]) : -INFINITY;
-      row_max[row] = fmaxf(row_max[row], score);
+      score = fmaf(score, scale, terms_.values[index]);
+      row_max[row] = max_or_nan(row_max[row], score);
     });
-    row_max[0] = quad_max(row_max[0]), row_max[1] = quad_max(row_max[1]);
+    float shifts[kLaneRows];
+    bool is_ordinary = true;
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      is_ordinary &= !isnan(row_max[row]);
+      row_max[row] = quad_max(row_max[row]);
+      shifts[row] = row_max[row] == -INFINITY ? 0.f : row_max[row] * kLog2OfE;
+      is_ordinary &= fabsf(shifts[row]) <= kMaxShift;
+    }
+    if (__builtin_expect(any_lane(!is_ordinary), false)) {
+      subtract_row_max(scores);
+      shifts[0] = shifts[1] = 0.f;
+    }
     for_each_value(layout_.key_groups, [&](int index, int row) {
       float& score = scores.values[index];
-      score = fast_exp2((score - row_max[row]) * kLog2OfE);
+      score = fast_exp2(fmaf(score, kLog2OfE, -shifts[row]));
       row_sum[row] += score;
     });
     row_sum[0] = quad_sum(row_sum[0]), row_sum[1] = quad_sum(row_sum[1]);
   }
 
+  // Replaces what stands at hidden pairs.
+  FMHA_DEVICE void fill_hidden(Square& square, float filler) const {
+#pragma unroll
+    for (int index = 0; index < kLaneRows * Square::kSlots; ++index) {
+      if (terms_.values[index] == -INFINITY) square.values[index] = filler;
+    }
+  }
+
   FMHA_DEVICE float inverse_sum(int row) const {
-    return row_sum[row] == 0.f ? 0.f : __frcp_rn(row_sum[row]);
+    return row_sum[row] == 0.f ? 0.f : __fdividef(1.f, row_sum[row]);
   }
 
   // The pairs that dropout keeps.
@@ -88,6 +109,28 @@ class Softmax {
   }
 
  private:
+  static FMHA_DEVICE float max_or_nan(float x, float y) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+  }
+
+  // Beyond this, the rounding of a shift would show in P.
+  static constexpr float kMaxShift = 256.f;
+
+  // For logits that are huge, or NaN where they may be hidden.
+  FMHA_DEVICE void subtract_row_max(Square& logits) {
+    fill_hidden(logits, -INFINITY);
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      float largest = -FLT_MAX;
+#pragma unroll
+      for (int slot = 0; slot < Square::kSlots; ++slot) largest = fmaxf(largest, logits.at(row, slot));
+      row_max[row] = quad_max(largest);
+#pragma unroll
+      for (int slot = 0; slot < Square::kSlots; ++slot) logits.at(row, slot) -= row_max[row];
+    }
+  }
+
   FMHA_DEVICE void load_bias(int index) {
     const BiasArray& bias = problem_.options.bias;
     const int64_t first = bias.shape.first_of(index) + 2 * quad_lane();
@@ -111,17 +154,17 @@ class Softmax {
   }
 
   // A bit for each of 32 keys.
-  FMHA_DEVICE uint32_t visible_keys(const ShortTile& tile, int index, int row,
+  FMHA_DEVICE uint32_t visible_keys(const ShortTile& tile, int row,
                                     int first_key) const {
     const ScoreOptions& options = problem_.options;
     const auto [token, head] = place_of(row);
-    uint32_t bits = range_bits(tile.visibility.keys_of_live(token).from(first_key));
+    uint32_t bits = range_bits(layout_.visibility_of(problem_, tile.batch).keys_of_live(token).from(first_key));
     if (options.has_row_masks && bits) {
       const RowInfo& info = options.rows[int64_t{tile.batch} * problem_.queries + token];
       bits &= range_bits(info.keys[kOwnKeys].from(first_key)) |
               range_bits(info.keys[kGlobalKeys].from(first_key));
       if (options.mask.words)
-        bits &= options.mask.bits(options.mask.masks_of(index, head, 1).first, token, first_key);
+        bits &= options.mask.bits(options.mask.masks_of(tile.index, head, 1).first, token, first_key);
       bits = options.in_own_segment(bits, first_key, info,
                                     options.key_segments + int64_t{tile.batch} * problem_.keys);
     }
@@ -133,6 +176,7 @@ class Softmax {
   const ShortLayout& layout_;
   Square terms_ = {};  // What is added to the scores: the bias, or -inf for a hidden pair.
   int bias_matrix_ = -1;
+  int own_rows_[kLaneRows];  // In `lse`, from a tile's first.
 };
 
 }  // namespace fmha::short_attention

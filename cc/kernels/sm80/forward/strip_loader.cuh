@@ -72,6 +72,7 @@ class StripLoader {
  private:
   enum { kQuery, kKey, kValue };
   static constexpr int kAhead = Config::kStages - 1;
+  static constexpr int kFirstOfValues = 32;  // More than a row's strips.
 
   static FMHA_DEVICE int strips_in(int bytes) { return ceil_div(bytes, SwizzleAtom::kRowBytes); }
 
@@ -86,7 +87,8 @@ class StripLoader {
   }
 
   FMHA_DEVICE void copy(Strip* stage) {
-    if (!is_at_values_ && strip_ == 0) rows_.find(block_);
+    const bool is_at_values = strip_ >= kFirstOfValues;
+    if (strip_ == 0) rows_.find(block_);
     const auto query_rows = [&](int index) {
       return query_row(problem_, shared_.tile.block_runs.latest(),
                        shared_.tile.rows[opaque(copied_row(index))]);
@@ -94,23 +96,22 @@ class StripLoader {
 #pragma unroll 1
     for (int index = 0; index < Shared::kStageStrips; ++index) {
       const int matrix = index / kValueStrips, place = index % kValueStrips;
-      if (!is_at_values_ && place < kDepthStrips) {
+      if (!is_at_values && place < kDepthStrips) {
         copy_strip(stage[index], shared_.sources[kQuery][matrix], strip_ + place, query_rows);
       } else {
-        copy_strip(stage[index], shared_.sources[is_at_values_ ? kValue : kKey][matrix],
-                   strip_ + place - (is_at_values_ ? 0 : kDepthStrips), rows_);
+        copy_strip(stage[index], shared_.sources[is_at_values ? kValue : kKey][matrix],
+                   strip_ + place - (is_at_values ? kFirstOfValues : kDepthStrips), rows_);
       }
     }
-    strip_ += is_at_values_ ? kValueStrips : kDepthStrips;
-    if (strip_ < (is_at_values_ ? value_strips() : depth_strips())) return;
-    block_ -= is_at_values_, strip_ = 0, is_at_values_ = !is_at_values_;
+    strip_ += is_at_values ? kValueStrips : kDepthStrips;
+    if (strip_ < (is_at_values ? kFirstOfValues + value_strips() : depth_strips())) return;
+    block_ -= is_at_values, strip_ = is_at_values ? 0 : kFirstOfValues;
   }
 
   const ForwardProblem& problem_;
   Shared& shared_;
   KeyRows<Config> rows_;
   int block_, strip_ = 0;  // The next to load.
-  bool is_at_values_ = false;
   int stage_ = kAhead;  // The one in use.
 };
 

@@ -25,13 +25,12 @@ class Producer {
 #pragma unroll 1
       for (int second = 0; second <= Own::kHasDp; ++second) {
         auto& block = reinterpret_cast<Block*>(shared_.buffers)[second];
+        const Source source = source_of<!kStreamsKeys>(step, second);
         // Its only buffer comes free just before it is needed again: too late to go to memory.
         if (state.count() > 0 && cute::elect_one_sync())
-          tma_prefetch_tile<Block>(map_of<!kStreamsKeys>(second),
-                                   origin_of<!kStreamsKeys>(step, second));
+          tma_prefetch_tile<Block>(*source.map, source.origin);
         __syncwarp();
-        load<!kStreamsKeys>(block, step, second, 0,
-                            shared_.resident_pipelines[second].acquire(state));
+        load<!kStreamsKeys>(block, step, source, shared_.resident_pipelines[second].acquire(state));
       }
       state.advance();
     });
@@ -41,16 +40,20 @@ class Producer {
   // comes within the next step, which is why this warp holds on to two.
   FMHA_DEVICE void load_streams() {
     using State = PipelineState<SharedStorage<Config>::kSteps>;
+    Source pending = {};
     for (State state;; state.advance()) {
       shared_.step_pipeline.wait(state);
       const Step& step = shared_.steps[state.stage()];
       if (!any_lane(step.tile.exists())) return;
       if (any_lane(step.has_pairs)) {
-        stream(step, kLeader, false, layout_.of_qk, 0, 1);
-        stream(step, kFollower, true, layout_.of_dp, 0, 1);
-        if (!any_lane(step.is_first)) finish(State(state.count() - 1));
-        stream(step, kLeader, !Own::kHasDp, layout_.of_gradient[kLeader], kLeader, 2);
-        if (any_lane(step.is_last)) finish(state);
+        const Source first = source_of<kStreamsKeys>(step, false);
+        stream(step, first, kLeader, layout_.of_qk, 0, 1);
+        const Source second = source_of<kStreamsKeys>(step, true);
+        if constexpr (Own::kHasDp) stream(step, second, kFollower, layout_.of_dp, 0, 1);
+        if (!any_lane(step.is_first)) finish(State(state.count() - 1), pending);
+        pending = Own::kHasDp ? first : second;
+        stream(step, pending, kLeader, layout_.of_gradient[kLeader], kLeader, 2);
+        if (any_lane(step.is_last)) finish(state, pending);
       } else {
         __syncwarp();
         shared_.step_pipeline.release(state);
@@ -64,63 +67,89 @@ class Producer {
   using Block = SmemTile<kBlock, kQuarters * Quarter::kColumns>;
   static constexpr bool kStreamsKeys = kRole == Role::kDq;
 
-  // `is_second` picks V instead of K, or dO instead of Q.
+  // Where a step finds one operand's block.
+  struct Source {
+    const CUtensorMap* map;
+    BoxOrigin origin;
+    bool is_clean;  // Then TMA alone loads it.
+  };
 
   template <bool kIsOfKeys>
-  FMHA_DEVICE const CUtensorMap& map_of(bool is_second) const {
-    if (kIsOfKeys) return is_second ? params_.value : params_.key;
-    return is_second ? params_.dout : params_.query;
+  FMHA_DEVICE Range live_rows(const Step& step) const {
+    const Visibility& visibility = step.tile.visibility;
+    return kIsOfKeys ? visibility.live_keys() : visibility.transposed().live_keys();
   }
 
   template <bool kIsOfKeys>
-  FMHA_DEVICE BoxOrigin origin_of(const Step& step, bool is_second, int column = 0) const {
+  FMHA_DEVICE int tokens() const {
+    return kIsOfKeys ? problem_.forward.keys : problem_.forward.queries;
+  }
+
+  // Consumers saturate resident keys themselves.
+  template <bool kIsOfKeys>
+  FMHA_DEVICE bool may_hold_nan(const Step& step) const {
+    if (!kIsOfKeys) return any_lane(step.stats.has_rows_to_clear);
+    return kStreamsKeys && problem_.confines_nan() &&
+           any_lane(__ldg(&has_huge_keys(problem_, step.tile)));
+  }
+
+  // `is_second` picks V instead of K, or dO instead of Q.
+  template <bool kIsOfKeys>
+  FMHA_DEVICE Source source_of(const Step& step, bool is_second) const {
     const BackwardTile& tile = step.tile;
-    const ForwardProblem& problem = problem_.forward;
-    if (kIsOfKeys) {
-      const BatchSharing& sharing = is_second ? problem.value_batch : problem.key_batch;
-      return {sharing.element_for(tile.batch), tile.first_key, tile.key_head, column};
+    Source source;
+    if constexpr (kIsOfKeys) {
+      const BatchSharing& sharing =
+          is_second ? problem_.forward.value_batch : problem_.forward.key_batch;
+      source = {is_second ? &params_.value : &params_.key,
+                {sharing.element_for(tile.batch), tile.first_key, tile.key_head}};
+    } else {
+      const int head = tile.first_head + step.place.head + (is_second ? 0 : tile.gap_heads);
+      source = {is_second ? &params_.dout : &params_.query,
+                {tile.batch, step.place.block * kBlock, head}};
     }
-    const int head = tile.first_head + step.place.head + (is_second ? 0 : tile.gap_heads);
-    return {tile.batch, step.place.block * kBlock, head, column};
+    const Range live = live_rows<kIsOfKeys>(step);
+    const int first = source.origin.token, end = min(first + kBlock, tokens<kIsOfKeys>());
+    source.is_clean = !may_hold_nan<kIsOfKeys>(step) && !any_lane(first < live.begin || live.end < end);
+    return source;
   }
 
   template <bool kIsOfKeys, class Target>
-  FMHA_DEVICE void load(Target& target, const Step& step, bool is_second, int column,
-                        Barrier& full) {
-    const CUtensorMap& map = map_of<kIsOfKeys>(is_second);
-    const BoxOrigin origin = origin_of<kIsOfKeys>(step, is_second, column);
-    const Visibility& visibility = step.tile.visibility;
-    if constexpr (kIsOfKeys) {
-      // Consumers saturate resident keys themselves.
-      const bool is_huge = kStreamsKeys && problem_.confines_nan() &&
-                           any_lane(__ldg(&has_huge_keys(problem_, step.tile)));
-      loader_.load(
-          target, map, origin, visibility.live_keys(), problem_.forward.keys, full, is_huge, [&] {
-            target.change_rows(0, kBlock,
-                               [](uint4& chunk) { saturate<typename Config::Element>(chunk); });
-          });
-    } else {
-      loader_.load(target, map, origin, visibility.transposed().live_keys(),
-                   problem_.forward.queries, full, any_lane(step.stats.has_rows_to_clear),
-                   [&] { clear_marked_rows(target, &step.stats); });
-    }
+  FMHA_DEVICE void load(Target& target, const Step& step, const Source& source, Barrier& full) {
+    loader_.load(target, *source.map, source.origin, live_rows<kIsOfKeys>(step), tokens<kIsOfKeys>(),
+                 full, may_hold_nan<kIsOfKeys>(step), [&] {
+                   if constexpr (kIsOfKeys) {
+                     target.change_rows(0, kBlock, [](uint4& chunk) {
+                       saturate<typename Config::Element>(chunk);
+                     });
+                   } else {
+                     clear_marked_rows(target, &step.stats);
+                   }
+                 });
   }
 
-  FMHA_DEVICE void stream(const Step& step, Warpgroup taker, bool is_second, int count, int first,
+  // The tensor cores take a quarter in 256 cycles, so this must take fewer.
+  FMHA_DEVICE void stream(const Step& step, Source source, Warpgroup taker, int count, int first,
                           int stride) {
+    source.origin.column = first * Quarter::kColumns;
 #pragma unroll 1
-    for (int quarter = first; count > 0; --count, quarter += stride, ring_.advance()) {
+    for (; count > 0; --count, source.origin.column += stride * Quarter::kColumns) {
       const int stage = ring_.stage();
+      Quarter& target = shared_.buffers[Own::kResidents + stage];
+      Barrier& full = shared_.stage_full[taker][stage];
       shared_.stage_empty[stage].wait(ring_.phase() ^ 1);
-      load<kStreamsKeys>(shared_.buffers[Own::kResidents + stage], step, is_second,
-                         quarter * Quarter::kColumns, shared_.stage_full[taker][stage]);
+      ring_.advance();
+      if (__builtin_expect(!source.is_clean, false)) {
+        load<kStreamsKeys>(target, step, source, full);
+      } else if (cute::elect_one_sync()) {
+        tma_load_tile(target, kBlock, *source.map, source.origin, CacheHint::EVICT_NORMAL, full);
+      }
+      __syncwarp();
     }
   }
 
-  FMHA_DEVICE void finish(PipelineState<SharedStorage<Config>::kSteps> state) {
-    stream(shared_.steps[state.stage()], kFollower, !Own::kHasDp, layout_.of_gradient[kFollower],
-           kFollower, 2);
-    __syncwarp();
+  FMHA_DEVICE void finish(PipelineState<SharedStorage<Config>::kSteps> state, const Source& source) {
+    stream(shared_.steps[state.stage()], source, kFollower, layout_.of_gradient[kFollower], kFollower, 2);
     shared_.step_pipeline.release(state);
   }
 
