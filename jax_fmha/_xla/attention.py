@@ -1,80 +1,184 @@
-"""Attention as two nested scans over blocks, with an online softmax.
+"""Attention as two nested loops over blocks, with an online softmax.
 
-Memory is linear in the tokens. Both scan bodies are recomputed when differentiating, so that holds
-for gradients too.
+Memory is linear in the tokens. Both loops' bodies are recomputed when differentiating, so that
+holds for gradients too.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fmha._integers import ceil_div, maximum, minimum
+from jax_fmha._integers import is_at_most, is_symbolic, maximum
 from jax_fmha._problem import Inputs, Options, Scales, captured_dtype, working_dtype
 from jax_fmha._xla import scores, softmax, visibility
-from jax_fmha._xla.coordinates import coordinates_of
+from jax_fmha._xla.coordinates import Coordinates, coordinates_of
+from jax_fmha._xla.dynamic_sum import dynamic_sum
+from jax_fmha._xla.key_blocks import (
+    Chunks,
+    KeyBlocks,
+    has_narrow_rows,
+    key_blocks_of,
+    stacked_blocks,
+)
 from jax_fmha._xla.quantization import widened
-from jax_fmha._xla.resizing import padded_to, truncated_to
+from jax_fmha._xla.resizing import truncated_to
+from jax_fmha._xla.softmax import State
 from jax_fmha._xla.visibility import Rows
 
 BLOCK_TOKENS = 512
+_MAX_UNCUT_BLOCKS = 2  # Sequences up to so many blocks are one, since loops would cost more.
+_MAX_SCANNED_BLOCKS = 16  # Up to so many, stepping over the hidden ones costs less than listing.
 # The axes of tokens, counted from the end.
 _QUERY_AXES = {"query": -3, "query_segments": -1, "mask": -2, "bias": -2}
 _KEY_AXES = {"key": -2, "value": -2, "key_segments": -1, "mask": -1, "bias": -1}
 
 
+class _Block(NamedTuple):
+    """Some queries or keys. Several such blocks are stacked on axis 0."""
+
+    first: jax.Array
+    arrays: dict[str, jax.Array]  # By their names in `Inputs` or `Rows`, unless they broadcast.
+
+
 def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     """Returns `out [*b, T, G, Dv]`, `lse [*b, T, G]`, and maybe its low part."""
-    axis, input_dtype = inputs.batch_rank, softmax.precision_of(inputs)
-    queries, group_heads, _ = inputs.query.shape[axis:]
-    keys, value_size = inputs.value.shape[axis:]
+    queries, keys = inputs.query.shape[-3], inputs.keys
+    size = BLOCK_TOKENS * _MAX_UNCUT_BLOCKS
+    size = size if is_at_most(maximum(queries, keys), size) else BLOCK_TOKENS
     rows = visibility.rows_of(inputs, options)
+    may_skip = queries != 0 and not is_at_most(keys, size)
+    key_blocks = key_blocks_of(inputs, options, rows, size) if may_skip else None
     coordinates = coordinates_of(inputs, options) if options.has_functions else None
+    steps = _Steps(options, softmax.precision_of(inputs), size)
     inputs = _without_dead_data(inputs, rows)
-    key_axes = {name: each for name, each in _KEY_AXES.items() if inputs.is_dense or name != "mask"}
-
-    def attend(_: None, first_query: jax.Array, block: dict[str, Any]) -> tuple[None, Any]:
-        tile_rows = Rows(*(block[name] for name in Rows._fields))
-        tile = inputs._replace(**{name: block[name] for name in _QUERY_AXES if name in block})
-
-        def attend_block(state: softmax.State, first_key: jax.Array, block: Any) -> softmax.State:
-            pairs = tile._replace(**block)
-            columns = first_key + visibility.indices(pairs.key.shape[axis], axis + 3)
-            places = None
-            if coordinates is not None:
-                own_rows = first_query + visibility.indices(tile.query.shape[axis], 1)
-                places = coordinates.of_block(own_rows, columns.ravel())
-            logits = scores.logits(pairs, options, tile_rows, columns, places, input_dtype)
-            factors = scores.dropout_factors(pairs, options, tile_rows, first_key)
-            return softmax.update(
-                state, logits, pairs.value, factors, confines_nan=options.confines_nan(inputs)
-            )
-
-        def attend_unless_hidden(
-            state: softmax.State, first_key: jax.Array, block: Any
-        ) -> tuple[softmax.State, None]:
-            near: jax.Array | None
-            if inputs.is_dense:
-                near = visibility.may_meet(inputs, options, first_key - first_query, BLOCK_TOKENS)
-            else:
-                near = scores.sees_some(tile_rows, first_key, first_key + BLOCK_TOKENS).any()
-            if near is None:
-                return attend_block(state, first_key, block), None
-            # On a boolean, JAX 0.10's partitioner would lose the results' sharding.
-            branches = [lambda state, *_: state, attend_block]
-            return lax.switch(near.astype(jnp.int32), branches, state, first_key, block), None
-
-        shape = (*inputs.batch_shape, tile.query.shape[axis], group_heads)
-        empty = softmax.empty_state(shape, value_size, tile.query)
-        state, _ = _scan_blocks(attend_unless_hidden, empty, keys, _along(tile, key_axes))
-        return None, softmax.finalize(state, options, scores.sinks(tile, tile_rows))
-
     arrays = _along(inputs, _QUERY_AXES) | _along(rows, dict.fromkeys(Rows._fields, -1))
-    _, results = _scan_blocks(attend, None, queries, arrays)
-    return tuple(_from_blocks(result, axis, queries) for result in results)
+    tiles = _cut(arrays, queries, size)
+    if key_blocks is not None and _is_worth_listing(inputs, options, size):
+        results = _visit_listed(steps, inputs, coordinates, tiles, key_blocks)
+    else:
+        results = _visit_all(steps, inputs, coordinates, tiles, key_blocks)
+    return tuple(_from_blocks(result, inputs.batch_rank, queries) for result in results)
+
+
+def _is_worth_listing(inputs: Inputs, options: Options, size: int) -> bool:
+    """Not beside an array of all pairs, whose whole gradient each chunk would add to."""
+    tokens = inputs.query.shape[-3], inputs.keys
+    pairs = inputs.bias, inputs.mask if inputs.is_dense else None
+    if is_symbolic(*tokens) or any(
+        each is not None and each.shape[-2:] == tokens for each in pairs
+    ):
+        return False
+    return has_narrow_rows(inputs, options) and min(tokens) > _MAX_SCANNED_BLOCKS * size
+
+
+class _Steps(NamedTuple):
+    """What both orders do with a tile, which is a block of queries."""
+
+    options: Options
+    input_dtype: Any
+    size: int
+
+    def cut_keys(self, inputs: Inputs) -> _Block:
+        axes = {name: each for name, each in _KEY_AXES.items() if inputs.is_dense or name != "mask"}
+        return _cut(_along(inputs, axes), inputs.keys, self.size)
+
+    def start(self, inputs: Inputs, tiles: _Block) -> State:
+        shape = (*inputs.batch_shape, *tiles.arrays["query"].shape[-3:-1])
+        return softmax.empty_state(shape, inputs.value.shape[-1], inputs.query)
+
+    def update(
+        self,
+        inputs: Inputs,
+        coordinates: Coordinates | None,
+        state: State,
+        tile: _Block,
+        block: _Block,
+    ) -> State:
+        options, (pairs, rows) = self.options, _of_tile(inputs, tile)
+        pairs = pairs._replace(**block.arrays)  # type: ignore[arg-type]
+        columns = block.first + visibility.indices(pairs.keys, inputs.batch_rank + 3)
+        places = None
+        if coordinates is not None:
+            own_rows = tile.first + visibility.indices(pairs.query.shape[-3], 1)
+            places = coordinates.of_block(own_rows, columns.ravel())
+        logits = scores.logits(pairs, options, rows, columns, places, self.input_dtype)
+        factors = scores.dropout_factors(pairs, options, rows, block.first)
+        return softmax.update(
+            state, logits, pairs.value, factors, confines_nan=options.confines_nan(inputs)
+        )
+
+    def finish(self, inputs: Inputs, state: State, tile: _Block) -> tuple[jax.Array, ...]:
+        return softmax.finalize(state, self.options, scores.sinks(*_of_tile(inputs, tile)))
+
+
+def _visit_all(
+    steps: _Steps,
+    inputs: Inputs,
+    coordinates: Coordinates | None,
+    tiles: _Block,
+    key_blocks: KeyBlocks | None,
+) -> Any:
+    """Each tile goes through all blocks of keys, and steps over the hidden ones."""
+
+    def attend(_: None, both: tuple[_Block, KeyBlocks | None]) -> tuple[None, Any]:
+        tile, visible = both
+        update = functools.partial(steps.update, inputs, coordinates)
+
+        def step(state: State, block: _Block) -> tuple[State, None]:
+            if visible is None:
+                return update(state, tile, block), None
+            return _only_if(
+                visible.holds(block.first // steps.size), update, state, tile, block
+            ), None
+
+        blocks = steps.cut_keys(_of_tile(inputs, tile)[0])
+        state, _ = _scan(step, steps.start(inputs, tile), blocks)
+        return None, steps.finish(inputs, state, tile)
+
+    return _scan(attend, None, (tiles, key_blocks))[1]
+
+
+def _visit_listed(
+    steps: _Steps,
+    inputs: Inputs,
+    coordinates: Coordinates | None,
+    tiles: _Block,
+    key_blocks: KeyBlocks,
+) -> Any:
+    """Goes through only the visible pairs of blocks, a chunk at a time.
+
+    A chunk reads and writes whole arrays, and has room for as many pairs as those have blocks. So
+    that cost too is in proportion to the pairs.
+    """
+    blocks = steps.cut_keys(inputs)
+    capacity = max(len(tiles.first), len(blocks.first))
+
+    def attend(chunk: jax.Array, chunks: Chunks, *operands: Any) -> Any:
+        inputs, coordinates, tiles, blocks = operands
+        empty = steps.start(inputs, tiles)
+        update = functools.partial(steps.update, inputs, coordinates)
+
+        def step(state: State, slot: tuple[_Block, _Block, jax.Array]) -> tuple[State, State]:
+            tile, block, rank = slot
+            state = _only_if(rank >= 0, update, _where(rank == 0, empty, state), tile, block)
+            return state, state
+
+        rows, columns, ranks = chunks.pairs(chunk, capacity)
+        _, states = _scan(step, empty, (_take(tiles, rows), _take(blocks, columns), ranks))
+
+        def finish(state: State, tile: _Block, own: Chunks) -> Any:
+            is_here = own.chunk == chunk
+            state = _where(is_here & (own.key_blocks.counts > 0), state, empty)
+            return [jnp.where(is_here, each, 0) for each in steps.finish(inputs, state, tile)]
+
+        return jax.vmap(finish)(_take(states, chunks.end - 1), tiles, chunks)
+
+    chunks = Chunks.of(key_blocks, capacity)
+    return dynamic_sum(attend, chunks.chunk[-1] + 1, chunks, inputs, coordinates, tiles, blocks)
 
 
 def _without_dead_data(inputs: Inputs, rows: Rows) -> Inputs:
@@ -103,34 +207,37 @@ def _along(arrays: Any, axes: dict[str, int]) -> dict[str, tuple[jax.Array, int]
     return {name: (array, axes[name]) for name, array in present.items() if array is not None}
 
 
-def _scan_blocks(
-    body: Callable[[Any, jax.Array, dict[str, jax.Array]], Any],
-    carry: Any,
-    tokens: int,
-    arrays: dict[str, tuple[jax.Array, int]],
-) -> Any:
-    """Scans over blocks of tokens, with each one's first token. Zeros fill the last one up.
-
-    `arrays` come with their axis of tokens. Those that broadcast along it are left out.
-    """
-    size = minimum(maximum(tokens, 1), BLOCK_TOKENS)
-    count = maximum(ceil_div(tokens, size), 1)
-
-    def cut(array: jax.Array, axis: int) -> jax.Array:
-        shape = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
-        return jnp.moveaxis(padded_to(array, axis, count * size).reshape(shape), axis, 0)
-
+def _cut(arrays: dict[str, tuple[jax.Array, int]], tokens: int, size: int) -> _Block:
+    """`arrays` come with their axis of tokens."""
     blocks = {
-        name: cut(array, array.ndim + axis)
+        name: stacked_blocks(array, array.ndim + axis, size)
         for name, (array, axis) in arrays.items()
         if array.shape[axis] == tokens
     }
+    count = next(iter(blocks.values())).shape[0]
+    return _Block(jnp.arange(count, dtype=jnp.int32) * size, blocks)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(carry: Any, block: Any) -> Any:
-        return body(carry, *block)
 
-    return lax.scan(step, carry, (jnp.arange(count, dtype=jnp.int32) * size, blocks))
+def _of_tile(inputs: Inputs, tile: _Block) -> tuple[Inputs, Rows]:
+    own: dict[str, Any] = {name: tile.arrays[name] for name in _QUERY_AXES if name in tile.arrays}
+    return inputs._replace(**own), Rows(*(tile.arrays[name] for name in Rows._fields))
+
+
+def _scan(body: Callable[[Any, Any], Any], carry: Any, stacks: Any) -> Any:
+    return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, stacks)
+
+
+def _only_if(condition: jax.Array, update: Callable[..., State], *operands: Any) -> State:
+    # On a boolean, JAX 0.10's partitioner would lose the results' sharding.
+    return lax.switch(condition.astype(jnp.int32), [lambda state, *_: state, update], *operands)
+
+
+def _where(condition: jax.Array, chosen: State, other: State) -> State:
+    return State(*map(functools.partial(jnp.where, condition), chosen, other))
+
+
+def _take(stacks: Any, indices: jax.Array) -> Any:
+    return jax.tree.map(lambda stack: jnp.take(stack, indices, 0, mode="clip"), stacks)
 
 
 def _from_blocks(blocks: jax.Array, axis: int, tokens: int) -> jax.Array:

@@ -20,12 +20,6 @@ def _by_row(array: jax.Array) -> jax.Array:
     return array[..., None, None]
 
 
-def sees_some(rows: Rows, begin: jax.Array, end: jax.Array) -> jax.Array:
-    """Whether a row's interval or global keys meet the keys from `begin` up to `end`."""
-    in_interval = jnp.maximum(rows.begin, begin) < jnp.minimum(rows.end, end)
-    return in_interval | (jnp.maximum(rows.first_key, begin) < jnp.minimum(rows.global_end, end))
-
-
 def visible_pairs(
     pairs: Inputs, options: Options, rows: Rows, columns: jax.Array, places: Coordinates | None
 ) -> jax.Array:

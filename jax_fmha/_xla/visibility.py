@@ -156,22 +156,6 @@ def rows_with_gradient(operands: Cotangents) -> jax.Array:
     return is_seeing & is_live[..., None]
 
 
-def may_meet(
-    inputs: Inputs, options: Options, distance: jax.Array, block_tokens: int
-) -> jax.Array | None:
-    """False if a block of queries cannot see the block of keys that starts `distance` later.
-
-    None if the static options cannot tell. Looking at arrays would need agreement between devices.
-    """
-    left = options.left if inputs.global_keys is None else None
-    if inputs.first_query_position is not None or (left, options.right) == (None, None):
-        return None
-    position = options.first_query_position
-    lowest = _INT32.min if left is None else position - left - block_tokens
-    highest = _INT32.max if options.right is None else position + options.right + block_tokens
-    return (distance > _as_int32(lowest)) & (distance < _as_int32(highest))
-
-
 def _as_int32(value: int) -> np.int32:
     return np.int32(min(max(value, _INT32.min), _INT32.max))
 

@@ -86,7 +86,7 @@ def test_scan_over_layers(attend, saved):
 
 
 def test_xla_has_every_mode_and_order():
-    inputs = attention_inputs((), 5, 600, (2, 1), (4, 4), np.float64)
+    inputs = attention_inputs((), 5, 1100, (2, 1), (4, 4), np.float64)
     attend = functools.partial(
         dot_product_attention, key_value_seq_lengths=555, implementation="xla"
     )
