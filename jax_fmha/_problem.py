@@ -59,6 +59,7 @@ class Inputs(NamedTuple):
     range_starts: jax.Array | None = None  # int32[*b, T]
     range_ends: jax.Array | None = None  # int32[*b, T]
     global_keys: jax.Array | None = None  # int32[*b, Q]
+    row_table: jax.Array | None = None  # What the kernels get for these, if it is made already.
     # These two may also have size 1 along G, T and S. A mask that is not dense is [*b, 1, T, W].
     mask: jax.Array | None = None  # bool[*b, G, T, S]
     bias: jax.Array | None = None  # float[*b, G, T, S]

@@ -17,6 +17,8 @@ _WORD_BITS = 32
 
 def row_table(inputs: Inputs, options: Options) -> jax.Array:
     """`int32[*b, T, 12]`: the `RowInfo` of cc/core/mask/row_info.h."""
+    if inputs.row_table is not None:
+        return inputs.row_table
     rows = rows_of(inputs, options)
     narrowed, is_scattered = within_segments(rows, inputs)
     bounds = narrowed.begin, narrowed.end, narrowed.first_key, narrowed.global_end

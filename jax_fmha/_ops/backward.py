@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jax_fmha._ffi import attention_call
 from jax_fmha._ffi.backward_call import call_backward
+from jax_fmha._ffi.scattered_segments import backward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._ops.row_gradients import gradient_of_row_bias, sink_terms, slope_correction
@@ -87,7 +88,7 @@ class Backward(Operation[Cotangents, Request]):
     def with_kernels(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands.inputs, operands.batch_shape):
             return self.with_xla(operands, options)
-        gradients = call_backward(operands, options)
+        gradients = backward_sorting(call_backward, operands, options)
         if "slopes" in options.names and not options.is_part:
             gradients["slopes"] += slope_correction(operands, gradients)
         if "sinks" in options.names:

@@ -1,6 +1,7 @@
 """The attention forward pass."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax_fmha._ffi import attention_call
 from jax_fmha._ffi.forward_call import call_forward
 from jax_fmha._ffi.rounds import forward_rounds
+from jax_fmha._ffi.scattered_segments import forward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import Blocks, Inputs, Options
@@ -52,7 +54,7 @@ class Forward(Operation[Inputs, Options]):
         def call(inputs: Inputs, options: Options, blocks: Blocks | None) -> Sequence[jax.Array]:
             return call_forward(inputs, options, blocks, self.result_types(inputs, options))
 
-        return forward_rounds(call, operands, options)
+        return forward_sorting(functools.partial(forward_rounds, call), operands, options)
 
 
 forward = Forward("forward")
