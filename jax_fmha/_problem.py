@@ -221,7 +221,7 @@ class Options:
 
 
 ROW_SUMS = ("logit_sums", "distances")
-"""What corrects the slopes' gradient: `SlopeTerms` in cc/core/problem/backward_problem.h."""
+"""What corrects the slopes' gradient: a row's sums of logit gradients, and of P times distance."""
 
 
 class Cotangents(NamedTuple):

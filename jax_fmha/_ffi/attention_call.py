@@ -14,6 +14,7 @@ from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Operand, Result
 from jax_fmha._ffi.mask_operands import packed_mask, row_table
 from jax_fmha._ffi.score_tables import ScoreProgram
+from jax_fmha._ffi.slope_program import SlopeProgram
 from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum
 from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales
 from jax_fmha._xla.resizing import in_whole_groups
@@ -131,7 +132,7 @@ def needs_row_table(inputs: Inputs, options: Options) -> bool:
         return True
     others = (inputs.bias, inputs.slopes, options.dropout)
     changes_scores = not options.score_mod.is_identity or any(each is not None for each in others)
-    return options.has_row_masks(inputs) or changes_scores
+    return options.has_row_masks(inputs) or changes_scores or inputs.row_table is not None
 
 
 def left_bound(inputs: Inputs, options: Options) -> int | None:
@@ -144,7 +145,7 @@ def arguments(
     options: Options,
     arrangement: Arrangement,
     blocks: Blocks | None,
-    program: ScoreProgram | None,
+    program: ScoreProgram | SlopeProgram | None,
     *,
     has_lse_low: bool,
     has_out_low: bool,

@@ -11,21 +11,27 @@ from jax_fmha._ffi import attention_call, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
+from jax_fmha._ffi.mask_operands import row_table
 from jax_fmha._ffi.rounds import backward_rounds
 from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._ffi.size_switch import switch_on
+from jax_fmha._ffi.slope_program import SlopeProgram
 from jax_fmha._integers import ceil_div
-from jax_fmha._problem import ROW_SUMS, Blocks, Cotangents, Inputs, Options, Request, captured_name
+from jax_fmha._problem import Blocks, Cotangents, Inputs, Options, Request, captured_name
 from jax_fmha._xla.resizing import truncated_to
 from jax_fmha._xla.visibility import rows_with_gradient
 
+Program = ScoreProgram | SlopeProgram | None
 _BIAS_GROUP = 16
 
 
 def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
-    """The gradients that need the scores, by the inputs' names, and `ROW_SUMS` for the slopes'."""
+    """The gradients that need the scores, by the inputs' names, and with slopes "logit_sums"."""
     inputs = operands.inputs
     program = _score_program(operands, request)
+    if isinstance(program, SlopeProgram):
+        inputs = inputs._replace(slopes=None, row_table=row_table(inputs, request.options))
+        operands = operands._replace(inputs=inputs)
 
     def call(blocks: Blocks | None, wide: bool) -> dict[str, jax.Array]:
         if inputs.query.dtype == jnp.float16 and operands.dout.dtype != jnp.float16:
@@ -42,7 +48,9 @@ def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array
     return gradients
 
 
-def _score_program(operands: Cotangents, request: Request) -> ScoreProgram | None:
+def _score_program(operands: Cotangents, request: Request) -> Program:
+    if "slopes" in request.names:
+        return SlopeProgram(operands.inputs, request.options, operands.batch_shape)
     if request.options.score_mod.function is None:
         return None
     arrays = operands.inputs.differentiable
@@ -56,7 +64,7 @@ def _score_program(operands: Cotangents, request: Request) -> ScoreProgram | Non
 
 
 def _call_in_range(
-    operands: Cotangents, request: Request, blocks: Blocks | None, program: ScoreProgram | None
+    operands: Cotangents, request: Request, blocks: Blocks | None, program: Program
 ) -> dict[str, jax.Array]:
     """For wider cotangents, which float16 could not hold: divides them by a power of two."""
     dout = operands.dout.astype(jnp.float32)
@@ -73,17 +81,14 @@ def _call_in_range(
     dout, dlse = jax.tree.map(lambda gradient: gradient / spread(gradient), (dout, operands.dlse))
     operands = operands._replace(dout=dout, dlse=dlse)
     gradients = _call(operands, request, blocks, program, wide=True)
-    return {
-        name: each if name == "distances" else each * spread(each)
-        for name, each in gradients.items()
-    }
+    return {name: each * spread(each) for name, each in gradients.items()}
 
 
 def _call(
     operands: Cotangents,
     request: Request,
     blocks: Blocks | None,
-    program: ScoreProgram | None,
+    program: Program,
     *,
     wide: bool,
 ) -> dict[str, jax.Array]:
@@ -105,8 +110,6 @@ def _call(
     if "bias" in request.names and (shape := request.gradient_shape("bias", operands))[-1] != 1:
         columns = 1 if shape[-2] == 1 else ceil_div(queries, _BIAS_GROUP) * _BIAS_GROUP
         results["bias"] = arrangement.pairs_result((*shape[:-2], keys, columns), jnp.float32)
-    if "slopes" in request.names:
-        results["slopes"] = arrangement.result((queries, group_heads, 3), jnp.float32)
     table_types = [] if program is None else program.gradient_types
     in_bins = request.options.reproducible
     of_tables = [
@@ -153,7 +156,7 @@ def _call(
             parts=np.int32(splits),
             has_lse_gradient=operands.dlse is not None,
             has_bias_gradient="bias" in results,
-            has_slope_gradient="slopes" in results,
+            has_slope_gradient=False,
         )
         return values[: len(results) + len(of_tables)]
 
@@ -166,13 +169,11 @@ def _call(
     }
     if "bias" in named:
         gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]), queries).mT
-    if "slopes" in named:
-        terms, *sums = jnp.unstack(arrangement.restore(named["slopes"]), axis=-1)
-        gradients |= dict(zip(ROW_SUMS, sums, strict=True))
-        gradients["slopes"] = jnp.where(gradients["distances"] == 0, 0, terms).sum(-2)
-    if program is not None and request.captured:
-        tables = values[len(results) : len(results) + len(of_tables)]
-        pulled = program.pull_back([arrangement.restore_pairs(each) for each in tables])
+    tables = list(map(arrangement.restore_pairs, values[len(results) :]))
+    if isinstance(program, SlopeProgram):
+        gradients |= program.gradients(tables)
+    elif program is not None and request.captured:
+        pulled = program.pull_back(tables)
         gradients |= zip(map(captured_name, request.captured), pulled, strict=True)
     return gradients
 

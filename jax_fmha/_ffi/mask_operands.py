@@ -27,8 +27,8 @@ def row_table(inputs: Inputs, options: Options) -> jax.Array:
     has_streams = options.dropout is not None and not options.dropout.is_broadcast
     stream = rows.sequence if has_streams else zeros
     mask_origin = zeros if has_block_mask(inputs, options) else rows.mask_origin
-    fields = (*bounds, segment, is_scattered, mask_origin, rows.position)
-    fields += (rows.first_key, rows.index, stream, zeros)
+    fields = [*bounds, segment, is_scattered, mask_origin, rows.position]
+    fields += [rows.first_key, rows.index, stream, zeros]
     return jnp.stack(jnp.broadcast_arrays(*fields), -1, dtype=jnp.int32)
 
 

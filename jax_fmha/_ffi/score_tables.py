@@ -18,6 +18,8 @@ from jax_fmha._integers import exceeds, is_symbolic, maximum
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla.coordinates import coordinates_of
 
+GradientType = tuple[tuple[int, ...], Any]  # A shape and a dtype.
+
 _MAX_ELEMENTS = 2**31 - 1
 # Many pairs add to the same few numbers of some gradients, so those have copies, up to this size.
 _COPIED_WORDS = 2**20
@@ -57,11 +59,25 @@ def unsupported_reason(
 
     types = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), inputs)
     largest = maximum(*(math.prod(each.shape) for each in jax.eval_shape(arrays, types)))
-    if exceeds(largest, _MAX_ELEMENTS):
-        return (
-            f"score_mod needs a table of {largest} elements, but the kernels take {_MAX_ELEMENTS}"
-        )
-    return None
+    return too_large("score_mod", largest)
+
+
+def too_large(what: str, elements: int) -> str | None:
+    if not exceeds(elements, _MAX_ELEMENTS):
+        return None
+    return f"{what} needs a table of {elements} elements, but the kernels take {_MAX_ELEMENTS}"
+
+
+def gradient_type(
+    shape: tuple[int, ...], *, is_contended: bool, reproducible: bool
+) -> GradientType:
+    """Of the result that holds the gradient of a table of `shape`."""
+    *leading, rows, entries = shape
+    words, dtype = (2 * _BINS, np.uint32) if reproducible else (1, np.float32)
+    copies = 1
+    if is_contended and not is_symbolic(*shape):
+        copies = min(max(_COPIED_WORDS // max(math.prod(shape) * words, 1), 1), _MAX_COPIES)
+    return (*leading, copies * rows, entries * words), dtype
 
 
 def lower(inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> "ScoreProgram":
@@ -71,7 +87,7 @@ def lower(inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> "Sc
 class ScoreProgram:
     attribute: tuple[int, ...]
     tables: list[jax.Array]  # [*b, G, rows, entries], with size 1 where they do not vary.
-    gradient_types: list[tuple[tuple[int, ...], Any]]  # Of the tables that get one.
+    gradient_types: list[GradientType]  # Of the tables that get one.
 
     def __init__(self, inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> None:
         self._layout = layout = TableLayout.of(inputs, options)
@@ -92,7 +108,11 @@ class ScoreProgram:
         self.attribute = parts.attribute
         self.tables = [self._stored(table) for table in parts.tables]
         self.gradient_types = [
-            self._gradient_type(table, array.shape)
+            gradient_type(
+                array.shape,
+                is_contended=table.is_gathered or table.axis == Axis.NONE,
+                reproducible=options.reproducible,
+            )
             for table, array in zip(parts.tables, self.tables, strict=True)
             if table.has_gradient
         ]
@@ -125,18 +145,10 @@ class ScoreProgram:
             return rows.reshape(*leading, -1, 1)
         return jnp.pad(rows, [*[(0, 0)] * self._rank, self._layout.margins(table.axis)])
 
-    def _gradient_type(self, table: Table, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any]:
-        *leading, rows, entries = shape
-        words, dtype = (2 * _BINS, np.uint32) if self._reproducible else (1, np.float32)
-        copies = 1
-        if (table.is_gathered or table.axis == Axis.NONE) and not is_symbolic(*shape):
-            copies = min(max(_COPIED_WORDS // max(math.prod(shape) * words, 1), 1), _MAX_COPIES)
-        return (*leading, copies * rows, entries * words), dtype
-
     def _seeds(self, table: Table, gradient: jax.Array) -> list[tuple[int, jax.Array]]:
         """Undoes `_stored`."""
         if self._reproducible:
-            gradient = _from_bins(gradient)
+            gradient = from_bins(gradient)
         leading = gradient.shape[:-2]
         gradient = gradient.reshape(
             *leading, -1, *_shape_of(table, self._lowered, self._layout)
@@ -170,7 +182,8 @@ def _shape_of(table: Table, parts: Lowered, layout: TableLayout) -> tuple[int, i
     return rows, entries + sum(layout.margins(table.axis))
 
 
-def _from_bins(words: jax.Array) -> jax.Array:
+def from_bins(words: jax.Array) -> jax.Array:
+    """A reproducible gradient in float32."""
     words = lax.bitcast_convert_type(words, np.int32)
     low, high = jnp.unstack(words.reshape(*words.shape[:-1], -1, _BINS, 2), axis=-1)
     # With the low word unsigned, a small negative sum would cancel to zero in float32.

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fmha._ffi import attention_call
+from jax_fmha._ffi import attention_call, slope_program
 from jax_fmha._ffi.backward_call import call_backward
 from jax_fmha._ffi.scattered_segments import backward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
+from jax_fmha._ops.mean_distances import mean_distances
 from jax_fmha._ops.row_gradients import gradient_of_row_bias, sink_terms, slope_correction
 from jax_fmha._problem import (
     Cotangents,
@@ -43,7 +44,11 @@ class Backward(Operation[Cotangents, Request]):
         return [*gradients, *(of_rows for _ in options.row_sums)]
 
     def unsupported_reason(self, operands: Cotangents, options: Request) -> str | None:
-        return attention_call.unsupported_reason(operands.inputs, options.options, options.captured)
+        inputs, own = operands.inputs, options.options
+        reason = attention_call.unsupported_reason(inputs, own, options.captured)
+        if reason is None and "slopes" in options.names:
+            return slope_program.unsupported_reason(inputs, own, operands.batch_shape)
+        return reason
 
     def unread_by_xla(self, operands: Cotangents, options: Request) -> Any:
         return None if options.is_part else operands.saved
@@ -89,6 +94,8 @@ class Backward(Operation[Cotangents, Request]):
         if attention_call.is_empty(operands.inputs, operands.batch_shape):
             return self.with_xla(operands, options)
         gradients = backward_sorting(call_backward, operands, options)
+        if "slopes" in options.names:
+            gradients["distances"] = mean_distances(operands, options)
         if "slopes" in options.names and not options.is_part:
             gradients["slopes"] += slope_correction(operands, gradients)
         if "sinks" in options.names:

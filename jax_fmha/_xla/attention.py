@@ -233,7 +233,7 @@ def _only_if(condition: jax.Array, update: Callable[..., State], *operands: Any)
 
 
 def _where(condition: jax.Array, chosen: State, other: State) -> State:
-    return State(*map(functools.partial(jnp.where, condition), chosen, other))
+    return State(*(jnp.where(condition, *pair) for pair in zip(chosen, other, strict=True)))
 
 
 def _take(stacks: Any, indices: jax.Array) -> Any:

@@ -24,7 +24,9 @@ def dynamic_sum(term: Term, count: jax.Array, *operands: Any) -> list[jax.Array]
     `term` must close over no traced array.
     """
     leaves, tree = jax.tree.flatten(operands)
-    jaxpr = jax.make_jaxpr(lambda index, *own: term(index, *tree.unflatten(own)))(count, *leaves)
+    jaxpr = jax.make_jaxpr(lambda index, *own: term(index, *jax.tree.unflatten(tree, own)))(
+        count, *leaves
+    )
     return _primitive.bind(count, *leaves, jaxpr=jaxpr)  # type: ignore[no-any-return]
 
 

@@ -1,6 +1,6 @@
 """Which blocks of keys each block of queries must visit in plain JAX, and in what order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,19 +97,19 @@ class Chunks(NamedTuple):
 
     @classmethod
     def of(cls, key_blocks: KeyBlocks, capacity: int) -> "Chunks":
-        def place(
-            last: tuple[jax.Array, ...], count: jax.Array
-        ) -> tuple[tuple[jax.Array, ...], ...]:
+        def place(last: Any, count: jax.Array) -> tuple[Any, Any]:
             chunk, end = last
             overflows = end + count > capacity
-            return ((chunk + overflows, jnp.where(overflows, 0, end) + count),) * 2
+            own = chunk + overflows, jnp.where(overflows, 0, end) + count
+            return own, own
 
         zero, counts = vary_together(jnp.int32(0), key_blocks.counts)
         return cls(key_blocks, *lax.scan(place, (zero, zero), counts)[1])
 
     def pairs(self, chunk: jax.Array, capacity: int) -> tuple[jax.Array, ...]:
-        """For each slot of a chunk: its blocks of queries and keys, and how many of the former's
-        pairs come before it. That is -1 in a slot that is not used.
+        """Each slot's block of queries, its block of keys, and its rank among the former's pairs.
+
+        The rank is -1 in a slot that is not used.
         """
         slots, _ = vary_together(jnp.arange(capacity, dtype=jnp.int32), chunk)
         ends = jnp.where(self.chunk == chunk, self.end, jnp.where(self.chunk < chunk, 0, capacity))

@@ -63,7 +63,7 @@ def test_every_variant(kernels, emulator, queries, sizes, score_mods, dtype):
     of_score_mods = {
         "cap": {"logits_soft_cap": 9.0},
         "bias": {"bias": normal((4, queries, 700), dtype)},
-        "slopes": {"alibi_slopes": np.float32([0.02, 0, 0.01, -0.01])},
+        "slopes": {"alibi_slopes": jnp.float32([0.02, 0, 0.01, -0.01])},  # Not learned.
         # With key 0, the naive formula's errors in a sink's gradient happen to cancel.
         "dropout": {"dropout_rate": 0.2, "dropout_rng": jax.random.key(1)},
     }

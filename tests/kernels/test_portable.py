@@ -31,7 +31,7 @@ def train(kernels, size, dtype, queries, keys, is_general):
             "mask": random_mask((queries, keys), 64),
             "bias": normal((queries, keys), dtype),
             "logits_soft_cap": 9.0,
-            "alibi_slopes": normal(2, dtype, spread=0.02),
+            "alibi_slopes": jnp.asarray(normal(2, dtype, spread=0.02)),  # Not learned.
             "sinks": normal(2, dtype),
             "dropout_rate": 0.2,
             "dropout_rng": jax.random.key(0),
@@ -101,6 +101,7 @@ def test_the_largest_problem_of_each_kernel_fits_each_gpu(
         for family, names in built
         if "portable" in family
         for name in names
+        if not name.startswith("slopes")  # Only programs that 0.1.0 exported ask for those.
     }
 
 

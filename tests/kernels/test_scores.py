@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from jax_fmha import alibi_slopes, dot_product_attention, merge_states
+from jax_fmha._ffi import slope_program
 from tests.support import dropout_reference
 from tests.support.forms import ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, cotangents_for, normal
 from tests.support.options import both_passes, check, random_mask
-from tests.support.reference import Naive, assert_attention, assert_gradients
+from tests.support.reference import Naive, assert_attention, assert_gradients, distance
 
 SLOPES, SINKS = np.float32([0.5, 0.01, 0, -0.02]), np.float32([3, -2, 8, 0])
 DROPOUT = {"dropout_rate": 0.3, "dropout_rng": jax.random.key(5)}
@@ -22,6 +23,7 @@ SCORES = {
     "cap and a negative scale": {"logits_soft_cap": 30.0, "scale": -0.3, "is_causal": True},
     "slopes": {"alibi_slopes": SLOPES},
     "slopes and positions": {"alibi_slopes": SLOPES, "first_query_position": [70, -9]},
+    "fixed slopes": {"alibi_slopes": jnp.asarray(SLOPES), "first_query_position": [70, -9]},
     "sinks": {"sinks": SINKS},
     "sinks beside empty rows": {
         "sinks": np.float32([3, -np.inf, 80, -80]),
@@ -148,6 +150,25 @@ def test_the_slopes_gradient_does_not_show_the_inputs_rounding_step(implementati
     *_, learned = check(implementation, inputs, function=function, **options)
     exact = Naive(*inputs, **options).gradients(*cotangents_for(*inputs))[5]
     np.testing.assert_allclose(learned["alibi_slopes"], exact, atol=2e-5 * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("size", [64, 256])
+def test_the_slopes_gradient_where_rows_attend_to_a_few_far_keys(implementation, size):
+    """Distances counted from the mean that ALiBi alone would give leave it 19% off."""
+    inputs = query, key, _ = attention_inputs((1,), 512, heads=(4, 4), sizes=(size, size))
+    query[..., 0], key[..., 0] = size**0.5, np.where(np.arange(512) < 4, 14, 0)[:, None]
+    options = {"is_causal": True, "alibi_slopes": np.float32([0.004, 0.002, 0.001, 0.008])}
+    cotangents = cotangents_for(*inputs)[0], np.zeros((1, 512, 4), np.float32)
+    *_, learned = both_passes(
+        dot_product_attention, inputs, cotangents, implementation=implementation, **options
+    )
+    exact = Naive(*inputs, **options).gradients(*cotangents)[5]
+    assert distance(learned["alibi_slopes"], exact) < 1e-3 * distance(exact)
+
+
+def test_learned_slopes_with_too_many_keys_for_float32(kernels, monkeypatch):
+    monkeypatch.setattr(slope_program, "_MAX_EXACT_FLOAT", 0)
+    check(kernels, attention_inputs((2,), 77, 133), **FAR)
 
 
 def test_a_traced_scale_under_a_cap(implementation):
