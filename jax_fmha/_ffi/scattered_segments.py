@@ -6,7 +6,6 @@ range of keys.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,10 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_fmha._ffi.mask_operands import in_whole_groups, row_table
+from jax_fmha._ffi.mask_operands import row_table
+from jax_fmha._integers import is_symbolic
 from jax_fmha._problem import Cotangents, Inputs, Options, Request
 from jax_fmha._varying import vary_together
 from jax_fmha._xla.batch_max import batch_max
+from jax_fmha._xla.resizing import in_whole_groups
 from jax_fmha._xla.visibility import indices, rows_of
 
 Operands = TypeVar("Operands")
@@ -42,8 +43,8 @@ def forward_sorting(
     if options.reproducible or not _may_pay(inputs, options, 1):
         return call(inputs, options)
 
-    def as_given(table: jax.Array) -> list[jax.Array]:
-        return list(call(inputs._replace(row_table=table), options))
+    def as_given(table: jax.Array, own: Inputs) -> list[jax.Array]:
+        return list(call(own._replace(row_table=table), options))
 
     def when_sorted(order: _Order, own: Inputs) -> list[jax.Array]:
         return list(_permuted(call(*order.sort(own, options)), order.query_places))
@@ -58,8 +59,8 @@ def backward_sorting(
     if not _may_pay(operands.inputs, request.options, _BACKWARD_COST):
         return call(operands, request)
 
-    def as_given(table: jax.Array) -> Gradients:
-        return call(operands._replace(inputs=operands.inputs._replace(row_table=table)), request)
+    def as_given(table: jax.Array, own: Cotangents) -> Gradients:
+        return call(own._replace(inputs=own.inputs._replace(row_table=table)), request)
 
     def when_sorted(order: _Order, own: Cotangents) -> Gradients:
         inputs, options = order.sort(own.inputs, request.options)
@@ -76,7 +77,7 @@ def _may_pay(inputs: Inputs, options: Options, cost: int) -> bool:
         return False
     sizes = *inputs.batch_shape, *inputs.query.shape[-3:-1]
     elements = math.prod(sizes) * (inputs.query.shape[-1] + options.value_size(inputs))
-    if any(map(jax.export.is_symbolic_dim, (elements, inputs.keys))):
+    if is_symbolic(elements, inputs.keys):
         return False
     left, right = (inputs.keys if side is None else side for side in (options.left, options.right))
     is_wide = min(inputs.keys, left + right) > 2 * _SORTING_COST
@@ -84,9 +85,11 @@ def _may_pay(inputs: Inputs, options: Options, cost: int) -> bool:
 
 
 def _can_sort(inputs: Inputs, options: Options) -> bool:
-    """Not if anything depends on where a token is, or if shared keys would need copies."""
+    """Not if anything depends on a token's place, or if shared or packed keys would need copies."""
     by_place = inputs.global_keys, inputs.mask, inputs.mask_blocks, inputs.bias, inputs.slopes
     if options.has_functions or any(each is not None for each in (*by_place, options.dropout)):
+        return False
+    if inputs.packed is not None:
         return False
     rank, scales = inputs.batch_rank, (inputs.query_scales, inputs.key_scales, inputs.value_scales)
     if any(each is not None and each.values.shape[rank] != 1 for each in scales):
@@ -100,7 +103,7 @@ def _can_sort(inputs: Inputs, options: Options) -> bool:
 
 
 def _either(
-    as_given: Callable[[jax.Array], Results],
+    as_given: Callable[[jax.Array, Operands], Results],
     when_sorted: Callable[["_Order", Operands], Results],
     operands: Operands,
     inputs: Inputs,
@@ -115,23 +118,37 @@ def _either(
     # trade their groups.
     pays = jnp.broadcast_to(pays.astype(jnp.int32), (*inputs.batch_shape, 1))
 
-    def in_order() -> Results:
-        function = functools.partial(when_sorted, _Order.of(inputs, options))
-        return _by_heads(function, operands, inputs)
+    # JAX 0.10 copies what enters a branch or a loop with its axes out of their order in memory.
+    def swapped(arrays: Any) -> Any:
+        rank = inputs.batch_rank
+        return jax.tree.map(lambda x: x.swapaxes(rank - 1, _heads_axis(x, rank)), arrays)
 
-    return lax.switch(batch_max(pays, if_sharded=0)[0], (lambda: as_given(table), in_order))
+    def in_given_order(own: Operands) -> Any:
+        return swapped(as_given(table, swapped(own)))
+
+    def in_sorted_order(own: Operands) -> Any:
+        order = _Order.of(inputs, options)
+        return _by_heads(lambda part: swapped(when_sorted(order, swapped(part))), own, inputs)
+
+    index = batch_max(pays, if_sharded=0)[0]
+    return swapped(lax.switch(index, (in_given_order, in_sorted_order), swapped(operands)))  # type: ignore[no-any-return]
+
+
+def _heads_axis(array: Any, batch_rank: int) -> int:
+    """In memory, where the KV heads of all large arrays follow the tokens."""
+    return batch_rank if array.ndim > batch_rank + 1 else batch_rank - 1
 
 
 def _by_heads(
     function: Callable[[Operands], Results], operands: Operands, inputs: Inputs
 ) -> Results:
     """A few KV heads at a time, since XLA reserves the sorted copies even for ordinary ids."""
-    axis, heads = inputs.batch_rank - 1, inputs.batch_shape[-1]
+    rank, heads = inputs.batch_rank, inputs.batch_shape[-1]
     groups = next((each for each in range(_HEAD_GROUPS, heads) if heads % each == 0), heads)
 
     def of_group(first: Any) -> Results:
         def part(array: jax.Array) -> jax.Array:
-            if array.shape[axis] == 1:
+            if array.shape[axis := _heads_axis(array, rank)] == 1:
                 return array
             return lax.dynamic_slice_in_dim(array, first, heads // groups, axis)
 
@@ -139,11 +156,12 @@ def _by_heads(
 
     def add_group(results: Results, first: jax.Array) -> tuple[Results, None]:
         def place(whole: jax.Array, part: jax.Array) -> jax.Array:
-            return lax.dynamic_update_slice_in_dim(whole, part, first, axis)
+            return lax.dynamic_update_slice_in_dim(whole, part, first, _heads_axis(part, rank))
 
         return jax.tree.map(place, results, of_group(first)), None
 
     def whole(part: Any) -> jax.Array:
+        axis = _heads_axis(part, rank)
         zeros = jnp.zeros((*part.shape[:axis], heads, *part.shape[axis + 1 :]), part.dtype)
         return vary_together(zeros, inputs.query)[0]
 
@@ -182,9 +200,8 @@ class _Order(NamedTuple):
             query_segments=None,
             key_segments=None,
             first_query_position=None,
-            packed=None,
         )
-        return inputs, dataclasses.replace(options, left=None, right=None, packing=None)
+        return inputs, dataclasses.replace(options, left=None, right=None)
 
 
 def _by_id(ids: Any, lengths: jax.Array | None) -> jax.Array:

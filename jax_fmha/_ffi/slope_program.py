@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._ffi import score_tables
+from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.score_layout import MARGIN
 from jax_fmha._ffi.score_ops import Axis, Code, OpList, Place, Type
+from jax_fmha._integers import is_at_most, is_symbolic
 from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla.visibility import indices, rows_of
 
@@ -21,6 +23,8 @@ _AXES = Axis.QUERY, Axis.KEY, Axis.NONE, Axis.QUERY
 def unsupported_reason(
     inputs: Inputs, options: Options, batch_shape: tuple[int, ...]
 ) -> str | None:
+    if is_symbolic(Arrangement(inputs, batch_shape).shared_size):  # It would be in an attribute.
+        return "alibi_slopes has no gradient on the kernels if a symbolic number share key or value"
     shape, _ = _gradient_types(inputs, options, batch_shape)[-1]
     return score_tables.too_large("the gradient of alibi_slopes", math.prod(shape))
 
@@ -32,7 +36,7 @@ class SlopeProgram:
         assert inputs.slopes is not None
         self._queries, self._reproducible = inputs.query.shape[-3], options.reproducible
         # Floats spare each pair a conversion.
-        is_short = isinstance(inputs.keys, int) and inputs.keys <= _MAX_EXACT_FLOAT
+        is_short = is_at_most(inputs.keys, _MAX_EXACT_FLOAT)
         kind = Type.FLOAT32 if is_short else Type.INT32
 
         def by_token(values: jax.Array, kind: Type) -> jax.Array:

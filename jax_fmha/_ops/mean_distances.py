@@ -27,7 +27,9 @@ def mean_distances(operands: Cotangents, request: Request) -> jax.Array:
         return forward.with_kernels(inputs._replace(slopes=slopes), options)[1]
 
     # The step hardly changes P within the slope's reach, but stands out from lse's rounding.
-    steeper = slopes + jnp.maximum(jnp.abs(slopes) / 256, 1 / (32 * jnp.float32(inputs.keys)))
+    steeper = slopes + jnp.maximum(
+        jnp.abs(slopes) / 256, 1 / (32 * jnp.asarray(inputs.keys, jnp.float32))
+    )
     lse = lse_with(slopes) if request.is_part else saved.lse
     distances = (lse - lse_with(steeper)) / (steeper - slopes)[..., None, :]
     # With logits in the millions, it no longer does.

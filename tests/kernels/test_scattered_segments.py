@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax_fmha import dot_product_attention
 from jax_fmha._ffi import attention_call, scattered_segments
 from tests.support import gpu_compiler
-from tests.support.forms import attend_packed, ring_under_vmap, whole_ring
+from tests.support.forms import ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, cotangents_for
 from tests.support.options import both_passes, check, random_ranges
 from tests.support.programs import needs_kernels
@@ -57,11 +57,11 @@ def test_both_passes(kernels, name):
 
 
 @pytest.mark.usefixtures("short_is_long")
-def test_packed_inputs_with_nan_beyond_the_keys_length(kernels):
+def test_nan_beyond_the_keys_length(kernels):
     inputs = attention_inputs((2,), 200, sizes=SIZES)
     inputs[1][1, 110:] = inputs[2][1, 110:] = np.nan
     options = {"segment_ids": IDS, "key_value_seq_lengths": np.int32([999, 110])}
-    check(kernels, inputs, function=functools.partial(attend_packed, "key_value"), **options)
+    check(kernels, inputs, **options)
 
 
 @pytest.mark.usefixtures("short_is_long", "emulated")

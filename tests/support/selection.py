@@ -18,6 +18,7 @@ _is_about_jax = _any_of(
     r"test_flax\.py::(?!test_nnx_outputs.*(causal|cross)|.*only_noise)",
     r"test_states\.py::.*(a_list|donated|where|derivatives|gradients)",
     r"::test_bad_arguments",
+    r"::test_(a_long_call_on_a_mesh|a_mesh_gets_no_collective)",
 )
 # JAX's own rules transform the `xla` cases of these. The kernels' cases depend on the library's.
 _transforms = _any_of(
