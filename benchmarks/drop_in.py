@@ -107,7 +107,9 @@ def _both_passes(row: DropIn) -> tuple[DropIn, DropIn]:
 
 
 ROWS = (
-    *_both_passes(DropIn("float32/d64", 8, (2048, 2048), (12, 12), 64, dtype="float32", causal=True)),
+    *_both_passes(
+        DropIn("float32/d64", 8, (2048, 2048), (12, 12), 64, dtype="float32", causal=True)
+    ),
     *_both_passes(DropIn("float32/d128", 2, (4096, 4096), (16, 16), 128, dtype="float32")),
     *_both_passes(DropIn("wide/d512", 1, (8192, 8192), (32, 4), 512, causal=True)),
     DropIn("jvp/d64", 4, (4096, 4096), (16, 16), 64, "jvp"),

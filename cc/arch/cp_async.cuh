@@ -11,8 +11,8 @@ FMHA_DEVICE const char* row_address(const char* first, int row, int row_bytes) {
   return first;
 }
 
-// `row_address` as one IMAD.WIDE, where ptxas would make three instructions of `mad.wide`. It is for
-// loads that are bound by their instructions. The portable kernels lose 2% by this form.
+// `row_address` as one IMAD.WIDE, where ptxas would make three instructions of `mad.wide`. It is
+// for loads that are bound by their instructions. The portable kernels lose 2% by this form.
 FMHA_DEVICE const char* fused_row_address(const char* first, int row, int row_bytes) {
   asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.s32 low, %1, %2, low;"
       " madc.hi.s32 high, %1, %2, high; mov.b64 %0, {low, high};}"

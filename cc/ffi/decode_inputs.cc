@@ -216,9 +216,11 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
       BatchSharing::of(value_shared, axes.shared / value_shared, axes.split_batch());
   problem->is_short = has(call, Optional::kShort);
   const int64_t key_rows = int64_t{problem->batch} * keys * key_heads;
-  call.require(!problem->is_short || (key_rows <= kMaxRows && !has(call, Optional::kQueryOffsets) && !has(call, Optional::kPages)),
+  call.require(!problem->is_short || (key_rows <= kMaxRows && !has(call, Optional::kQueryOffsets) &&
+                                      !has(call, Optional::kPages)),
                "a short call must be dense, with at most ", kMaxRows, " rows of keys");
-  call.require(!problem->is_short || max(axes.queries * axes.group_heads, keys) <= ShortLayout::kMaxRows,
+  call.require(
+      !problem->is_short || max(axes.queries * axes.group_heads, keys) <= ShortLayout::kMaxRows,
       "a short call has over ", ShortLayout::kMaxRows, " rows or keys");
   decode_options(call, axes, problem);
   decode_sequences(call, axes, key_axes, problem);

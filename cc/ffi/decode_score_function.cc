@@ -35,6 +35,7 @@ bool is_well_typed(const ScoreOp& op, const ScoreFunction& function) {
     case ScoreOp::kSelect:
       return has_type(a, ValueType::kBool) && has_type(b, op.type) && has_type(c, op.type);
     case ScoreOp::kDtable:
+    case ScoreOp::kExpect:
       return has_type(a, op.type) && has_type(b, op.type) && function.ops[a].reads_a_table();
     default:
       return std::all_of(op.arguments, op.arguments + signature.operands,
@@ -124,7 +125,7 @@ void decode_table_gradients(Call& call, const Axes& axes, BackwardProblem* probl
   const int64_t sum_words = is_in_bins ? 2 * TableGradient::kBins : 1;
   for (uint32_t table = 0; table < function.axes.size(); ++table) {
     const auto is_own = [&](const ScoreOp& op) {
-      return op.code == ScoreOp::kDtable && function.ops[op.arguments[0]].arguments[0] == table;
+      return op.adds_to_a_table() && function.ops[op.arguments[0]].arguments[0] == table;
     };
     if (std::none_of(function.ops.begin(), function.ops.end(), is_own)) continue;
     const PairShape& values = function.tables.tables[table].shape;

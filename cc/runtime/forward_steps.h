@@ -19,8 +19,9 @@ inline const KernelImage& image_for(const ForwardProblem& problem, const Instanc
 
 // Runs a kernel, and maybe its retry, between the plan and the combine.
 template <class Params>
-Status launch_with_plan(const Instance& kernel, Params params, const Device& device,
+Status launch_with_plan(const Instance& kernel, const Params& given, const Device& device,
                         cudaStream_t stream) {
+  Params params = given;
   const prepare::PlanParams plan = {params.problem, params.scheduler};
   const merge::CombineParams combine(plan.problem, plan.scheduler);
   FMHA_RETURN_IF_FAILED(

@@ -39,7 +39,7 @@ class Writer {
   Writer(const ScoreFunction& function, bool is_backward, bool has_tangents, bool is_reproducible)
       : function_(function),
         ops_(function.ops),
-        keeps_score_(is_backward && function.depends_on_score(ScoreOp::kDtable)),
+        keeps_score_(is_backward && function.sums_depend_on_score()),
         keeps_derivative_(has_tangents ||
                           (is_backward && !keeps_score_ && function.is_nonlinear())) {
     text_ << std::boolalpha << "struct Function {\n"
@@ -48,7 +48,7 @@ class Writer {
           << "  static constexpr bool kIsReproducible = " << is_reproducible << ";\n";
     write_reads(is_backward ? TableAxis::kQuery : TableAxis::kKey);
     write_logit();
-    if (is_backward) write_differentiate();
+    if (is_backward) write_differentiate(), write_weigh();
     text_ << "};\n";
   }
 
@@ -73,13 +73,16 @@ class Writer {
       const bool is_load = op.code == ScoreOp::kLoad;
       const bool is_early =
           is_load && !has_early_read && (axis == column_axis || axis == TableAxis::kDistance);
-      const bool has_gradient = std::any_of(ops_.begin(), ops_.end(), [&](const ScoreOp& other) {
-        return other.code == ScoreOp::kDtable && other.arguments[0] == index;
-      });
+      const auto is_in = [&](int code) {
+        return std::any_of(ops_.begin(), ops_.end(), [&](const ScoreOp& other) {
+          return other.code == code && other.arguments[0] == index;
+        });
+      };
       has_early_read |= is_early;
       text_ << "  using Read" << index << " = score_mod::Read<" << index << ", " << op.arguments[0]
             << ", TableAxis(" << int(axis) << "), " << (is_load ? int(op.arguments[1]) : -1) << ", "
-            << is_early << ", " << has_gradient << ">;\n";
+            << is_early << ", " << is_in(ScoreOp::kDtable) << ", " << is_in(ScoreOp::kExpect)
+            << ">;\n";
       names += (names.empty() ? "Read" : ", Read") + std::to_string(index);
     }
     text_ << "  using Reads = score_mod::Reads<" << names << ">;\n";
@@ -147,21 +150,35 @@ class Writer {
                        : "differentiate(float gradient, const Pair& pair)",
           keeps_derivative_ ? function_.needed_by({ScoreOp::kDtable})
                             : function_.needed_by({ScoreOp::kDtable, ScoreOp::kDscore}));
+    write_sums(ScoreOp::kDtable, "gradient");
+    const uint32_t dscore = only(ScoreOp::kDscore).arguments[0];
+    text_ << "    return " << (keeps_derivative_ ? "gradient" : chained("gradient", dscore))
+          << ";\n  }\n";
+  }
+
+  void write_weigh() {
+    start("kExpectationsPerStep",
+          keeps_score_ ? "weigh(float prob, const Pair& pair, op::Product score)"
+                       : "weigh(float prob, const Pair& pair)",
+          function_.needed_by({ScoreOp::kExpect}));
+    write_sums(ScoreOp::kExpect, "prob");
+    text_ << "    return prob;\n  }\n";
+  }
+
+  void write_sums(int code, const std::string& weight) {
     for (const ScoreOp& op : ops_) {
-      if (op.code != ScoreOp::kDtable) continue;
+      if (op.code != code) continue;
       const ScoreOp& read = ops_[op.arguments[0]];
       text_ << "    pair.template add_gradient<Read" << op.arguments[0] << ">("
-            << chained(op.arguments[1]);
+            << chained(weight, op.arguments[1]);
       if (read.code == ScoreOp::kGather) text_ << ", v" << read.arguments[1];
       text_ << ");\n";
     }
-    const uint32_t dscore = only(ScoreOp::kDscore).arguments[0];
-    text_ << "    return " << (keeps_derivative_ ? "gradient" : chained(dscore)) << ";\n  }\n";
   }
 
-  std::string chained(uint32_t derivative) const {
-    if (ops_[derivative].is_one()) return "gradient";
-    return "op::chain(gradient, v" + std::to_string(derivative) + ")";
+  std::string chained(const std::string& weight, uint32_t derivative) const {
+    if (ops_[derivative].is_one()) return weight;
+    return "op::chain(" + weight + ", v" + std::to_string(derivative) + ")";
   }
 
   const ScoreFunction& function_;

@@ -7,8 +7,8 @@ namespace fmha {
 namespace {
 
 template <class Problem>
-Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const void* dout, KernelImage image,
-                    cudaStream_t stream) {
+Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const void* dout,
+                    KernelImage image, cudaStream_t stream) {
   const short_attention::Params<Problem> params = {problem, ShortLayout(forward, dout)};
   const ShortLayout& layout = params.layout;
   if (!short_attention::kSupport.serves(features_of(problem)) ||
@@ -28,13 +28,14 @@ Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const
 }  // namespace
 
 Status launch_short(const ForwardProblem& problem, cudaStream_t stream) {
-  return launch_tiles(problem, problem, nullptr, short_attention::forward_image(problem.query_type), stream);
+  return launch_tiles(problem, problem, nullptr, short_attention::forward_image(problem.query_type),
+                      stream);
 }
 
 Status launch_short(const BackwardProblem& problem, cudaStream_t stream) {
   const ForwardProblem& forward = problem.forward;
-  return launch_tiles(problem, forward, problem.dout, short_attention::backward_image(forward.query_type),
-                      stream);
+  return launch_tiles(problem, forward, problem.dout,
+                      short_attention::backward_image(forward.query_type), stream);
 }
 
 }  // namespace fmha

@@ -89,6 +89,7 @@ Status launch_sm80_backward(BackwardProblem problem, const Kernels& kernels, con
   if (role == Role::kDv) {
     BackwardProblem for_dv = problem;
     for_dv.dbias.values = nullptr;  // Or it would take the other kernel's tickets.
+    for_dv.repeats_dlogits = true;
     FMHA_RETURN_IF_FAILED(
         launch_slices(for_dv, kernel, problem.forward.value_size, device, stream));
     FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));

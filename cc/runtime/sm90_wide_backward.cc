@@ -32,7 +32,6 @@ Status launch_role(Role role, const Params& common, const Instance& kernel, cons
     tiles = params.q_blocks.tile_count();
   }
   if (role != Role::kDv) FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));
-  if (const char* only = getenv("TUNE_ROLE"); only && atoi(only) != int(role)) return {};
   return launch_with_tables(kernel.image, min(tiles, device.num_sms), params, forward.options,
                             stream);
 }
@@ -41,8 +40,8 @@ Status launch_role(Role role, const Params& common, const Instance& kernel, cons
 
 Status launch_sm90_wide_backward(BackwardProblem problem, const Kernels& kernels,
                                  const Device& device, cudaStream_t stream) {
-  problem.splits = choose_splits(problem, kBlock, kBlock, device.num_sms);
-  if (const char* heads = getenv("TUNE_HEADS")) problem.splits = {atoi(heads), 1};
+  // Tiles of one head that run together share Q and dO in L2.
+  problem.splits = choose_splits(problem, kBlock, kBlock, device.num_sms, true);
   Params params{};
   params.problem = problem;
   FMHA_RETURN_IF_FAILED(encode_backward_maps(kBlock, kBlock, &params));

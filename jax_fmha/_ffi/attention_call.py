@@ -267,7 +267,7 @@ def _block_arrays(blocks: Blocks) -> list[jax.Array]:
 
 
 def _can_read_packed(inputs: Inputs, options: Options, arrangement: Arrangement) -> bool:
-    """Only in 16 bits, and not if rows need padding, or if vmap makes many queries of those in the array."""
+    """Only in 16 bits, and not if rows need padding or vmap gives the array many queries."""
     if options.packing == "latent":
         return True
     if inputs.packed is None or inputs.packed.dtype.itemsize != 2:

@@ -71,8 +71,12 @@ def test_ragged(kernels):
 
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_every_variant_for_pages(kernels, page_size):
-    check_paged(kernels, Batch([(1, 700), (1, 37), (1, 0)], (16, 1), WIDE), page_size, is_causal=True)
-    check_paged(kernels, Batch(SEQUENCES, (2, 1), WIDE), page_size, is_causal=True, logits_soft_cap=5.0)
+    check_paged(
+        kernels, Batch([(1, 700), (1, 37), (1, 0)], (16, 1), WIDE), page_size, is_causal=True
+    )
+    check_paged(
+        kernels, Batch(SEQUENCES, (2, 1), WIDE), page_size, is_causal=True, logits_soft_cap=5.0
+    )
 
 
 def test_every_variant_for_an_8_bit_cache(kernels):

@@ -50,8 +50,8 @@ class BackwardEstimate {
   double mean_ = 0, whole_tiles_;
 };
 
-inline Splits choose_splits(const BackwardProblem& problem, int block_m, int block_n,
-                            int num_ctas) {
+inline Splits choose_splits(const BackwardProblem& problem, int block_m, int block_n, int num_ctas,
+                            bool splits_all_heads = false) {
   const ForwardProblem& forward = problem.forward;
   Splits best;
   for (int heads = 2; heads <= min(forward.group_heads, problem.max_partials); ++heads) {
@@ -61,7 +61,8 @@ inline Splits choose_splits(const BackwardProblem& problem, int block_m, int blo
   if (forward.reproducible || problem.max_partials == 1) return best;
 
   // Where tiles may be far less equal than they seem, more of them balance better.
-  const int max_heads = best.heads, min_heads = forward.has_known_work() ? 1 : max_heads;
+  const int max_heads = best.heads;
+  const int min_heads = forward.has_known_work() && !splits_all_heads ? 1 : max_heads;
   const BackwardEstimate estimate(forward, block_m, block_n, num_ctas);
   double best_steps = INFINITY;
   for (int heads = min_heads; heads <= max_heads; ++heads) {

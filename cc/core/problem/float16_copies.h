@@ -122,6 +122,7 @@ struct Float16Copies {
     if (is_backward) {
       const int of_dp = logs[kValue] + logs[kDout], of_ds = of_dp - HeadUnits::kProbGain;
       units.dlse = times(1.f, -of_dp), units.dlogits = times(1.f, of_ds);
+      fits &= abs(of_ds) <= 80;  // dS itself passes through this unit.
       units.dq = times(problem.scales.values ? 1.f : scale, of_ds + logs[kKey]);
       units.dk = times(scale, of_ds + logs[kQuery]);
       units.dv = times(1.f, logs[kDout] - HeadUnits::kProbGain);

@@ -29,6 +29,7 @@ struct ScoreOp {
     kLogit = 49,
     kDscore = 50,
     kDtable = 51,
+    kExpect = 52,
   };
 
   int code;
@@ -37,6 +38,7 @@ struct ScoreOp {
 
   bool is_one() const { return code == kConstant && arguments[0] == 0x3f800000; }
   bool reads_a_table() const { return code == kLoad || code == kGather; }
+  bool adds_to_a_table() const { return code == kDtable || code == kExpect; }
 };
 
 struct OpSignature {
@@ -104,8 +106,9 @@ inline constexpr OpSignature kOpSignatures[] = {
     {"logit", 1, OpSignature::kFloats, 0},
     {"dscore", 1, OpSignature::kFloats, 2},
     {"dtable", 2, OpSignature::kFloats, 4},
+    {"expect", 2, OpSignature::kFloats, 4},
 };
-static_assert(std::size(kOpSignatures) == ScoreOp::kDtable + 1);
+static_assert(std::size(kOpSignatures) == ScoreOp::kExpect + 1);
 
 // Checked: every operand is an earlier operation of the right type.
 struct ScoreFunction {
@@ -138,7 +141,6 @@ struct ScoreFunction {
     return false;
   }
 
-  // Then the backward pass must keep a value for each pair beside P.
   // Whether it only adds to the score.
   bool is_shift() const {
     for (const ScoreOp& op : ops) {
@@ -147,9 +149,12 @@ struct ScoreFunction {
     return true;
   }
 
-  bool is_nonlinear() const {
-    return depends_on_score(ScoreOp::kDscore) || depends_on_score(ScoreOp::kDtable);
+  bool sums_depend_on_score() const {
+    return depends_on_score(ScoreOp::kDtable) || depends_on_score(ScoreOp::kExpect);
   }
+
+  // Then the backward pass must keep a value for each pair beside P.
+  bool is_nonlinear() const { return depends_on_score(ScoreOp::kDscore) || sums_depend_on_score(); }
 };
 
 }  // namespace fmha

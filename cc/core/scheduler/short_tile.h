@@ -41,7 +41,7 @@ struct ShortLayout {
   int tiles, row_groups, key_groups;
   enum { kQuery, kKey, kValue, kDout };
   Operand operands[4];  // Within a stage.
-  Matrix probs, ds;                 // After the stages.
+  Matrix probs, ds;     // After the stages.
   int stage_bytes, stages, bytes = 0;
   ShortVisibility visibility;  // Unless it `varies` with the batch element.
   bool varies;
@@ -62,7 +62,8 @@ struct ShortLayout {
       bytes += groups * kGroupRows * matrix.stride;
       return matrix;
     };
-    const auto operand = [&](const void* array, int size, RowSteps steps, const BatchSharing* of_keys) {
+    const auto operand = [&](const void* array, int size, RowSteps steps,
+                             const BatchSharing* of_keys) {
       const int groups = !array ? 0 : of_keys ? key_groups : row_groups;
       const Matrix matrix = add(groups, size);
       int log_row_lanes = 2;
@@ -82,7 +83,8 @@ struct ShortLayout {
     operands[kQuery] = operand(problem.query, problem.head_size,
                                {problem.query_steps.token, group + problem.query_gap}, nullptr);
     operands[kKey] = operand(problem.key, problem.head_size, problem.key_steps, &problem.key_batch);
-    operands[kValue] = operand(problem.value, problem.value_size, problem.key_steps, &problem.value_batch);
+    operands[kValue] =
+        operand(problem.value, problem.value_size, problem.key_steps, &problem.value_batch);
     operands[kDout] = operand(dout, problem.value_size, {problem.query_heads, group}, nullptr);
     // Larger tiles keep memory busy as they are, and a second stage would only cost CTAs.
     stage_bytes = bytes, stages = stage_bytes <= 7 * 1024 * warps() ? 2 : 1;

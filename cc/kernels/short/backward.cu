@@ -183,8 +183,8 @@ class Backward {
     };
     const DkvArrays& arrays = problem_.dkv;
     Target target = {arrays.type, arrays.values, forward_.value_size, {index_of(0), index_of(1)}};
-    store_product(transposed({shared_, layout_.probs}), stage[ShortLayout::kDout], layout_.row_groups,
-                  forward_.options.dropout.factor, target);
+    store_product(transposed({shared_, layout_.probs}), stage[ShortLayout::kDout],
+                  layout_.row_groups, forward_.options.dropout.factor, target);
     target.array = arrays.keys, target.size = forward_.head_size;
     store_product(transposed({shared_, layout_.ds}), stage[ShortLayout::kQuery], layout_.row_groups,
                   forward_.scales.at(tile.batch), target);

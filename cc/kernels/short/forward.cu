@@ -17,7 +17,8 @@ FMHA_DEVICE void store_lse(const ForwardProblem& problem, const Softmax<Operand>
     problem.lse[row_index] = lse.high;
     if (problem.lse_low) problem.lse_low[row_index] = lse.low;
     if (problem.max_logits.values && row_sum != 0.f)
-      atomic_max(problem.max_logits.values + softmax.head_of(tile, kept_row()), isnan(row_sum) ? NAN : row_max);
+      atomic_max(problem.max_logits.values + softmax.head_of(tile, kept_row()),
+                 isnan(row_sum) ? NAN : row_max);
   }
   __syncwarp();
 }
@@ -50,7 +51,8 @@ __global__ void __launch_bounds__(kWarpgroupThreads,
   const auto run_tile = [&](const ShortTile& tile, const Stage& stage) {
     if (!has_rows) return;
     softmax.look_up(tile);
-    Square scores = product<Operand>(stage[ShortLayout::kQuery], stage[ShortLayout::kKey], layout.key_groups);
+    Square scores =
+        product<Operand>(stage[ShortLayout::kQuery], stage[ShortLayout::kKey], layout.key_groups);
     softmax.run(scores, problem.scales.at(tile.batch));
     PackedFragment<Operand, kSide> probs;
     probs.round_from(scores);
@@ -60,8 +62,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads,
                            problem.out,
                            problem.value_size,
                            {softmax.index_of(tile, 0), softmax.index_of(tile, 1)}};
-    store_lse(problem, softmax, kept_row() ? target.rows[1] : target.rows[0],
-              tile.index);
+    store_lse(problem, softmax, kept_row() ? target.rows[1] : target.rows[0], tile.index);
     const float factor = problem.options.dropout.factor;
     const float factors[] = {softmax.inverse_sum(0) * factor, softmax.inverse_sum(1) * factor};
     const Matrix values = stage[ShortLayout::kValue];

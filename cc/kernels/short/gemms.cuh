@@ -128,8 +128,8 @@ struct Target {
   FMHA_DEVICE void store(Columns& acc, int column) const {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      store_row<Operand>(type, array, int64_t{rows[row]} * size + column, rows[row] < 0 ? 0 : size - column,
-                         acc, row);
+      store_row<Operand>(type, array, int64_t{rows[row]} * size + column,
+                         rows[row] < 0 ? 0 : size - column, acc, row);
     }
   }
 };

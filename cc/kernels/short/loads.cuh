@@ -7,8 +7,8 @@
 namespace fmha::short_attention {
 
 // A whole warp.
-FMHA_DEVICE void load_operand(const ShortLayout::Operand& operand, const ShortTile& tile, Range live,
-                              char* stage) {
+FMHA_DEVICE void load_operand(const ShortLayout::Operand& operand, const ShortTile& tile,
+                              Range live, char* stage) {
   const char* const first = operand.first +
                             operand.sharing.element_for(tile.batch) * operand.element_bytes +
                             int64_t{tile.key_head} * operand.head_bytes;
@@ -40,9 +40,11 @@ FMHA_DEVICE void load_tile(const ForwardProblem& problem, const ShortLayout& lay
   const ShortTile tile(index, layout);
   const ShortVisibility visibility = layout.visibility_of(problem, tile.batch);
 #pragma unroll 1
-  for (int each = warp_index(); each < ShortLayout::kDout + kHasDout; each += blockDim.x / kWarpSize) {
+  for (int each = warp_index(); each < ShortLayout::kDout + kHasDout;
+       each += blockDim.x / kWarpSize) {
     const bool is_of_keys = each == ShortLayout::kKey || each == ShortLayout::kValue;
-    load_operand(layout.operands[each], tile, is_of_keys ? visibility.keys : visibility.tokens, stage);
+    load_operand(layout.operands[each], tile, is_of_keys ? visibility.keys : visibility.tokens,
+                 stage);
   }
   cp_async_commit();
 }

@@ -34,8 +34,8 @@ class Softmax {
 
   // In `lse`. It is -1 for a row that does not exist.
   FMHA_DEVICE int index_of(const ShortTile& tile, int row) const {
-    const int first = tile.batch * problem_.queries * problem_.query_heads +
-                      tile.key_head * problem_.group_heads;
+    const int first =
+        tile.batch * problem_.queries * problem_.query_heads + tile.key_head * problem_.group_heads;
     return own_rows_[row] < 0 ? -1 : first + own_rows_[row];
   }
 
@@ -52,9 +52,7 @@ class Softmax {
     bias_matrix_ = matrix;
     terms_ = {};
     if (options.bias.values) load_bias(tile.index);
-    const auto visible = [&](int row, int word) {
-      return visible_keys(tile, row, 32 * word);
-    };
+    const auto visible = [&](int row, int word) { return visible_keys(tile, row, 32 * word); };
     Bits::of_rows(Bits::make_row_shares(visible)).fill_others(terms_, -INFINITY);
   }
 
@@ -124,7 +122,8 @@ class Softmax {
     for (int row = 0; row < kLaneRows; ++row) {
       float largest = -FLT_MAX;
 #pragma unroll
-      for (int slot = 0; slot < Square::kSlots; ++slot) largest = fmaxf(largest, logits.at(row, slot));
+      for (int slot = 0; slot < Square::kSlots; ++slot)
+        largest = fmaxf(largest, logits.at(row, slot));
       row_max[row] = quad_max(largest);
 #pragma unroll
       for (int slot = 0; slot < Square::kSlots; ++slot) logits.at(row, slot) -= row_max[row];
@@ -154,17 +153,18 @@ class Softmax {
   }
 
   // A bit for each of 32 keys.
-  FMHA_DEVICE uint32_t visible_keys(const ShortTile& tile, int row,
-                                    int first_key) const {
+  FMHA_DEVICE uint32_t visible_keys(const ShortTile& tile, int row, int first_key) const {
     const ScoreOptions& options = problem_.options;
     const auto [token, head] = place_of(row);
-    uint32_t bits = range_bits(layout_.visibility_of(problem_, tile.batch).keys_of_live(token).from(first_key));
+    uint32_t bits =
+        range_bits(layout_.visibility_of(problem_, tile.batch).keys_of_live(token).from(first_key));
     if (options.has_row_masks && bits) {
       const RowInfo& info = options.rows[int64_t{tile.batch} * problem_.queries + token];
       bits &= range_bits(info.keys[kOwnKeys].from(first_key)) |
               range_bits(info.keys[kGlobalKeys].from(first_key));
       if (options.mask.words)
-        bits &= options.mask.bits(options.mask.masks_of(tile.index, head, 1).first, token, first_key);
+        bits &=
+            options.mask.bits(options.mask.masks_of(tile.index, head, 1).first, token, first_key);
       bits = options.in_own_segment(bits, first_key, info,
                                     options.key_segments + int64_t{tile.batch} * problem_.keys);
     }

@@ -73,7 +73,16 @@ struct Bias {
 
     template <class Step>
     FMHA_DEVICE void differentiate(const Step& step, Scores& dlogits) const {
-      if (step.problem.dbias.values) add_dbias(step, dlogits);
+      if (!step.problem.dbias.values) return;
+      // In place, as no registers are left. The unit is a power of two, so it divides out exactly.
+      constexpr bool kIsHalf = std::is_same_v<typename Config::Element, Float16>;
+      const float& unit = step.tile.dlogits_unit;
+      if (kIsHalf && step.problem.forward.units) dlogits.scale_rows({unit, unit});
+      add_dbias(step, dlogits);
+      if (kIsHalf && step.problem.forward.units) {
+        const float inverse = __uint_as_float(2 * __float_as_uint(1.f) - __float_as_uint(unit));
+        dlogits.scale_rows({inverse, inverse});
+      }
     }
 
    private:
@@ -87,8 +96,6 @@ struct Bias {
     template <class Step>
     static FMHA_DEVICE void add_dbias(const Step& step, Scores& dlogits) {
       const PairShape& shape = step.problem.dbias.shape;
-      const float unit =
-          std::is_same_v<typename Config::Element, Float16> ? step.tile.dlogits_unit : 1.f;
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         const int key = step.first_key() + row_in_warp(row);
@@ -98,7 +105,7 @@ struct Bias {
           float sum = 0.f;
 #pragma unroll
           for (int slot = 0; slot < Scores::kSlots; ++slot) sum += dlogits.at(row, slot);
-          red_add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum) * unit);
+          red_add_if(key < shape.rows && quad_lane() == 0, sums, quad_sum(sum));
           continue;
         }
         if (key < shape.rows) {
@@ -106,9 +113,8 @@ struct Bias {
 #pragma unroll
           for (int slot = 0; slot < Scores::kSlots; slot += 4) {
             if (4 * slot >= shape.columns - step.first_token()) break;
-            red_add4(first + 4 * slot,
-                     {dlogits.at(row, slot) * unit, dlogits.at(row, slot + 1) * unit,
-                      dlogits.at(row, slot + 2) * unit, dlogits.at(row, slot + 3) * unit});
+            red_add4(first + 4 * slot, {dlogits.at(row, slot), dlogits.at(row, slot + 1),
+                                        dlogits.at(row, slot + 2), dlogits.at(row, slot + 3)});
           }
         }
         __syncwarp();

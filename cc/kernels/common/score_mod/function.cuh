@@ -9,7 +9,9 @@
 //   logit(score, pair[, derivative])        Sets the derivative by the score, if that is kept.
 //   differentiate(gradient, pair[, score])  Adds to the tables' gradients. Gives the score's, or
 //                                           `gradient` itself if the derivative is kept.
-//   kLogitsPerStep, kGradientsPerStep       The pairs in a step of each one's loop, or 0 for all.
+//   weigh(prob, pair[, score])              Adds to the tables that sum values under P.
+//   kLogitsPerStep, kGradientsPerStep,      The pairs in a step of each one's loop, or 0 for all.
+//   kExpectationsPerStep
 #pragma once
 
 #include "kernels/common/score_mod/function_config.cuh"
@@ -143,39 +145,62 @@ class FunctionBackward : public BackwardHooks {
     }
   }
 
-  // It reads the tables again, where it needs them, so that they hold no registers in between.
+  template <class Step>
+  FMHA_DEVICE void weigh(const Step& step, Scores& probs) {
+    if constexpr (Function::Reads::kHasExpectations) {
+      if (!step.problem.repeats_dlogits)
+        add_to_tables<true>(step, probs, __expf(-step.problem.log_prob_gain));
+    }
+  }
+
   template <class Step>
   FMHA_DEVICE void differentiate(const Step& step, Scores& gradients) {
+    add_to_tables<false>(step, gradients, step.tile.dlogits_unit);
+  }
+
+ private:
+  using Function = typename Config::Function;
+  template <int kPairsPerStep>
+  using Reads = LaneReads<Config, Config::kBlockM, true, false, kPairsPerStep>;
+
+  // The `weights` are P, or else the logits' gradients, which become dS. It reads the tables again,
+  // where it needs them, so that they hold no registers in between.
+  template <bool kAreProbs, class Step>
+  FMHA_DEVICE void add_to_tables(const Step& step, Scores& weights, const float& unit) {
     const ScoreTables& tables = Config::tables(step.options());
-    Reads<Function::kGradientsPerStep> reads;
+    Reads<kAreProbs ? Function::kExpectationsPerStep : Function::kGradientsPerStep> reads;
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       const int column = locate(step, read, own);
       own.template load<false>(table_of(step, read));
-      if constexpr (read.kHasGradient) {
+      if constexpr (kAreProbs ? read.kHasExpectation : read.kHasGradient) {
         const TableGradient& gradient = tables.gradients[read.kTable];
         const int copy = gradient.copies.divmod(step.first_key() / kWarpRows).remainder;
         own.sums_start = place_in(gradient.shape, key_head_of(step), step.head_in_group(),
                                   copy * table_of(step, read).shape.rows + read.kRow, column);
-        own.unit = step.tile.dlogits_unit;
+        own.unit = unit;
 #pragma unroll
         for (float& term : own.terms) term = -0.f;  // Adding to this costs nothing.
       }
     });
-    const auto gradient_of = [&](float gradient, const auto& pair, auto... score) FMHA_INLINE {
-      return Function::differentiate(gradient, pair, op::Product{score, factor_}...);
+    const auto add_terms = [&](float weight, const auto& pair, auto... score) FMHA_INLINE {
+      if constexpr (kAreProbs) {
+        return Function::weigh(weight, pair, op::Product{score, factor_}...);
+      } else {
+        return Function::differentiate(weight, pair, op::Product{score, factor_}...);
+      }
     };
     if constexpr (Function::kKeepsScore) {
-      reads.change(tables, gradients, 0, gradient_of, kept_);
+      reads.change(tables, weights, 0, add_terms, kept_);
     } else {
-      reads.change(tables, gradients, 0, gradient_of);
+      reads.change(tables, weights, 0, add_terms);
     }
-    if constexpr (Function::kKeepsDerivative) {
+    if constexpr (Function::kKeepsDerivative && !kAreProbs) {
 #pragma unroll
       for (int index = 0; index < kLaneRows * Scores::kSlots; ++index)
-        gradients.values[index] = op::chain(gradients.values[index], kept_.values[index]);
+        weights.values[index] = op::chain(weights.values[index], kept_.values[index]);
     }
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
-      if constexpr (read.kHasGradient && !read.kIsGather) {
+      if constexpr ((kAreProbs ? read.kHasExpectation : read.kHasGradient) && !read.kIsGather) {
         sum_over_lanes<read.kAxis>(own.terms,
                                    [&](bool condition, int offset, float sum) FMHA_INLINE {
                                      add_to_gradient<Function::kIsReproducible>(
@@ -185,11 +210,6 @@ class FunctionBackward : public BackwardHooks {
       }
     });
   }
-
- private:
-  using Function = typename Config::Function;
-  template <int kPairsPerStep>
-  using Reads = LaneReads<Config, Config::kBlockM, true, false, kPairsPerStep>;
 
   template <class Each>
   static FMHA_HOST_DEVICE constexpr bool is_early(Each) {

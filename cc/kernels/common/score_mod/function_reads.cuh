@@ -10,12 +10,12 @@ namespace fmha::score_mod {
 // One operation that reads a table. A gather has no constant row. Registers allow only one read
 // that varies along a fragment's columns to load `kIsEarly`, under the QK GEMM.
 template <int kOp, int kTableIndex, TableAxis kTableAxis, int kTableRow, bool kLoadsEarly,
-          bool kNeedsGradient>
+          bool kNeedsGradient, bool kNeedsExpectation>
 struct Read {
   static constexpr int kTable = kTableIndex, kRow = kTableRow < 0 ? 0 : kTableRow;
   static constexpr TableAxis kAxis = kTableAxis;
   static constexpr bool kIsGather = kTableRow < 0, kIsEarly = kLoadsEarly;
-  static constexpr bool kHasGradient = kNeedsGradient;
+  static constexpr bool kHasGradient = kNeedsGradient, kHasExpectation = kNeedsExpectation;
   // How the table's column moves with the query, and with the key.
   static constexpr int kQueryStep = kAxis == TableAxis::kQuery || kAxis == TableAxis::kDistance;
   static constexpr int kKeyStep = kAxis == TableAxis::kDistance ? -1 : kAxis == TableAxis::kKey;
@@ -28,7 +28,9 @@ struct Read {
 };
 
 template <class... Each>
-struct Reads {};
+struct Reads {
+  static constexpr bool kHasExpectations = (Each::kHasExpectation || ...);
+};
 
 // A lane's part of one read, in a pass whose fragments have `kColumns`.
 template <class Each, int kColumns, bool kKeysAreRows, bool kIsPacked, bool kIsUnrolled>

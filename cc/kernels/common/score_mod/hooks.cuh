@@ -6,9 +6,8 @@
 //   kFeature               Its bit in core/dispatch/features.h.
 //   kSaturates             Whether it can make an infinite score finite.
 //   kStashes               Whether its backward pass keeps values in the step's dS buffer.
-//   kIsShift               Whether it only adds to scores. Otherwise its forward `apply` has a
-//   second
-//                          form, which multiplies a last argument, the tangents, by its derivative.
+//   kIsShift               Whether it only adds to scores. Otherwise its forward `apply` has a form
+//                          that multiplies a last argument, the tangents, by its derivative.
 //   factor_after(options)  The factor that it leaves.
 //   Forward<Config>        The hooks below, and `apply(options, scores, factor, first_key)`.
 //   Backward<Config>       The hooks below, and `apply(step, scores, factor)`.
@@ -36,6 +35,9 @@ struct ForwardHooks {
 struct BackwardHooks {
   template <class Step>
   FMHA_DEVICE void load(const Step&) {}
+  // Sees P, right after `apply` and the softmax, and leaves it as it is.
+  template <class Step, class Probs>
+  FMHA_DEVICE void weigh(const Step&, Probs&) {}
   // Turns the gradient of the mod's result into that of its argument, in place.
   template <class Step, class Gradients>
   FMHA_DEVICE void differentiate(const Step&, Gradients&) {}

@@ -136,6 +136,12 @@ struct List {
       });
     }
 
+    template <class Step>
+    FMHA_DEVICE void weigh(const Step& step, Fragment<Config::kBlockM>& probs) {
+      if constexpr (Config::may_have(kScoreFunction))
+        mods_.template get<Function>().weigh(step, probs);
+    }
+
     // The logits' gradient becomes dS, that of the scaled scores, in place.
     template <class Step>
     FMHA_DEVICE void differentiate(const Step& step, Fragment<Config::kBlockM>& gradients) {

@@ -88,7 +88,9 @@ class StreamedMainloop {
                                  loader.key(strip, of_key));
     };
     if constexpr (kHasTangents) {
-      add(scores.primal, 0, 0), add(scores.tangent, 1, 0), add(scores.tangent, 0, 1);
+      add(scores.primal, 0, 0);
+#pragma unroll 1  // Or their operands' loads would spill.
+      for (int matrix = 0; matrix < 2; ++matrix) add(scores.tangent, matrix, 1 - matrix);
     } else {
       add(scores, 0, 0);
     }

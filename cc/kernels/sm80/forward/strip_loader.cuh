@@ -112,7 +112,7 @@ class StripLoader {
   Shared& shared_;
   KeyRows<Config> rows_;
   int block_, strip_ = 0;  // The next to load.
-  int stage_ = kAhead;  // The one in use.
+  int stage_ = kAhead;     // The one in use.
 };
 
 }  // namespace fmha::sm80_forward

@@ -110,14 +110,15 @@ class Producer {
     }
     const Range live = live_rows<kIsOfKeys>(step);
     const int first = source.origin.token, end = min(first + kBlock, tokens<kIsOfKeys>());
-    source.is_clean = !may_hold_nan<kIsOfKeys>(step) && !any_lane(first < live.begin || live.end < end);
+    source.is_clean =
+        !may_hold_nan<kIsOfKeys>(step) && !any_lane(first < live.begin || live.end < end);
     return source;
   }
 
   template <bool kIsOfKeys, class Target>
   FMHA_DEVICE void load(Target& target, const Step& step, const Source& source, Barrier& full) {
-    loader_.load(target, *source.map, source.origin, live_rows<kIsOfKeys>(step), tokens<kIsOfKeys>(),
-                 full, may_hold_nan<kIsOfKeys>(step), [&] {
+    loader_.load(target, *source.map, source.origin, live_rows<kIsOfKeys>(step),
+                 tokens<kIsOfKeys>(), full, may_hold_nan<kIsOfKeys>(step), [&] {
                    if constexpr (kIsOfKeys) {
                      target.change_rows(0, kBlock, [](uint4& chunk) {
                        saturate<typename Config::Element>(chunk);
@@ -148,8 +149,10 @@ class Producer {
     }
   }
 
-  FMHA_DEVICE void finish(PipelineState<SharedStorage<Config>::kSteps> state, const Source& source) {
-    stream(shared_.steps[state.stage()], source, kFollower, layout_.of_gradient[kFollower], kFollower, 2);
+  FMHA_DEVICE void finish(PipelineState<SharedStorage<Config>::kSteps> state,
+                          const Source& source) {
+    stream(shared_.steps[state.stage()], source, kFollower, layout_.of_gradient[kFollower],
+           kFollower, 2);
     shared_.step_pipeline.release(state);
   }
 

@@ -54,6 +54,7 @@ class BackwardSoftmax {
     }
 #pragma unroll
     for (float& score : scores.values) score = fast_exp2(score);
+    score_mod_.weigh(step_, scores);
   }
 
   // Dropout's factor is left for dV's epilogue.
