@@ -1,7 +1,7 @@
 """The operations' operands and options after they are checked, as every back end takes them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -193,10 +193,16 @@ class Options:
     mask_mod: Graph | None = None  # Of b, h, q_idx, kv_idx and `Inputs.mask_arrays`.
     has_equal_offsets: bool = False  # Whether a ragged call is known to be self-attention.
     is_part: bool = False  # Whether the backward pass will get this call's keys among others.
+    has_max_logit: bool = False  # Then the last result is each head's, as `[*b, G]`.
 
     @property
     def has_out_low(self) -> bool:
         return self.has_low_parts and self.out_dtype.itemsize == 2
+
+    def without_max_logit(self, results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Parts the forward pass's results into those of rows, and any of heads."""
+        count = len(results) - self.has_max_logit
+        return list(results[:count]), list(results[count:])
 
     def value_size(self, inputs: Inputs) -> int:
         return inputs.value.shape[-1] if self.latent_value_size is None else self.latent_value_size

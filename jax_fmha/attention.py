@@ -26,6 +26,7 @@ def dot_product_attention(
     *,
     return_residual: Literal[False] = False,
     return_lse: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
     **options: Any,
 ) -> jax.Array: ...
 
@@ -39,6 +40,7 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     return_lse: Literal[True],
+    return_max_logit: Literal[False] = False,
     **options: Any,
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -83,10 +85,11 @@ def dot_product_attention(  # type: ignore[misc]
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
     precision: PrecisionLike = None,
+    return_max_logit: bool = False,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
     block_mask: BlockMask | None = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """Computes `softmax(scale * query @ key.T) @ value` for each head, without the score matrix.
 
     Query row `i` has position `p = i + first_query_position`. With `is_causal=True`,
@@ -138,6 +141,8 @@ def dot_product_attention(  # type: ignore[misc]
         independent of the others. Outputs repeat on the same inputs in any case.
       precision: As in `jnp.einsum`, for float32 inputs. On a GPU the default is as exact as TF32,
         and "highest" as float32. None follows `jax.default_matmul_precision`.
+      return_max_logit: Also return each head's largest visible logit, or `-inf`, in float32 and
+        without a gradient. Sinks do not count.
       score_mod: `(score, b, h, q_idx, kv_idx) -> score`, a JAX function of scalars, as in
         FlexAttention. `b` counts through the batch axes, `h` is the query head and `q_idx` is `p`.
         `-inf` hides a key. It may close over arrays and index them: new values in those cause no
@@ -147,7 +152,7 @@ def dot_product_attention(  # type: ignore[misc]
       block_mask: A mask that `create_block_mask` or `BlockMask` has built, once for many calls.
 
     Returns:
-      `out [*B, T, N, Dv]`, or `(out, lse [*B, T, N])`.
+      `out [*B, T, N, Dv]`, or a tuple of that and any `lse [*B, T, N]` and `max_logit [*B, N]`.
     """
     given = Given.among(locals())
     return dense_attention(checked_inputs(query, key, value), Form(), given)

@@ -24,7 +24,7 @@ def packed_qkv_attention(
       **options: Those of `dot_product_attention`, `bias` and `mask` included.
 
     Returns:
-      `out [*B, T, N, D]`, or `(out, lse [*B, T, N])`.
+      `out [*B, T, N, D]`, or a tuple of that and any `lse [*B, T, N]` and `max_logit [*B, N]`.
     """
     if not (isinstance(layout, str) and layout in ("stacked", "grouped")):
         raise ValueError(f"layout must be 'stacked' or 'grouped', but is {layout!r}")
@@ -54,7 +54,7 @@ def packed_kv_attention(query: ArrayLike, key_value: ArrayLike, **options: Any) 
       **options: Those of `dot_product_attention`, `bias` and `mask` included.
 
     Returns:
-      `out [*B, T, N, D]`, or `(out, lse [*B, T, N])`.
+      `out [*B, T, N, D]`, or a tuple of that and any `lse [*B, T, N]` and `max_logit [*B, N]`.
     """
     query = arguments.floating_array("query", query, ("T", "N", "D"))
     key_value = arguments.floating_array("key_value", key_value, ("S", "2", "K", "D"))

@@ -10,7 +10,7 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
-from jax_fmha._frontend.attend import Form, Window, attend, check_agreement
+from jax_fmha._frontend.attend import Form, Window, attend, check_agreement, returned
 from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._jax.operation import Implementation
@@ -42,6 +42,7 @@ def ragged_attention(
     out_scale: ArrayLike | None = None,
     reproducible: bool = False,
     precision: PrecisionLike = None,
+    return_max_logit: bool = False,
     implementation: Implementation = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
@@ -74,7 +75,7 @@ def ragged_attention(
       score_mod, mask_mod: `b` is the sequence, from whose first key `q_idx` and `kv_idx` count.
 
     Returns:
-      `out [Tq, N, Dv]`, or `(out, lse [Tq, N])`.
+      `out [Tq, N, Dv]`, and then any `lse [Tq, N]` and `max_logit [N]`, over all sequences.
     """
     given = Given.among(locals())
     query, query_scales = _quantized.operand("query", query, ("Tq", "N", "D"), batched=False)
@@ -95,7 +96,7 @@ def ragged_attention(
             f"but has {key_offsets.shape}"
         )
     masks = option_checks.of_sequences(given, (queries,), row_offsets.size - 1)
-    out, lse = attend(
+    results = attend(
         Inputs(
             query,
             key,
@@ -110,4 +111,4 @@ def ragged_attention(
         Form(has_equal_offsets=key_offsets is row_offsets),
         given,
     )
-    return (out, lse) if return_lse else out
+    return returned(results, return_lse)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
-from jax_fmha._frontend.attend import Form, Window, attend
+from jax_fmha._frontend.attend import Form, Window, attend, returned
 from jax_fmha._frontend.dense import checked_inputs
 from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import Given
@@ -40,6 +40,7 @@ def ring_attention(
     out_dtype: DTypeLike | None = None,
     reproducible: bool = False,
     precision: PrecisionLike = None,
+    return_max_logit: bool = False,
     implementation: Implementation = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
@@ -58,7 +59,7 @@ def ring_attention(
         So the arrays that they index by token must be whole on each device, and in token order.
 
     Returns:
-      This device's shard of `out`, or of `(out, lse)`.
+      This device's shard of `out` and of any `lse`, and then any `max_logit` of the whole sequence.
     """
     given = Given.among(locals())
     inputs = checked_inputs(query, key, value)
@@ -87,12 +88,12 @@ def ring_attention(
     query_segments, key_segments = option_checks.segment_ids(
         segment_ids, inputs.query.shape[:-2], inputs.key.shape[:-2], of_all_shards
     )
-    out, lse = attend(
+    results = attend(
         inputs._replace(query_segments=query_segments, key_segments=key_segments),
         Form(operation=ring),
         given,
     )
-    return (out, lse) if return_lse else out
+    return returned(results, return_lse)
 
 
 def to_zigzag(x: ArrayLike, num_shards: int, axis: int = 1) -> jax.Array:

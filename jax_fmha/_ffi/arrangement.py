@@ -67,8 +67,9 @@ class Arrangement:
     def restore_pairs(self, array: jax.Array) -> jax.Array:
         return jnp.moveaxis(array, range(array.ndim - 3), self._split + self._shared)
 
-    def result(self, inner: tuple[int, ...], dtype: Any) -> Result:
-        return Result((*self.split_shape, self.shared_size, *inner), dtype, self._order(len(inner)))
+    def result(self, inner: tuple[int, ...], dtype: Any, axes_before_heads: int = 1) -> Result:
+        order = self._order(len(inner), axes_before_heads)
+        return Result((*self.split_shape, self.shared_size, *inner), dtype, order)
 
     def scratch(self, inner: tuple[int, ...], dtype: Any) -> Result:
         return Result(self.split_shape + inner, dtype, tuple(range(self.split_rank + len(inner))))

@@ -42,6 +42,8 @@ def unsupported_reason(
     if dtype.itemsize > 2 and (inputs.has_8_bit_keys or options.packing == "latent"):
         beside = "8-bit keys" if inputs.has_8_bit_keys else "latents"
         return f"query is {dtype}, but beside {beside} the kernels take float16 or bfloat16"
+    if options.has_max_logit and inputs.has_8_bit_keys:
+        return "return_max_logit is True, but the kernels for 8-bit keys do not report it"
     if dtype.itemsize > 4:
         return f"query, key and value are {dtype}, but the kernels take at most float32"
     is_paged, sizes = inputs.page_table is not None, (head_size, value_size)
@@ -167,7 +169,8 @@ def arguments(
     tables = [] if program is None else program.tables
     has_strict_metadata = not inputs.is_dense
     bits = [*optional, has_lse_low, has_out_low, has_strict_metadata]
-    bits += [blocks is not None, program is not None, tangents is not None, False, is_short]
+    bits += [blocks is not None, program is not None, tangents is not None]
+    bits += [options.has_max_logit, is_short]
     present = sum(1 << bit for bit, is_set in enumerate(bits) if is_set)
     attributes: dict[str, Any] = {
         "optional_operands": np.uint32(present),

@@ -26,7 +26,7 @@ _BIAS_GROUP = 16
 
 
 def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
-    """The gradients that need the scores, by the inputs' names, and with slopes "logit_sums"."""
+    """The gradients that need the scores, by the inputs' names, and with slopes `ROW_SUMS`."""
     inputs = operands.inputs
     program = _score_program(operands, request)
     if isinstance(program, SlopeProgram):
@@ -138,6 +138,7 @@ def _call(
     tries_float16 = not is_short and routes.tries_float16(inputs, request.options)
     if tries_float16:
         attributes |= {"has_float16_scratch": True, "is_part": request.is_part}
+    is_wide = max(head_size, value_size) > 256
     splits = scratch.dkv_splits(
         batch_heads=math.prod(batch_shape),
         queries=queries,
@@ -145,8 +146,7 @@ def _call(
         group_heads=group_heads,
         head_sizes=head_size + value_size,
         reproducible=request.options.reproducible,
-        has_mask_per_head=max(head_size, value_size) > 256
-        or (blocks is not None and blocks.table.shape[-3] > 1),
+        splits_heads=is_wide or (blocks is not None and blocks.table.shape[-3] > 1),
     )
 
     def call(splits: int) -> list[jax.Array]:

@@ -81,11 +81,13 @@ def _call_short(
         has_out_low=False,
         is_short=True,
     )
-    results = _state(inputs, options, arrangement)
+    results = [*_state(inputs, options, arrangement), *_max_logit(inputs, options, arrangement)]
     values = custom_call(FORWARD_TARGET, arrays, results, arrangement.split_rank, **attributes)
+    (out, lse, *lows), of_heads = options.without_max_logit(types)
+    restored = _restored(values, [out, lse, *of_heads], options, arrangement)
     # Their backward pass reads no residuals.
-    lows = [jnp.zeros(inputs.batch_shape + each.shape, each.dtype) for each in types[2:]]
-    return _restored(values, types, arrangement) + lows
+    restored[2:2] = [jnp.zeros(inputs.batch_shape + each.shape, each.dtype) for each in lows]
+    return restored
 
 
 def _state(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
@@ -94,6 +96,10 @@ def _state(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[R
     columns = attention_call.padded_size(options.value_size(inputs), inputs)
     out = arrangement.result((*rows, columns), _dtype_to_write(inputs, options))
     return [out, arrangement.result(rows, jnp.float32)]
+
+
+def _max_logit(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
+    return [arrangement.result(inputs.query.shape[-2:-1], jnp.float32, 0)] * options.has_max_logit
 
 
 def _plan(inputs: Inputs, options: Options, arrangement: Arrangement, parts: int) -> Result:
@@ -108,12 +114,18 @@ def _plan(inputs: Inputs, options: Options, arrangement: Arrangement, parts: int
 
 
 def _restored(
-    values: Sequence[jax.Array], types: Sequence[ResultType], arrangement: Arrangement
+    values: Sequence[jax.Array],
+    types: Sequence[ResultType],
+    options: Options,
+    arrangement: Arrangement,
 ) -> list[jax.Array]:
-    return [
+    results = [
         arrangement.restore(array)[..., : result.shape[-1]].astype(result.dtype)
         for array, result in zip(values, types, strict=False)
     ]
+    if options.has_max_logit:  # A head that sees nothing keeps `MaxLogits::kNone`.
+        results[-1] = jnp.where(results[-1].view(jnp.int32) == -1, -jnp.inf, results[-1])
+    return results
 
 
 def _call(
@@ -127,7 +139,7 @@ def _call(
     needs_plan = parts is not None or attention_call.needs_row_table(inputs, options)
     out, lse = results = _state(inputs, options, arrangement)
     out_low = [out._replace(dtype=jnp.bfloat16)] * options.has_out_low
-    results += [lse] * options.has_low_parts + out_low
+    results += [lse] * options.has_low_parts + out_low + _max_logit(inputs, options, arrangement)
     # The portable kernels make a plan in any case.
     buffers = [_plan(inputs, options, arrangement, parts or 0)]
     if tries_float16 := routes.tries_float16(inputs, options):
@@ -161,7 +173,7 @@ def _call(
         parts=np.int32((parts or 0) if needs_plan else -1),
         has_totals=bool(o_accum),
     )
-    return _restored(values, types, arrangement)
+    return _restored(values, types, options, arrangement)
 
 
 def _dtype_to_write(inputs: Inputs, options: Options) -> DTypeLike:

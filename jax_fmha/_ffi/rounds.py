@@ -35,17 +35,20 @@ def forward_rounds(
     count, has_low_parts = rounds.count, inputs.page_table is None
     wide = dataclasses.replace(options, out_dtype=np.dtype(np.float32), has_low_parts=has_low_parts)
 
-    def merge_round(index: jax.Array, state: Residuals) -> Residuals:
+    def merge_round(index: jax.Array, so_far: tuple[Residuals, Any]) -> tuple[Residuals, Any]:
         sinks = None if inputs.sinks is None else jnp.where(index == 0, inputs.sinks, -jnp.inf)
         own = inputs._replace(sinks=sinks, out_scales=None)
-        out, lse, *low = call(own, wide, rounds.at(index))
-        return combine_two(state, Residuals(out, lse, low[0] if low else jnp.zeros_like(lse)))
+        (out, lse, *low), max_logit = wide.without_max_logit(call(own, wide, rounds.at(index)))
+        part = Residuals(out, lse, low[0] if low else jnp.zeros_like(lse))
+        return combine_two(so_far[0], part), list(map(jnp.maximum, so_far[1], max_logit))
 
     def in_rounds() -> list[jax.Array]:
         zeros = jnp.zeros((*inputs.batch_shape, *inputs.query.shape[-3:-1]), jnp.float32)
         out = jnp.zeros((*zeros.shape, options.value_size(inputs)), jnp.float32)
-        state = _loop(count, merge_round, Residuals(out, zeros - jnp.inf, zeros), inputs)
-        return _narrowed(state, inputs, options)
+        lowest = [zeros[..., 0, :] - jnp.inf] * options.has_max_logit
+        empty = Residuals(out, zeros - jnp.inf, zeros), lowest
+        state, max_logit = _loop(count, merge_round, empty, inputs)
+        return [*_narrowed(state, inputs, options), *max_logit]
 
     return _either(count, lambda: list(call(inputs, options, rounds.first)), in_rounds)
 

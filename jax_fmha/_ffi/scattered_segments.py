@@ -47,7 +47,8 @@ def forward_sorting(
         return list(call(own._replace(row_table=table), options))
 
     def when_sorted(order: _Order, own: Inputs) -> list[jax.Array]:
-        return list(_permuted(call(*order.sort(own, options)), order.query_places))
+        of_rows, max_logit = options.without_max_logit(call(*order.sort(own, options)))
+        return [*_permuted(of_rows, order.query_places), *max_logit]
 
     return _either(as_given, when_sorted, inputs, inputs, options)
 

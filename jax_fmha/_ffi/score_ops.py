@@ -92,6 +92,7 @@ class Code(enum.IntEnum):
     LOGIT = 49
     DSCORE = 50
     DTABLE = 51
+    EXPECT = 52
 
 
 COMPARISONS = frozenset({Code.EQ, Code.NE, Code.LT, Code.LE})

@@ -136,12 +136,13 @@ def dkv_splits(
     group_heads: int,
     head_sizes: int,
     reproducible: bool,
-    has_mask_per_head: bool,
+    splits_heads: bool,
 ) -> int:
     """With few tiles, the kernels share out a GQA group's heads, and then its queries.
 
-    Heads with masks of their own go apart too, so that each visits only its own blocks, unless
-    their float32 dK and dV would take too much memory. `head_sizes` is that of key plus value.
+    With `splits_heads` the heads go apart in any case, unless their float32 dK and dV would take
+    too much memory: then each visits only its own mask's blocks, and wide ones stay in L2.
+    `head_sizes` is that of key plus value.
     """
     tiles = batch_heads * ceil_div(keys, _TILE_KEYS)
     heads = maximum(
@@ -151,7 +152,7 @@ def dkv_splits(
             for fewer, more in itertools.pairwise(_divisors(group_heads))
         ),
     )
-    if has_mask_per_head:
+    if splits_heads:
         most_keys = _MAX_PER_HEAD_WORDS // (group_heads * max(head_sizes, 1))
         heads = maximum(heads, group_heads * one_if_at_most(batch_heads * keys, most_keys))
     # Where this is not 0, all heads go apart.

@@ -12,12 +12,12 @@ from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.score_layout import MARGIN
 from jax_fmha._ffi.score_ops import Axis, Code, OpList, Place, Type
 from jax_fmha._integers import is_at_most, is_symbolic
-from jax_fmha._problem import Inputs, Options
+from jax_fmha._problem import ROW_SUMS, Inputs, Options
 from jax_fmha._xla.visibility import indices, rows_of
 
 _MAX_EXACT_FLOAT = 2**24
-# Positions, keys, slopes, and zeros that only have a gradient.
-_AXES = Axis.QUERY, Axis.KEY, Axis.NONE, Axis.QUERY
+# Positions, keys, slopes, and for each of `ROW_SUMS` zeros that are only there to be added to.
+_AXES = Axis.QUERY, Axis.KEY, Axis.NONE, Axis.QUERY, Axis.QUERY
 
 
 def unsupported_reason(
@@ -49,19 +49,17 @@ class SlopeProgram:
             by_token(rows.position, kind),
             by_token(indices(inputs.keys, rows.position.ndim), kind),
             inputs.slopes[..., None, None],
-            by_token(0 * indices(self._queries, rows.position.ndim), Type.FLOAT32),
+            *[by_token(0 * indices(self._queries, rows.position.ndim), Type.FLOAT32)] * 2,
         ]
         self.gradient_types = _gradient_types(inputs, options, batch_shape)
 
     def gradients(self, table_gradients: Sequence[jax.Array]) -> dict[str, jax.Array]:
-        """The slopes' gradient before its correction, and each row's sum of logit gradients."""
+        """The slopes' gradient before its correction, and `ROW_SUMS`."""
         if self._reproducible:
             table_gradients = list(map(score_tables.from_bins, table_gradients))
-        of_slopes, of_rows = table_gradients
-        return {
-            "slopes": of_slopes.sum((-2, -1)),
-            "logit_sums": of_rows[..., 0, : self._queries].mT,
-        }
+        of_slopes, *of_rows = table_gradients
+        sums = (each[..., 0, : self._queries].mT for each in of_rows)
+        return {"slopes": of_slopes.sum((-2, -1)), **dict(zip(ROW_SUMS, sums, strict=True))}
 
 
 def _gradient_types(
@@ -74,13 +72,13 @@ def _gradient_types(
             is_contended=is_contended,
             reproducible=options.reproducible,
         )
-        for entries, is_contended in ((1, True), (queries + MARGIN, False))
+        for entries, is_contended in ((1, True), *[(queries + MARGIN, False)] * len(ROW_SUMS))
     ]
 
 
 def _attribute(kind: Type) -> tuple[int, ...]:
-    ops, kinds = OpList(), (kind, kind, Type.FLOAT32, Type.FLOAT32)
-    position, key, slope, zero = map(ops.read, range(len(_AXES)), _AXES, kinds)
+    ops, kinds = OpList(), (kind, kind, *[Type.FLOAT32] * 3)
+    position, key, slope, logit_sum, mean = map(ops.read, range(len(_AXES)), _AXES, kinds)
     difference = ops.convert(Code.CAST, ops.apply(Code.SUB, position, key), Type.FLOAT32)
     distance = ops.apply(Code.ABS, difference)
     # Negating the score keeps its product out of the sum, which then rounds as the forward pass's.
@@ -90,7 +88,8 @@ def _attribute(kind: Type) -> tuple[int, ...]:
         ops.apply(Code.LOGIT, ops.apply(Code.NEG, ops.apply(Code.ADD, *terms))),
         ops.apply(Code.DSCORE, one),
         ops.apply(Code.DTABLE, slope, ops.apply(Code.NEG, distance)),
-        ops.apply(Code.DTABLE, zero, one),
+        ops.apply(Code.DTABLE, logit_sum, one),
+        ops.apply(Code.EXPECT, mean, distance),
     ]
     places = {table: Place(table, 0) for table in range(len(_AXES))}
     return ops.encode(ops.needed_for(results), _AXES, places)

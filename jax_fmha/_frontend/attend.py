@@ -24,7 +24,6 @@ from jax_fmha._xla.quantization import E4M3
 from jax_fmha._xla.visibility import indices
 
 Window = int | Sequence[int | None] | None
-State = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +66,11 @@ def check_agreement(
         )
 
 
-def attend(inputs: Inputs, form: Form, given: Given) -> State:
-    """`inputs` are checked and laid out as the caller's, with no batch axes on pools."""
+def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
+    """Gives `out`, `lse` and any `max_logit`.
+
+    `inputs` are checked and laid out as the caller's, with no batch axes on pools.
+    """
     heads, head_size = inputs.query.shape[-2:]
     scale: float | jax.Array = max(head_size, 1) ** -0.5
     if given.scale is not None:
@@ -94,6 +96,7 @@ def attend(inputs: Inputs, form: Form, given: Given) -> State:
         dropout,
         form.packing,
         form.latent_value_size,
+        has_max_logit=arguments.flag("return_max_logit", given.return_max_logit),
     )
     inputs = inputs._replace(
         scale=scales,
@@ -110,8 +113,14 @@ def attend(inputs: Inputs, form: Form, given: Given) -> State:
         inputs, out_scale = without_derivative(refusal, (inputs, out_scale))
     if writes_bytes and out_scale is not None:
         inputs = inputs._replace(out_scales=jnp.broadcast_to(out_scale, (heads,)))
-    out, lse = _bind(inputs, rng, options, _implementation(inputs, given), form.operation)
-    return _quantized.scaled_down(out, out_scale, out_dtype) if rounds_later else out, lse
+    out, *others = _bind(inputs, rng, options, _implementation(inputs, given), form.operation)
+    return [_quantized.scaled_down(out, out_scale, out_dtype) if rounds_later else out, *others]
+
+
+def returned(results: Sequence[jax.Array], return_lse: bool) -> Any:
+    """What a public function makes of `attend`'s results."""
+    out, lse, *max_logit = results
+    return (out, *[lse] * return_lse, *max_logit) if return_lse or max_logit else out
 
 
 def _implementation(inputs: Inputs, given: Given) -> Implementation:
@@ -133,7 +142,7 @@ def _bind(
     options: Options,
     implementation: Implementation,
     operation: Callable[..., Sequence[jax.Array]],
-) -> State:
+) -> list[jax.Array]:
     """Makes the KV heads a batch axis, as the primitive needs, and puts them back."""
     query = inputs.query
     row_spec, mesh = sharding.spec_of(query)[:-1], jax.typeof(query).sharding.mesh
@@ -186,12 +195,17 @@ def _bind(
 
     metadata = inputs._replace(**dict.fromkeys(arranged))  # type: ignore[arg-type]
     inputs = jax.tree.map(lambda array: jnp.expand_dims(array, rank), metadata)._replace(**arranged)
-    out, lse = operation(inputs, options, inputs.batch_rank, implementation)
+    out, lse, *max_logit = operation(inputs, options, inputs.batch_rank, implementation)
 
     out = jnp.swapaxes(out, -4, -3).reshape(*query.shape[:-1], out.shape[-1])
     lse = jnp.swapaxes(lse, -3, -2).reshape(query.shape[:-1])
     mesh = None if mesh.empty else mesh
-    return sharding.with_spec(out, (*row_spec, None), mesh), sharding.with_spec(lse, row_spec, mesh)
+    head_spec = (*row_spec[:rank], row_spec[-1])
+    return [
+        sharding.with_spec(out, (*row_spec, None), mesh),
+        sharding.with_spec(lse, row_spec, mesh),
+        *(sharding.with_spec(x.reshape(*batch, query_heads), head_spec, mesh) for x in max_logit),
+    ]
 
 
 def _with_an_axis_of_heads(

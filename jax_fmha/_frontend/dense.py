@@ -8,7 +8,7 @@ import jax
 from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
-from jax_fmha._frontend.attend import Form, attend, check_agreement
+from jax_fmha._frontend.attend import Form, attend, check_agreement, returned
 from jax_fmha._frontend.options import Given
 from jax_fmha._problem import Inputs
 
@@ -71,7 +71,8 @@ def dense_attention(inputs: Inputs, form: Form, given: Given) -> Any:
         mask=option_checks.dense_mask(given.mask, pairs),
         bias=option_checks.dense_bias(given.bias, pairs),
     )
-    out, lse = attend(inputs, dataclasses.replace(form, first_query_position=position), given)
+    results = attend(inputs, dataclasses.replace(form, first_query_position=position), given)
     if return_residual:
-        return out, jax.lax.stop_gradient(lse).astype(_quantized.out_dtype(None, inputs.query))
-    return (out, lse) if return_lse else out
+        dtype = _quantized.out_dtype(None, inputs.query)
+        results[1] = jax.lax.stop_gradient(results[1]).astype(dtype)
+    return returned(results, return_lse or return_residual)

@@ -50,6 +50,7 @@ class Given(NamedTuple):
     out_scale: Any = None
     reproducible: Any = False
     precision: Any = None
+    return_max_logit: Any = False
     implementation: Any = None
 
     @classmethod

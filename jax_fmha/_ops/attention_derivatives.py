@@ -35,14 +35,15 @@ def _jvp(
     saved_dtype = dtype if is_narrow or call.options.has_low_parts else working_dtype(dtype)
     options = dataclasses.replace(call.options, out_dtype=saved_dtype, has_low_parts=True)
     results = forward.primitive.bind(*primals, call=dataclasses.replace(call, options=options))
+    results, max_logit = options.without_max_logit(results)
     saved = Residuals(*(checkpoint_name(result, RESIDUAL_NAME) for result in results))
     operands = Tangents(inputs, saved, moving)
-    options = dataclasses.replace(call.options, has_low_parts=False)
+    options = dataclasses.replace(call.options, has_low_parts=False, has_max_logit=False)
     changes = tangent(operands, options, call.batch_rank, call.implementation)
     # An outer derivative meets the call that an inner one made, and shares its residuals.
-    lows = jax.tree.leaves(saved[2:]) if call.options.has_low_parts else []
-    zeros = [ad.Zero(jax.typeof(low).to_tangent_aval()) for low in lows]
-    return [saved.out.astype(dtype), saved.lse, *lows], [*changes, *zeros]
+    constants = [*jax.tree.leaves(saved[2:]) * call.options.has_low_parts, *max_logit]
+    zeros = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in constants]
+    return [saved.out.astype(dtype), saved.lse, *constants], [*changes, *zeros]
 
 
 def _transpose(cotangents: Sequence[Any], *leaves: Any, call: Call[Options]) -> list[Any]:

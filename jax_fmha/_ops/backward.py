@@ -12,7 +12,6 @@ from jax_fmha._ffi.backward_call import call_backward
 from jax_fmha._ffi.scattered_segments import backward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
-from jax_fmha._ops.mean_distances import mean_distances
 from jax_fmha._ops.row_gradients import gradient_of_row_bias, sink_terms, slope_correction
 from jax_fmha._problem import (
     Cotangents,
@@ -94,8 +93,6 @@ class Backward(Operation[Cotangents, Request]):
         if attention_call.is_empty(operands.inputs, operands.batch_shape):
             return self.with_xla(operands, options)
         gradients = backward_sorting(call_backward, operands, options)
-        if "slopes" in options.names:
-            gradients["distances"] = mean_distances(operands, options)
         if "slopes" in options.names and not options.is_part:
             gradients["slopes"] += slope_correction(operands, gradients)
         if "sinks" in options.names:

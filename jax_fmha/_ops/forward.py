@@ -21,14 +21,18 @@ from jax_fmha._xla.quantization import E4M3, rounded
 
 
 class Forward(Operation[Inputs, Options]):
-    """Gives `out [*b, T, G, Dv]` and `lse [*b, T, G]`, or with low parts all of `Residuals`."""
+    """Gives `out [*b, T, G, Dv]` and `lse [*b, T, G]`, or with low parts all of `Residuals`.
+
+    Any `max_logit [*b, G]` comes last.
+    """
 
     def result_types(self, operands: Inputs, options: Options) -> Sequence[ResultType]:
         rows = operands.query.shape[-3:-1]
         out = ResultType((*rows, options.value_size(operands)), options.out_dtype)
         lse = ResultType(rows, jnp.float32)
         out_low = [out._replace(dtype=jnp.bfloat16)] * options.has_out_low
-        return [out, lse, *[lse] * options.has_low_parts, *out_low]
+        max_logit = [ResultType(rows[1:], jnp.float32)] * options.has_max_logit
+        return [out, lse, *[lse] * options.has_low_parts, *out_low, *max_logit]
 
     def unsupported_reason(self, operands: Inputs, options: Options) -> str | None:
         return attention_call.unsupported_reason(operands, options)
@@ -39,13 +43,15 @@ class Forward(Operation[Inputs, Options]):
     def with_xla(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         attend = attention if operands.page_table is None else paged_attention
         if options.out_dtype != E4M3:
-            out, *lses = attend(operands, options)
-            # This form's backward pass works the output out again.
-            return [out, *lses, *[jnp.zeros_like(out, jnp.bfloat16)] * options.has_out_low]
-        out, lse = attend(operands, dataclasses.replace(options, out_dtype=np.dtype(np.float32)))
+            results = list(attend(operands, options))
+            if options.has_out_low:  # This form's backward pass works the output out again.
+                results.insert(3, jnp.zeros_like(results[0], jnp.bfloat16))
+            return results
+        wide = dataclasses.replace(options, out_dtype=np.dtype(np.float32))
+        out, *others = attend(operands, wide)
         if operands.out_scales is not None:
             out = out / operands.out_scales[..., None, :, None].astype(out.dtype)
-        return rounded(out, E4M3), lse
+        return rounded(out, E4M3), *others
 
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):

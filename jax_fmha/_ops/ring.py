@@ -74,7 +74,7 @@ class Ring:
 
     def __call__(
         self, inputs: Inputs, options: Options, batch_rank: int, implementation: Implementation
-    ) -> State:
+    ) -> list[jax.Array]:
         """Stands in for the forward operation."""
         # Outside the custom derivative, so that replicated inputs get their gradients summed.
         leaves, tree = jax.tree.flatten(inputs)
@@ -82,8 +82,10 @@ class Ring:
             tree, vary_together(*leaves, lax.axis_index(self.axis_name))[:-1]
         )
         tokens = (each // (1 + self.is_zigzag) for each in (inputs.query.shape[-3], inputs.keys))
-        out, whole = _attend(_Schedule(self, options, batch_rank, implementation, *tokens), inputs)
-        return out, whole.lse
+        own = dataclasses.replace(options, has_max_logit=False)
+        schedule = _Schedule(self, own, batch_rank, implementation, *tokens)
+        out, whole, max_logit = _attend(schedule, options.has_max_logit, inputs)
+        return [out, whole.lse, *lax.pmax(lax.stop_gradient(max_logit), self.axis_name)]
 
 
 def _chunk(stacks: Any, index: jax.Array) -> Any:
@@ -216,44 +218,61 @@ class _Schedule:
         return lax.scan(unless_hidden, accums, tuple(pairs.T))[0]
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attend(schedule: _Schedule, inputs: Inputs) -> tuple[jax.Array, Residuals]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _attend(
+    schedule: _Schedule, has_max_logit: bool, inputs: Inputs
+) -> tuple[jax.Array, Residuals, list[jax.Array]]:
     """The rounded output is a result of its own, so that its cotangent stays narrow."""
-    whole = _unrounded(schedule, inputs)
-    return whole.out.astype(schedule.options.out_dtype), whole
+    whole, max_logit = _unrounded(schedule, has_max_logit, inputs)
+    return whole.out.astype(schedule.options.out_dtype), whole, max_logit
 
 
-def _unrounded(schedule: _Schedule, inputs: Inputs) -> Residuals:
+def _unrounded(
+    schedule: _Schedule, has_max_logit: bool, inputs: Inputs
+) -> tuple[Residuals, list[jax.Array]]:
     dtype = working_dtype(inputs.query.dtype)
     options = dataclasses.replace(
-        schedule.options, out_dtype=dtype, has_low_parts=True, is_part=True
+        schedule.options,
+        out_dtype=dtype,
+        has_low_parts=True,
+        is_part=True,
+        has_max_logit=has_max_logit,
     )
 
-    def merge_part(states: Residuals, own: Inputs, row: jax.Array, _: jax.Array) -> Residuals:
-        part = Residuals(*forward(own, options, schedule.axis, schedule.implementation))
-        return _with_chunk(states, row, combine_two(_chunk(states, row), part))
+    def merge_part(so_far: Any, own: Inputs, row: jax.Array, _: jax.Array) -> Any:
+        states, largest = so_far
+        results = forward(own, options, schedule.axis, schedule.implementation)
+        part, max_logit = options.without_max_logit(results)
+        merged = combine_two(_chunk(states, row), Residuals(*part))
+        return _with_chunk(states, row, merged), list(map(jnp.maximum, largest, max_logit))
 
-    def visit(states: Residuals, meet_all: Callable[..., Residuals]) -> Residuals:
-        return meet_all(merge_part, states)
+    def visit(so_far: Any, meet_all: Callable[..., Any]) -> Any:
+        return meet_all(merge_part, so_far)
 
     # A sink is a state of its own, and so counts once.
     zeros = _zeros_like(inputs.query, dtype).sum(-1)
     lse = zeros + (-jnp.inf if inputs.sinks is None else inputs.sinks[..., None, :])
     out = jnp.broadcast_to(zeros[..., None], (*zeros.shape, inputs.value.shape[-1]))
     empty = schedule.cut(Residuals(out, lse, zeros))
-    out, lse, lse_low, _ = schedule.join(schedule.rotate(visit, empty, inputs))
+    lowest = [zeros.sum(-2).astype(jnp.float32) - jnp.inf] * has_max_logit
+    states, max_logit = schedule.rotate(visit, (empty, lowest), inputs)
+    out, lse, lse_low, _ = schedule.join(states)
     # An empty sum, so that vmap maps both: a shared lse's cotangent would count once per example.
-    return Residuals(out, *split_sum(lse + out[..., :0].sum(-1), lse_low))
+    return Residuals(out, *split_sum(lse + out[..., :0].sum(-1), lse_low)), max_logit
 
 
 def _zeros_like(array: jax.Array, dtype: Any) -> jax.Array:
     return vary_together(jnp.zeros_like(array, dtype), array)[0]
 
 
-def _jvp(schedule: _Schedule, primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Any, Any]:
+def _jvp(
+    schedule: _Schedule, has_max_logit: bool, primals: tuple[Inputs], tangents: tuple[Inputs]
+) -> tuple[Any, Any]:
     """JAX's own transpose of the ring would keep every shard's keys on every device."""
     (inputs,) = primals
-    _, whole = schedule.ring.with_axis_bound(lambda: _attend(schedule, inputs))
+    _, whole, max_logit = schedule.ring.with_axis_bound(
+        lambda: _attend(schedule, has_max_logit, inputs)
+    )
     whole = jax.tree.map(lambda result: checkpoint_name(result, RESIDUAL_NAME), whole)
     out = whole.out.astype(schedule.options.out_dtype)
     moving = {
@@ -268,8 +287,10 @@ def _jvp(schedule: _Schedule, primals: tuple[Inputs], tangents: tuple[Inputs]) -
         moving,
         like=(out, whole.out, whole.lse),
     )
-    no_change: Any = SymbolicZero(jax.typeof(whole.lse_low).to_tangent_aval())
-    return (out, whole), (narrow, Residuals(changes[0], changes[1], no_change))
+    zeros: list[Any] = [
+        SymbolicZero(jax.typeof(each).to_tangent_aval()) for each in (whole.lse_low, *max_logit)
+    ]
+    return (out, whole, max_logit), (narrow, Residuals(changes[0], changes[1], zeros[0]), zeros[1:])
 
 
 def _push_forward(schedule: _Schedule, residuals: Any, moving: Arrays) -> list[jax.Array]:

@@ -90,8 +90,8 @@ def _attend(
     inputs: Inputs,
     options: Options,
 ) -> Sequence[jax.Array]:
-    if options.hides_pairs(inputs):
-        # These may part documents, or hide padding, which must not share a mean and scales.
+    if options.hides_pairs(inputs) or options.has_max_logit:
+        # Masks may part documents, or hide padding, which must not share a mean and scales.
         return attend(inputs, options)
     rows = visibility.rows_of(inputs, options)
     narrow, shifts = _narrowed(quantize, inputs, options, rows)

@@ -45,7 +45,7 @@ class _Block(NamedTuple):
 
 
 def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
-    """Returns `out [*b, T, G, Dv]`, `lse [*b, T, G]`, and maybe its low part."""
+    """Returns `out [*b, T, G, Dv]`, `lse [*b, T, G]`, and maybe its low part and `max_logit`."""
     queries, keys = inputs.query.shape[-3], inputs.keys
     size = BLOCK_TOKENS * _MAX_UNCUT_BLOCKS
     size = size if is_at_most(maximum(queries, keys), size) else BLOCK_TOKENS
@@ -61,7 +61,10 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
         results = _visit_listed(steps, inputs, coordinates, tiles, key_blocks)
     else:
         results = _visit_all(steps, inputs, coordinates, tiles, key_blocks)
-    return tuple(_from_blocks(result, inputs.batch_rank, queries) for result in results)
+    results = [_from_blocks(result, inputs.batch_rank, queries) for result in results]
+    if options.has_max_logit:
+        results[-1] = lax.stop_gradient(results[-1]).max(-2, initial=-jnp.inf)
+    return tuple(results)
 
 
 def _is_worth_listing(inputs: Inputs, options: Options, size: int) -> bool:

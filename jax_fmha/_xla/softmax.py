@@ -87,7 +87,8 @@ def _online_softmax(state: State, logits: jax.Array) -> tuple[State, jax.Array]:
 def finalize(
     state: State, options: Options, sinks: jax.Array | None = None
 ) -> tuple[jax.Array, ...]:
-    """Gives `out` and `lse`, and its low part if the options have low parts."""
+    """Gives `out` and `lse`, and as the options say, its low part and the keys' row max."""
+    row_max = [lax.stop_gradient(state.row_max).astype(jnp.float32)] * options.has_max_logit
     # Cutting an empty row off also keeps NaN in its cotangents from the keys.
     saw_nothing = state.row_sum == 0
     if sinks is not None:
@@ -97,7 +98,7 @@ def finalize(
     row_sum = jnp.where(is_empty, 1, state.row_sum)
     out = jnp.where(saw_nothing[..., None], 0, state.acc / row_sum[..., None])
     lse, lse_low = split_sum(jnp.where(is_empty, -jnp.inf, state.row_max), jnp.log(row_sum))
-    return out.astype(options.out_dtype), lse, *[lse_low] * options.has_low_parts
+    return out.astype(options.out_dtype), lse, *[lse_low] * options.has_low_parts, *row_max
 
 
 def split_sum(large: jax.Array, small: jax.Array) -> tuple[jax.Array, jax.Array]:
