@@ -72,11 +72,14 @@ class DropIn:
         contenders = {OURS: calling(jax_fmha.dot_product_attention, "cuda")}
         if self.batch * self.heads[0] * self.tokens[0] * self.tokens[1] <= _MAX_XLA_PAIRS:
             contenders[XLA] = calling(jax.nn.dot_product_attention, "xla")
-        fits = self.dtype != "float32" and self.size <= 256 and self.size % 8 == 0
-        is_even = not any(each % 2 for each in self.tokens)
-        if fits and (self.mode == "forward" or (self.mode == "train" and is_even)):
+        if self.suits_cudnn():
             contenders[CUDNN] = calling(jax.nn.dot_product_attention, "cudnn")
         return contenders
+
+    def suits_cudnn(self) -> bool:
+        fits = self.dtype != "float32" and self.size <= 256 and self.size % 8 == 0
+        is_even = not any(each % 2 for each in self.tokens)
+        return fits and (self.mode == "forward" or (self.mode == "train" and is_even))
 
     def prepare(self) -> Case:
         inputs = self.inputs()

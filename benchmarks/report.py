@@ -7,6 +7,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.ceilings import COPY, MATMUL, READ
+from benchmarks.drop_in import CUDNN, XLA, DropIn
 from benchmarks.measurement import Result
 from benchmarks.programmable import FLEX, Programmable
 from benchmarks.table import WORKLOADS
@@ -27,6 +28,8 @@ def _is_option(workload: Workload) -> bool:
 def _rivals(workload: Workload) -> tuple[str, ...]:
     if isinstance(workload, Programmable):
         return (FLEX,)
+    if isinstance(workload, DropIn):
+        return XLA, CUDNN
     return (WITHOUT_OPTION,) if _is_option(workload) else PEERS
 
 
@@ -74,12 +77,14 @@ class Run:
         """The generated parts of the page, by the name of their markers."""
         options = [each for each in self.workloads() if _is_option(each)]
         programmable = [each for each in self.workloads() if isinstance(each, Programmable)]
+        drop_in = [each for each in self.workloads() if isinstance(each, DropIn)]
         others = [each for each in self.workloads() if _rivals(each) == PEERS]
         return {
             "summary": self._summary(others),
             "workloads": self._table(others, *PEERS, "Over the best peer"),
             "options": self._table(options, "Without the option", "Share of that speed"),
             "programmable": self._table(programmable, FLEX, "Ratio"),
+            "drop-in": self._table(drop_in, XLA, CUDNN, "Over the best peer"),
         }
 
     def _table(self, workloads: list[Workload], *last_columns: str) -> str:

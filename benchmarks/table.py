@@ -1,6 +1,6 @@
 """The workloads."""
 
-from benchmarks import programmable
+from benchmarks import drop_in, programmable
 from benchmarks.attention import Attention
 from benchmarks.merge import Merge
 from benchmarks.options import PairBias, costs
@@ -95,4 +95,5 @@ WORKLOADS: tuple[Workload, ...] = (
     Merge(8, 4096),
     Merge(128, 64),
     *programmable.ROWS.values(),
+    *drop_in.ROWS,
 )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_fmha._graph import Graph, is_narrow_float
+from jax_fmha._graph import Graph, acts_as_bias, is_narrow_float
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 
@@ -273,9 +273,17 @@ class Request:
         return tuple(int(name.removeprefix(_CAPTURED)) for name in names)
 
     @property
+    def corrects_delta(self) -> bool:
+        """Whether a first pass measures the error of delta, which the gradients would magnify."""
+        function = self.options.score_mod.function
+        return function is not None and not acts_as_bias(function, self.captured)
+
+    @property
     def row_sums(self) -> tuple[str, ...]:
-        """Further results. The slopes' correction needs those of all parts."""
-        return ROW_SUMS if self.is_part and "slopes" in self.names else ()
+        """Further results. A correction needs those of all parts."""
+        if not self.is_part:
+            return ()
+        return ROW_SUMS if "slopes" in self.names else ROW_SUMS[: self.corrects_delta]
 
     def gradient_shape(self, name: str, operands: Cotangents) -> tuple[int, ...]:
         batch = list(operands.batch_shape)

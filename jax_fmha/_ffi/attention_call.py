@@ -12,12 +12,15 @@ import numpy as np
 from jax_fmha._ffi import score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Operand, Result
+from jax_fmha._ffi.logit_sums import WithLogitSums
 from jax_fmha._ffi.mask_operands import packed_mask, row_table
 from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._ffi.slope_program import SlopeProgram
 from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum
 from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales
 from jax_fmha._xla.resizing import in_whole_groups
+
+Program = ScoreProgram | SlopeProgram | WithLogitSums | None
 
 MAX_HEAD_SIZE = 512
 MAX_TOKENS = 10**9
@@ -148,7 +151,7 @@ def arguments(
     options: Options,
     arrangement: Arrangement,
     blocks: Blocks | None,
-    program: ScoreProgram | SlopeProgram | None,
+    program: Program,
     *,
     has_lse_low: bool,
     has_out_low: bool,

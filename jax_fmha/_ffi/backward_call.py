@@ -9,11 +9,11 @@ import numpy as np
 from jax_fmha._extension import BACKWARD_TARGET
 from jax_fmha._ffi import attention_call, routes, score_tables, scratch
 from jax_fmha._ffi.arrangement import Arrangement
-from jax_fmha._ffi.attention_call import padded, padded_size
+from jax_fmha._ffi.attention_call import Program, padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
+from jax_fmha._ffi.logit_sums import WithLogitSums
 from jax_fmha._ffi.mask_operands import row_table
 from jax_fmha._ffi.rounds import backward_rounds
-from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._ffi.size_switch import switch_on
 from jax_fmha._ffi.slope_program import SlopeProgram
 from jax_fmha._integers import ceil_div
@@ -21,12 +21,11 @@ from jax_fmha._problem import Blocks, Cotangents, Inputs, Options, Request, capt
 from jax_fmha._xla.resizing import truncated_to
 from jax_fmha._xla.visibility import rows_with_gradient
 
-Program = ScoreProgram | SlopeProgram | None
 _BIAS_GROUP = 16
 
 
 def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array]:
-    """The gradients that need the scores, by the inputs' names, and with slopes `ROW_SUMS`."""
+    """The gradients that need the scores, by the inputs' names, and any of `ROW_SUMS`."""
     inputs = operands.inputs
     program = _score_program(operands, request)
     if isinstance(program, SlopeProgram):
@@ -58,9 +57,10 @@ def _score_program(operands: Cotangents, request: Request) -> Program:
         name: jnp.broadcast_to(arrays[name], request.gradient_shape(name, operands))
         for name in map(captured_name, request.captured)
     }
-    return score_tables.lower(
+    program = score_tables.lower(
         operands.inputs.with_arrays(spanning), request.options, request.captured
     )
+    return WithLogitSums(program, operands, request) if request.corrects_delta else program
 
 
 def _call_in_range(
@@ -185,6 +185,8 @@ def _call(
     elif program is not None and request.captured:
         pulled = program.pull_back(tables)
         gradients |= zip(map(captured_name, request.captured), pulled, strict=True)
+    if isinstance(program, WithLogitSums):
+        gradients["logit_sums"] = program.logit_sums(tables)
     return gradients
 
 

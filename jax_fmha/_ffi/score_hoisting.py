@@ -12,9 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_fmha._ffi.score_lowering import differentiable_values
 from jax_fmha._ffi.score_primitives import ELEMENTWISE
-from jax_fmha._graph import MOVES, Graph, Step, is_narrow_float, map_broadcast
+from jax_fmha._graph import (
+    MOVES,
+    Graph,
+    Step,
+    differentiable_values,
+    is_narrow_float,
+    map_broadcast,
+)
 from jax_fmha._integers import is_at_most, minimum
 from jax_fmha._varying import vary_together
 

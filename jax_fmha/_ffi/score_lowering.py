@@ -30,13 +30,12 @@ from jax_fmha._graph import (
     Graph,
     Step,
     dependence,
-    is_float,
+    differentiable_values,
     is_narrow_float,
 )
 from jax_fmha._integers import is_at_most, is_symbolic, maximum
 
 _SCORE, _, _, _QUERY, _KEY = range(len(SCORE_ROLES))
-_WITHOUT_GRADIENT = frozenset({"stop_gradient", "floor", "ceil", "round", "sign"})
 # These keep 64-bit integers that came from 32-bit ones near that range, as indexing needs.
 _INDEX_STEPS = MOVES | {"convert_element_type", "select_n", "add", "sub", "neg", "abs", "sign"}
 _INDEX_STEPS |= {"min", "max", "div", "rem", "concatenate", "stack", "iota"}
@@ -66,15 +65,6 @@ def lowered(function: Graph, layout: TableLayout, wanted: tuple[int, ...] | None
     graph = _with_results(scalarized(function, layout, keeps_rules=True), layout, wanted)
     graph = scalarized(graph, layout, keeps_rules=False)
     return _Emitter(graph, layout).run(is_backward=wanted is not None)
-
-
-def differentiable_values(graph: Graph, inputs: Sequence[int]) -> set[int]:
-    """Those that a gradient can flow through to `inputs`."""
-    found = {value for value in inputs if is_float(graph.types[value].dtype)}
-    for step in graph.steps:
-        if step.name not in _WITHOUT_GRADIENT and not found.isdisjoint(step.inputs):
-            found.update(value for value in step.outputs if is_float(graph.types[value].dtype))
-    return found
 
 
 def _kernel_steps(graph: Graph, axes: Sequence[Axis | None], values: Sequence[int]) -> list[Step]:

@@ -13,6 +13,7 @@ import numpy as np
 VERSION = 1
 MAX_OPS = 1024
 MAX_TABLES = 16
+_OP_WORDS = 5
 
 
 class UnsupportedError(Exception):
@@ -201,7 +202,7 @@ class OpList:
                 arguments = list(places[source])
             elif code == Code.GATHER:
                 arguments = [places[source].table, *arguments]
-            words += [code, kind, *arguments, 0, 0, 0][:5]
+            words += [code, kind, *arguments, 0, 0, 0][:_OP_WORDS]
         return tuple(map(int, words))
 
     def _simplified(self, code: Code, kind: Type, ops: Sequence[int]) -> int | None:
@@ -231,3 +232,16 @@ class OpList:
             digest = hash((int(op.code), int(op.type), op.bits, int(axis), *ranks))
             self._ranks.append((lacks_score, digest))
         return self._numbers[op]
+
+
+def with_logit_sums(attribute: tuple[int, ...]) -> tuple[int, ...]:
+    """Adds a last table, by query, on which the logit seems to depend with a derivative of one."""
+    version, tables, *words = attribute
+    axes, ops = words[:tables], words[tables:]
+    count, kind = len(ops) // _OP_WORDS, Type.FLOAT32
+    ops += [Code.LOAD, kind, tables, 0, 0]
+    ops += [Code.CONSTANT, kind, int(np.float32(1).view(np.uint32)), 0, 0]
+    ops += [Code.DTABLE, kind, count, count + 1, 0]
+    if tables >= MAX_TABLES or len(ops) > MAX_OPS * _OP_WORDS:
+        raise UnsupportedError("leaves no room for one more table and three more operations")
+    return tuple(map(int, (version, tables + 1, *axes, Axis.QUERY, *ops)))

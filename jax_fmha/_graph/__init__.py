@@ -1,6 +1,7 @@
 """Users' score and mask functions, traced into graphs."""
 
 from jax_fmha._graph.graph import MOVES, Graph, Step, is_float, is_narrow_float, map_broadcast
+from jax_fmha._graph.learned import acts_as_bias, differentiable_values
 from jax_fmha._graph.roles import MASK_ROLES, SCORE_ROLES, Dependences, dependence, joined
 from jax_fmha._graph.tracing import Builder, trace, trace_arrays
 
@@ -12,7 +13,9 @@ __all__ = [
     "Dependences",
     "Graph",
     "Step",
+    "acts_as_bias",
     "dependence",
+    "differentiable_values",
     "is_float",
     "is_narrow_float",
     "joined",

@@ -7,12 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_fmha._ffi import attention_call, slope_program
+from jax_fmha._ffi import attention_call, logit_sums, slope_program
 from jax_fmha._ffi.backward_call import call_backward
 from jax_fmha._ffi.scattered_segments import backward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
-from jax_fmha._ops.row_gradients import gradient_of_row_bias, sink_terms, slope_correction
+from jax_fmha._ops.row_gradients import (
+    corrected_dlse,
+    gradient_of_row_bias,
+    sink_terms,
+    slope_correction,
+)
 from jax_fmha._problem import (
     Cotangents,
     Options,
@@ -47,6 +52,8 @@ class Backward(Operation[Cotangents, Request]):
         reason = attention_call.unsupported_reason(inputs, own, options.captured)
         if reason is None and "slopes" in options.names:
             return slope_program.unsupported_reason(inputs, own, operands.batch_shape)
+        if reason is None and options.corrects_delta:
+            return logit_sums.unsupported_reason(operands, options)
         return reason
 
     def unread_by_xla(self, operands: Cotangents, options: Request) -> Any:
@@ -93,6 +100,9 @@ class Backward(Operation[Cotangents, Request]):
         if attention_call.is_empty(operands.inputs, operands.batch_shape):
             return self.with_xla(operands, options)
         gradients = backward_sorting(call_backward, operands, options)
+        if options.corrects_delta and not options.is_part:
+            corrected = operands._replace(dlse=corrected_dlse(operands, gradients))
+            gradients = call_backward(corrected, options)
         if "slopes" in options.names and not options.is_part:
             gradients["slopes"] += slope_correction(operands, gradients)
         if "sinks" in options.names:
@@ -106,19 +116,18 @@ class Backward(Operation[Cotangents, Request]):
 
 
 def _row_sums(operands: Cotangents, options: Options) -> list[jax.Array]:
-    """A part's `ROW_SUMS`, in plain JAX."""
+    """A part's `ROW_SUMS`, in plain JAX. There are distances only with slopes."""
     inputs = operands.inputs
-    assert inputs.slopes is not None
     state, (_, lse_change, _) = jax.jvp(
         lambda slopes: attention(inputs._replace(slopes=slopes), options),
         (inputs.slopes,),
-        (jnp.ones_like(inputs.slopes),),
+        (jax.tree.map(jnp.ones_like, inputs.slopes),),
     )
     difference, share = share_of(Residuals(*state), operands.saved)
-    logit_sums = (difference * operands.dout.astype(difference.dtype)).sum(-1)
+    sums = (difference * operands.dout.astype(difference.dtype)).sum(-1)
     if operands.dlse is not None:
-        logit_sums += share * operands.dlse
-    return [logit_sums, -share * lse_change]
+        sums += share * operands.dlse
+    return [sums] if inputs.slopes is None else [sums, -share * lse_change]
 
 
 backward = Backward("backward")

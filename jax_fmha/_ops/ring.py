@@ -25,7 +25,7 @@ from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME
 from jax_fmha._ops.backward import backward
 from jax_fmha._ops.forward import forward
-from jax_fmha._ops.row_gradients import sink_terms, slope_correction
+from jax_fmha._ops.row_gradients import corrected_dlse, sink_terms, slope_correction
 from jax_fmha._ops.tangent import Tangents, part_tangent
 from jax_fmha._problem import (
     Cotangents,
@@ -387,6 +387,9 @@ def _pull_back(
     empty = *schedule.cut((of_rows, zeros("key", "value"))), of_all
     accums = schedule.ring.with_axis_bound(rotate) if names else {}
     whole = Cotangents(inputs, state, dout, dlse)
+    if request.corrects_delta:
+        saved = schedule.cut((state, dout, corrected_dlse(whole, accums)))
+        accums = schedule.ring.with_axis_bound(rotate)
     if "sinks" in wanted:
         accums["sinks"] = sink_terms(whole).sum(-2)
     if "slopes" in wanted:

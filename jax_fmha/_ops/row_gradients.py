@@ -31,6 +31,14 @@ def slope_correction(operands: Cotangents, row_sums: dict[str, jax.Array]) -> ja
     return jnp.where(applies, errors * distances, 0).sum(-2)
 
 
+def corrected_dlse(operands: Cotangents, row_sums: dict[str, jax.Array]) -> jax.Array:
+    """With this, a second backward pass is free of that error in all its gradients."""
+    errors = row_sums["logit_sums"] - _logit_sums(operands)
+    return _dlse(operands) - jnp.where(
+        rows_with_gradient(operands) & jnp.isfinite(errors), errors, 0
+    )
+
+
 def _logit_sums(operands: Cotangents) -> jax.Array:
     """With the sink's, the gradients of a row's logits add up to lse's."""
     rows = _dlse(operands)

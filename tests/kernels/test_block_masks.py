@@ -5,7 +5,6 @@ that walk lists of blocks. The others run the general kernels.
 """
 
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,14 @@ from jax_fmha import (
 )
 from tests.support.batches import MIXED, Batch
 from tests.support.forms import attend_packed, check_paged, ring_under_vmap, whole_ring
-from tests.support.inputs import attention_inputs, cotangents_for, normal, with_a_sink, with_offsets
+from tests.support.inputs import (
+    attention_inputs,
+    cotangents_for,
+    normal,
+    real_activations,
+    with_a_sink,
+    with_offsets,
+)
 from tests.support.options import random_mask, random_ranges, runs
 from tests.support.programmable_checks import (
     as_array,
@@ -35,8 +41,6 @@ from tests.support.programmable_checks import (
 )
 from tests.support.programs import assert_same
 from tests.support.reference import Naive, assert_all_as_accurate, assert_attention
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 def looked_up(array, b, h, q, k):
@@ -335,10 +339,9 @@ def test_inputs_like_those_of_trained_models(implementation, change, size):
     check_small_differences(implementation, change(inputs))
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="run tests.support.capture_activations first")
 @pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("gpt2", 11), ("pythia", 5)])
 def test_real_activations(implementation, model, layer):
-    inputs = np.load(DATA / f"{model}.npz")[f"layer{layer}"][:, :, -4:].astype(jnp.bfloat16)
+    inputs = real_activations(model, layer, jnp.bfloat16)
     check_small_differences(implementation, tuple(inputs))
 
 

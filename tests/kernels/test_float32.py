@@ -16,6 +16,7 @@ from tests.support.inputs import (
     attention_inputs,
     cotangents_for,
     normal,
+    real_activations,
     with_a_sink,
     with_dead_data,
     with_offsets,
@@ -98,6 +99,12 @@ def test_split_keys(kernels, route):
 @pytest.mark.parametrize("change", [with_offsets, with_a_sink])
 def test_what_trained_models_have(kernels, route, change):
     inputs = change(floats((1,), 200, 200))
+    assert_parts_as_accurate(kernels, route, inputs, cotangents_for(*inputs), is_causal=True)
+
+
+@pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("gpt2", 11), ("pythia", 5)])
+def test_real_activations(kernels, route, model, layer):
+    inputs = real_activations(model, layer, jnp.float32, 400)
     assert_parts_as_accurate(kernels, route, inputs, cotangents_for(*inputs), is_causal=True)
 
 

@@ -12,6 +12,7 @@ from tests.support.batches import MIXED, Batch
 from tests.support.inputs import (
     attention_inputs,
     normal,
+    real_activations,
     with_a_sink,
     with_nan_where_hidden,
     with_offsets,
@@ -104,6 +105,14 @@ def test_what_trained_models_have(kernels, change, given):
     inputs = change(attention_inputs((1,), 300, 300))
     tangents = [*with_offsets(tangents_for(inputs))[:given], *[None] * (3 - given)]
     check(kernels, inputs, tangents, is_causal=True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("pythia", 5)])
+def test_real_activations(kernels, model, layer, dtype):
+    inputs = real_activations(model, layer, dtype, 400)
+    # Another token's activations have the offsets that a change of the weights would give.
+    check(kernels, inputs, tuple(np.roll(each, 7, 0) for each in inputs), is_causal=True)
 
 
 def test_ragged(kernels):

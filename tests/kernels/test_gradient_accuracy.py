@@ -1,7 +1,6 @@
 """Inputs like those of trained models, whose gradients are small differences of large terms."""
 
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,14 @@ import pytest
 from jax_fmha import dot_product_attention, merge_states
 from tests.support.batches import Batch
 from tests.support.forms import check_ragged, ring_under_vmap, whole_ring
-from tests.support.inputs import attention_inputs, cotangents_for, normal, with_a_sink, with_offsets
+from tests.support.inputs import (
+    attention_inputs,
+    cotangents_for,
+    normal,
+    real_activations,
+    with_a_sink,
+    with_offsets,
+)
 from tests.support.options import both_passes, runs
 from tests.support.reference import (
     GRADIENTS,
@@ -21,7 +27,6 @@ from tests.support.reference import (
     distance,
 )
 
-DATA = Path(__file__).parents[1] / "data"
 DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 
 
@@ -236,9 +241,8 @@ def test_against_jax_nn_itself(change):
 LAYERS = [("gpt2", 0), ("gpt2", 4), ("gpt2", 11), ("pythia", 3), ("pythia", 4), ("pythia", 5)]
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="run tests.support.capture_activations first")
 @DTYPES
 @pytest.mark.parametrize(("model", "layer"), LAYERS)
 def test_real_activations(implementation, model, layer, dtype):
-    inputs = np.load(DATA / f"{model}.npz")[f"layer{layer}"][:, :, -4:].astype(dtype)
-    check(implementation, tuple(inputs), is_causal=True)
+    inputs = real_activations(model, layer, dtype)
+    check(implementation, inputs, is_causal=True)

@@ -4,8 +4,6 @@ Each new list of operations compiles kernels, which takes seconds. So most cases
 depends only on the distance, and share theirs.
 """
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +12,13 @@ from jax import lax
 from jax.tree_util import Partial
 
 from jax_fmha import dot_product_attention
-from tests.support.inputs import attention_inputs, cotangents_for, with_a_sink, with_offsets
+from tests.support.inputs import (
+    attention_inputs,
+    cotangents_for,
+    real_activations,
+    with_a_sink,
+    with_offsets,
+)
 from tests.support.learned_scores import every_kind, relative, relative_bias, table_of
 from tests.support.options import random_mask, random_ranges, runs
 from tests.support.programmable_checks import (
@@ -28,8 +32,6 @@ from tests.support.reference import (
     assert_attention,
     assert_lse_close,
 )
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.mark.parametrize(
@@ -265,10 +267,9 @@ def test_inputs_like_those_of_trained_models(implementation, change):
     check_small_differences(implementation, change(attention_inputs((1,), 400)))
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="run tests.support.capture_activations first")
 @pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("gpt2", 11), ("pythia", 5)])
 def test_real_activations(implementation, model, layer):
-    inputs = np.load(DATA / f"{model}.npz")[f"layer{layer}"][:, :512, -4:].astype(jnp.bfloat16)
+    inputs = real_activations(model, layer, jnp.bfloat16, 512)
     check_small_differences(implementation, tuple(inputs))
 
 

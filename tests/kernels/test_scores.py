@@ -9,7 +9,7 @@ import pytest
 
 from jax_fmha import alibi_slopes, dot_product_attention, merge_states
 from jax_fmha._ffi import slope_program
-from tests.support import dropout_reference
+from tests.support import dropout_reference, programmable_checks
 from tests.support.forms import ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, cotangents_for, normal
 from tests.support.options import both_passes, check, random_mask
@@ -164,6 +164,37 @@ def test_the_slopes_gradient_where_rows_attend_to_a_few_far_keys(implementation,
     )
     exact = Naive(*inputs, **options).gradients(*cotangents)[5]
     assert distance(learned["alibi_slopes"], exact) < 1e-3 * distance(exact)
+
+
+def _sloped(slopes, score, b, h, q, k):
+    return score - slopes[h] * jnp.abs(q - k)
+
+
+def _tempered(temperatures, score, b, h, q, k):
+    return score * (1 + temperatures[h])
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "function"),
+    [
+        (_sloped, dot_product_attention),
+        (_tempered, dot_product_attention),
+        (_sloped, SLOPE_CASES["a ring"][0]),
+    ],
+    ids=["slopes", "temperatures", "a ring"],
+)
+def test_a_learned_factor_where_rows_attend_to_a_few_far_keys(implementation, score_mod, function):
+    """Without a correction of delta, slopes are 31% off."""
+    inputs = query, key, _ = attention_inputs((1,), 512, heads=(4, 4))
+    query[..., 0], key[..., 0] = 8, np.where(np.arange(512) < 4, 14, 0)[:, None]
+    factors = np.float32([0.004, 0.002, 0.001, 0.008])
+    options = {"is_causal": True, "score_mod": jax.tree_util.Partial(score_mod, factors)}
+    cotangents = cotangents_for(*inputs)[0], np.zeros((1, 512, 4), np.float32)
+    *_, learned = programmable_checks.both_passes(
+        function, inputs, cotangents, implementation=implementation, **options
+    )
+    [exact] = Naive(*inputs, **options).captured_gradients(*cotangents)
+    assert distance(*jax.tree.leaves(learned), exact) < 1e-3 * distance(exact)
 
 
 def test_learned_slopes_with_too_many_keys_for_float32(kernels, monkeypatch):

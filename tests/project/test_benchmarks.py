@@ -22,6 +22,8 @@ from jax.sharding import Mesh
 from benchmarks import (
     attention,
     calls,
+    drop_in,
+    drop_in_sweep,
     measurement,
     preparation,
     programmable,
@@ -51,6 +53,7 @@ KINDS = (
     *(each.name for each in WORKLOADS if each.name.startswith("feature/")),
     *("flex/alibi", "flex/relative", "flex/t5-train", "flex/documents-train"),
     *("flex/neighbours", "flex/video", "sparse/blocks-train"),
+    *("float32/d64-train", "jvp/d64", "short/swin-train"),
 )
 SMALL = {
     "batch": 2,
@@ -66,6 +69,9 @@ SMALL = {
 def shrunk(original):
     if isinstance(original, Option):
         return dataclasses.replace(original, base=shrunk(original.base))
+    if isinstance(original, drop_in.DropIn):
+        tokens = tuple(min(each, 80) for each in original.tokens)
+        return dataclasses.replace(original, batch=2, tokens=tokens, heads=(4, 2))
     if isinstance(original, Paged):
         return dataclasses.replace(original, queries=original.queries[:2], keys=(128, 100))
     sizes = {name: size for name, size in SMALL.items() if hasattr(original, name)}
@@ -98,6 +104,7 @@ def without_a_gpu(cpu_handlers, emulator, clock, little_noise, monkeypatch):
 
     emulator(num_sms=2)
     monkeypatch.setattr(attention.Attention, "cudnn", stand_in)
+    monkeypatch.setattr(drop_in.DropIn, "suits_cudnn", lambda _: False)
     monkeypatch.setattr(timing, "require_gpu", lambda: None)
     monkeypatch.setattr(programmable, "has_torch", lambda: False)
 
@@ -301,6 +308,21 @@ def test_the_sweep(without_a_gpu, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["sweep"])
     sweep.main()
     assert capsys.readouterr().out.count("|100 microseconds or more|1|1.00|1.00|0|") == 2
+
+
+def test_the_drop_in_sweep(without_a_gpu, monkeypatch, capsys):
+    rows = list(itertools.islice(drop_in_sweep.shapes(), drop_in_sweep.COUNT))
+    assert len({(row.mode, row.dtype) for row in rows}) == 9
+    assert (min(row.tokens[0] for row in rows), max(row.size for row in rows)) == (1, 512)
+
+    def timed(calls):
+        return [dict(zip(launches, (2.0, 1.0), strict=True)) for launches in calls]
+
+    monkeypatch.setattr(drop_in_sweep, "shapes", lambda: [small_row("short/16")])
+    monkeypatch.setattr(drop_in_sweep, "timed", timed)
+    monkeypatch.setattr("sys.argv", ["drop_in_sweep", "0"])
+    drop_in_sweep.main()
+    assert "|forward|16-bit|1|0.50|0.50|1|" in capsys.readouterr().out
 
 
 def test_the_wall_clock(without_a_gpu, monkeypatch, capsys):

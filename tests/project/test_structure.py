@@ -88,7 +88,7 @@ def test_attention_kernels_include_no_host_code():
     """A compiler at run time has neither the standard containers nor the launches."""
     graph = cc_includes()
     pending = [name for name in graph if name.endswith("/kernel.cuh")]
-    assert len(pending) == 4
+    assert len(pending) == 5
     seen = set()
     while pending:
         if (name := pending.pop()) not in seen:

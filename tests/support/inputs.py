@@ -1,7 +1,10 @@
 """Seeded inputs."""
 
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from tests.support.reference import Naive, visible_pairs
 
@@ -20,6 +23,14 @@ def attention_inputs(
         normal((*batch, keys, heads[1], sizes[0]), dtype, seed=2, spread=spread),
         normal((*batch, keys, heads[1], sizes[1]), dtype, seed=3, spread=spread),
     )
+
+
+def real_activations(model, layer, dtype, tokens=None):
+    """Q, K and V of a trained model's last four heads."""
+    path = Path(__file__).parents[1] / "data" / f"{model}.npz"
+    if not path.exists():
+        pytest.skip("run tests.support.capture_activations first")
+    return tuple(np.load(path)[f"layer{layer}"][:, :tokens, -4:].astype(dtype))
 
 
 def with_dead_data(inputs, filler, **options):

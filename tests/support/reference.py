@@ -208,6 +208,7 @@ class Naive:
                 self.unmodified = logits
                 logits = self.round(self.pairs.of(score_mod, logits))
             logits = np.where(self.visible, logits, -np.inf)
+            self.max_logit = logits.max((-2, -1), initial=-np.inf)
             sink = -np.inf if sinks is None else per_head(sinks).astype(self.work)
             row_max = np.maximum(logits.max(-1, keepdims=True, initial=-np.inf), sink)
             row_max = np.where(row_max == -np.inf, 0, row_max)

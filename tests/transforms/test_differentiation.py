@@ -114,13 +114,28 @@ def forward_mode(implementation):
 
 @needs_kernels
 @pytest.mark.usefixtures("fresh_warnings")
-def test_forward_mode_uses_xla_or_says_to():
+def test_forward_mode_uses_the_kernels_on_a_gpu_only():
     with jax.default_device(jax.devices("cpu")[0]):
         assert_same(forward_mode(None)(*INPUTS), forward_mode("xla")(*INPUTS))
-    with pytest.warns(FallbackWarning, match="forward-mode"):
-        forward_mode(None).trace(*INPUTS).lower(lowering_platforms=("cuda",))
-    with pytest.raises(ValueError, match=r"forward-mode.*implementation='xla'"):
-        forward_mode("cuda").trace(*INPUTS).lower(lowering_platforms=("cuda",))
+    text = forward_mode(None).trace(*INPUTS).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@jax_fmha_forward") == 2
+
+
+@needs_kernels
+@pytest.mark.usefixtures("fresh_warnings")
+def test_other_tangents_use_xla_or_say_to():
+    def lower(implementation):
+        def attend(sinks):
+            return dot_product_attention(*INPUTS, sinks=sinks, implementation=implementation)
+
+        sinks = jnp.zeros(INPUTS[0].shape[-2])
+        program = jax.jit(lambda sinks: jax.jvp(attend, (sinks,), (sinks + 1,)))
+        program.trace(sinks).lower(lowering_platforms=("cuda",))
+
+    with pytest.warns(FallbackWarning, match="sinks has a tangent"):
+        lower(None)
+    with pytest.raises(ValueError, match=r"sinks has a tangent.*implementation='xla'"):
+        lower("cuda")
 
 
 def train(implementation, steps=200):

@@ -264,7 +264,6 @@ def test_stop_gradient_leaves_no_second_derivative(function, forward_calls):
 
 @needs_kernels
 @pytest.mark.usefixtures("fresh_warnings")
-@pytest.mark.xfail(strict=True, reason="there is no forward-mode kernel")
 def test_a_jvp_under_stop_gradient_runs_on_the_kernels():
     for function in (dense, ring):
         for implementation in (None, "cuda"):
