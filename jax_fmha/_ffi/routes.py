@@ -9,6 +9,7 @@ from jax_fmha._integers import ceil_div, exceeds, is_at_most
 from jax_fmha._problem import Inputs, Options
 
 _SHORT_ROWS, _SHORT_GROUP = 64, 16
+_ROW_PADDING, _MARGIN = 16, 128  # In bytes.
 _SHARED_BYTES = 99 * 1024  # What any GPU gives a CTA.
 
 # Below these, copying float32 inputs takes longer than the float16 kernels save.
@@ -30,15 +31,15 @@ def is_short(inputs: Inputs, options: Options) -> bool:
         return False
     if exceeds(math.prod(inputs.batch_shape) * inputs.keys, MAX_ROWS):
         return False
-    # No less than `ShortLayout` takes.
+    # No less than `ShortLayout` takes in the backward pass. Only small tiles get a second stage.
     rows, keys = (ceil_div(size, _SHORT_GROUP) * _SHORT_GROUP for size in sizes)
     itemsize = inputs.query.dtype.itemsize
     row_bytes = sum(
         ceil_div(size * itemsize, 32) * 32 for size in (head_size, inputs.value.shape[-1])
     )
-    return (rows + keys) * (row_bytes + 96) + 2 * rows * (
-        keys * itemsize + 16
-    ) < _SHARED_BYTES - 128
+    operands = (rows + keys) * (row_bytes + 2 * _ROW_PADDING)
+    probs_and_ds = 2 * rows * (keys * itemsize + _ROW_PADDING)
+    return operands + probs_and_ds + _MARGIN <= _SHARED_BYTES
 
 
 def tries_float16(inputs: Inputs, options: Options) -> bool:

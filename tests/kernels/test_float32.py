@@ -175,7 +175,25 @@ def test_a_bias_that_both_routes_add_to(kernels, route):
     check(kernels, inputs, function=attend_by(route), bias=normal((70, 130), np.float32), **TF32)
 
 
-@pytest.mark.parametrize("filler", [np.nan, 3e38])
+@IN_FLOAT16
+def test_a_head_left_for_tf32_keeps_hidden_nan_from_the_bias(kernels, route):
+    inputs, bias = floats((1,), 70, 130), normal((70, 130), np.float32)
+    inputs[2][0, 7] *= 1e-9
+    bias[5] = -np.inf
+    programmable_checks.check(kernels, inputs, attend_by(route), with_nan=True, bias=bias, **TF32)
+
+
+@IN_FLOAT16
+def test_a_short_document_with_small_cotangents(kernels, route):
+    inputs, ids = floats((1,), 100, 1500, (1, 1)), runs([90, 10])
+    dout, dlse = cotangents_for(*inputs)
+    dout[:, ids == 1] *= 1e-6
+    options = {"segment_ids": (ids[None], runs([100, 1400])[None])}
+    parts = [np.s_[:, 90:], np.s_[:, 100:]]
+    assert_parts_as_accurate(kernels, route, inputs, (dout, 0 * dlse), parts, **options)
+
+
+@pytest.mark.parametrize("filler", [np.nan, 3e38, np.finfo(np.float32).min])
 def test_dead_and_hidden_data_may_be_anything(kernels, route, filler):
     inputs = floats((2,), 100, 140)
     lengths = option_cases(100, 140)["lengths"]

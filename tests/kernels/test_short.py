@@ -89,9 +89,20 @@ def test_dead_and_hidden_data_may_be_nan(kernels, dtype):
         programmable_checks.check(kernels, inputs, with_nan=True, **options, **tf32(dtype))
 
 
+def test_hidden_data_may_round_to_infinity(kernels):
+    inputs, mask = (
+        attention_inputs((2,), 30, 45, (2, 2), (32, 32), np.float32),
+        random_mask((2, 1, 1, 45)),
+    )
+    for array in inputs[1:]:
+        array[~mask[:, 0, 0]] = np.finfo(np.float32).max
+    check(kernels, inputs, mask=mask, precision="default")
+
+
+@DTYPES
 @pytest.mark.parametrize("spoilt", range(4))
-def test_nan_stays_in_its_document(kernels, spoilt):
-    inputs, ids = attention_inputs((), 40, 40, (2, 2)), runs([10, 13, 17])
+def test_nan_stays_in_its_document(kernels, spoilt, dtype):
+    inputs, ids = attention_inputs((), 40, 40, (2, 2), (32, 32), dtype), runs([10, 13, 17])
     arrays = [each.copy() for each in (*inputs, *cotangents_for(*inputs))]
     step = functools.partial(both_passes, dot_product_attention, implementation=kernels)
     clean = step(arrays[:3], tuple(arrays[3:]), segment_ids=ids)

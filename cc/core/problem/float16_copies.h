@@ -9,34 +9,9 @@
 #include <cmath>
 
 #include "core/problem/backward_problem.h"
+#include "core/problem/row_levels.h"
 
 namespace fmha {
-
-// The sizes of one operand's rows, for one key head. Rows of zeros do not count. All fields rise
-// from zero. A row's level is the exponent field of its squared norm.
-struct RowLevels {
-  static constexpr uint32_t kNonFinite = 1, kOutOfRange = 2;  // Flags, for rows without a level.
-  static constexpr int kLevels = 256;
-
-  uint32_t highest, lowest_inverted, count, flags;
-  unsigned long long sum, sum_of_squares;
-
-  // These are binary logarithms of norms.
-
-  FMHA_HOST_DEVICE int bound() const { return count == 0 ? 0 : int(highest + 3) / 2 - 64; }
-
-  // From the bound down to the smallest row, and to one that is small but common.
-  FMHA_HOST_DEVICE float depth() const { return depth_of(kLevels - lowest_inverted); }
-  FMHA_HOST_DEVICE float common_depth() const {
-    const float mean = float(sum) / count;
-    return depth_of(mean - sqrtf(max(float(sum_of_squares) / count - mean * mean, 0.f)));
-  }
-
- private:
-  FMHA_HOST_DEVICE float depth_of(float level) const {
-    return count == 0 ? 0.f : bound() - (level - 126.5f) / 2;
-  }
-};
 
 struct Float16Copies {
   enum Array { kQuery, kKey, kValue, kDout, kDlse, kOut, kArrays };
@@ -139,10 +114,14 @@ struct Float16Copies {
     const float unused = dout.count > 0 ? log_dout + kDoutNorm - dout.bound() : 0;
     if (unused + dout.depth() > kDoutNorm - kLeastNorm + kOutlierBits) return false;
     if (unused + dout.common_depth() > kDoutNorm - kLeastNorm) return false;
-    // A flat row's dS must not be subnormal, even where large queries or keys multiply it.
-    const float of_rows = dout.count > 0 ? unused + dout.common_depth() : dlse.common_depth();
+    // A flat row's dS must not be subnormal, even where large queries or keys multiply it. A rare
+    // row's may lose a few bits, and ordinary queries and keys lie a few binades below their bound.
+    constexpr float kBinades = 30, kRareBits = 2, kOrdinaryDepth = 3;
+    const RowLevels& rows = dout.count > 0 ? dout : dlse;
+    const float of_rows = unused + max(rows.common_depth(), rows.rare_depth() - kRareBits);
     const float of_qk = max(levels[kQuery].common_depth(), levels[kKey].common_depth());
-    return of_rows + levels[kValue].common_depth() + max(of_qk - 3.f, 0.f) + log_pairs <= 30.f;
+    return of_rows + levels[kValue].common_depth() + max(of_qk - kOrdinaryDepth, 0.f) + log_pairs <=
+           kBinades;
   }
 };
 

@@ -152,7 +152,8 @@ __global__ void __launch_bounds__(kPreprocessThreads)
   if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index);
 
   // A head that is left for the TF32 kernels adds nothing to gradients that it shares.
-  const bool is_live = token < problem.live_queries(q_block.batch) && !units.needs_tf32;
+  const bool exists = token < problem.live_queries(q_block.batch);
+  const bool is_live = exists && !units.needs_tf32;
   const int64_t index = forward.row_index(q_block.batch, token, q_block.head);
   const float lse = is_live ? forward.lse[index] : -INFINITY;
   const float dlse = is_live && problem.dlse ? problem.dlse[index] * units.dlse : 0.f;
@@ -172,7 +173,7 @@ __global__ void __launch_bounds__(kPreprocessThreads)
   }
   const bool has_large_lse = __syncthreads_or(!is_empty && fabsf(lse) > QBlockStats::kLargeLse);
   const bool has_rows_to_clear =
-      problem.confines_nan() && __syncthreads_or(is_live && (is_nan || is_empty));
+      problem.confines_nan() && __syncthreads_or(exists && (is_nan || is_empty));
   QBlockStats& stats = problem.scratch.stats[q_block.index];
   if (quad_lane() == 0) {
     const float shift =

@@ -168,10 +168,14 @@ class Backward {
 
   // P and dS have taken NaN to the visible pairs. Their zeros must not take it to the others.
   FMHA_DEVICE void clear_non_finite(const Stage& stage) const {
-    auto* const words = reinterpret_cast<uint32_t*>(stage.first);
+    auto* const chunks = reinterpret_cast<uint4*>(stage.first);
 #pragma unroll 1
-    for (int index = threadIdx.x; index < layout_.stage_bytes / 4; index += blockDim.x)
-      words[index] = finite_part<Operand>(words[index]);
+    for (int index = threadIdx.x; index < layout_.stage_bytes / 16; index += blockDim.x) {
+      uint4 chunk = chunks[index];
+      if constexpr (std::is_same_v<Operand, Tf32>) round_to_tf32(chunk);  // It may overflow.
+      chunks[index] = {finite_part<Operand>(chunk.x), finite_part<Operand>(chunk.y),
+                       finite_part<Operand>(chunk.z), finite_part<Operand>(chunk.w)};
+    }
     __syncthreads();
   }
 

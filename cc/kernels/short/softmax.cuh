@@ -1,8 +1,6 @@
 // The softmax of a warp's 16 rows over all their keys, with masks, the bias and dropout.
 #pragma once
 
-#include <cfloat>
-
 #include "kernels/common/tile/pair_bits.cuh"
 #include "kernels/short/gemms.cuh"
 
@@ -70,13 +68,10 @@ class Softmax {
     for (int row = 0; row < kLaneRows; ++row) {
       is_ordinary &= !isnan(row_max[row]);
       row_max[row] = quad_max(row_max[row]);
-      shifts[row] = row_max[row] == -INFINITY ? 0.f : row_max[row] * kLog2OfE;
+      shifts[row] = shift_of(row);
       is_ordinary &= fabsf(shifts[row]) <= kMaxShift;
     }
-    if (__builtin_expect(any_lane(!is_ordinary), false)) {
-      subtract_row_max(scores);
-      shifts[0] = shifts[1] = 0.f;
-    }
+    if (__builtin_expect(any_lane(!is_ordinary), false)) find_shifts_with_care(scores, shifts);
     for_each_value(layout_.key_groups, [&](int index, int row) {
       float& score = scores.values[index];
       score = fast_exp2(fmaf(score, kLog2OfE, -shifts[row]));
@@ -115,18 +110,25 @@ class Softmax {
   // Beyond this, the rounding of a shift would show in P.
   static constexpr float kMaxShift = 256.f;
 
-  // For logits that are huge, or NaN where they may be hidden.
-  FMHA_DEVICE void subtract_row_max(Square& logits) {
+  FMHA_DEVICE float shift_of(int row) const {
+    return row_max[row] == -INFINITY ? 0.f : row_max[row] * kLog2OfE;
+  }
+
+  // For logits that are huge, or NaN where they may be hidden. Other rows keep their bits.
+  FMHA_DEVICE void find_shifts_with_care(Square& logits, float (&shifts)[kLaneRows]) {
     fill_hidden(logits, -INFINITY);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      float largest = -FLT_MAX;
+      float largest = -INFINITY;
 #pragma unroll
       for (int slot = 0; slot < Square::kSlots; ++slot)
         largest = fmaxf(largest, logits.at(row, slot));
       row_max[row] = quad_max(largest);
+      const bool is_huge = fabsf(shift_of(row)) > kMaxShift;
+      shifts[row] = is_huge ? 0.f : shift_of(row);
 #pragma unroll
-      for (int slot = 0; slot < Square::kSlots; ++slot) logits.at(row, slot) -= row_max[row];
+      for (int slot = 0; slot < Square::kSlots; ++slot)
+        logits.at(row, slot) -= is_huge ? row_max[row] : 0.f;
     }
   }
 
