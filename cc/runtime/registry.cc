@@ -151,10 +151,11 @@ Status run_passes(const Problem& problem, const ForwardProblem& forward,
 }
 
 // A float32 call works in float16.
-Images with_images_for(DataType type, KernelImage (*short_image)(DataType), Images images) {
-  images.push_back(short_image(type));
+Images with_images_for(DataType type, std::initializer_list<KernelImage (*)(DataType)> short_images,
+                       Images images) {
+  for (const auto image_for : short_images) images.push_back(image_for(type));
   if (type != DataType::kFloat16) return images;
-  images.push_back(short_image(DataType::kFloat32));
+  for (const auto image_for : short_images) images.push_back(image_for(DataType::kFloat32));
   for (const KernelImage& image : float16_copy_images()) images.push_back(image);
   return images;
 }
@@ -186,13 +187,14 @@ Status load_function_kernels(const BackwardProblem& problem) {
 Images forward_images(DataType type, const Device& device) {
   return with_images_of(
       kForwardFamilies, type, device,
-      with_images_for(type, short_attention::forward_image, forward_step_images()));
+      with_images_for(type, {short_attention::forward_image, short_attention::tangent_image},
+                      forward_step_images()));
 }
 
 Images backward_images(DataType type, const Device& device) {
   return with_images_of(
       kBackwardFamilies, type, device,
-      with_images_for(type, short_attention::backward_image, backward_step_images(type)));
+      with_images_for(type, {short_attention::backward_image}, backward_step_images(type)));
 }
 
 KernelNames attention_kernel_names() {

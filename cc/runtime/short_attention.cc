@@ -16,9 +16,13 @@ Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const
     return invalid_argument("a short call has options or head sizes that its kernels lack");
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
-  image.threads = 32 * layout.warps(), image.shared_bytes = layout.bytes;
-  const int warps = short_attention::warps_per_sm(bytes_of(forward.query_type), dout);
-  int num_ctas = device.resident_ctas(image, warps / layout.warps());
+  const int room =
+      short_attention::warps_per_sm(bytes_of(forward.query_type), dout || forward.tangents.query);
+  // With few tiles, spare warps shorten the loads.
+  constexpr int kMaxWarps = ShortLayout::kMaxGroups;
+  const int warps = layout.tiles <= room / kMaxWarps * device.num_sms ? kMaxWarps : layout.warps();
+  image.threads = 32 * warps, image.shared_bytes = layout.bytes;
+  int num_ctas = device.resident_ctas(image, room / warps);
   // Then all of a CTA's tiles are of one head, and so mostly have one bias.
   if (forward.options.bias.values && num_ctas >= 8 * forward.key_heads)
     num_ctas -= num_ctas % forward.key_heads;
@@ -28,8 +32,9 @@ Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const
 }  // namespace
 
 Status launch_short(const ForwardProblem& problem, cudaStream_t stream) {
-  return launch_tiles(problem, problem, nullptr, short_attention::forward_image(problem.query_type),
-                      stream);
+  const auto image_for =
+      problem.tangents.query ? short_attention::tangent_image : short_attention::forward_image;
+  return launch_tiles(problem, problem, nullptr, image_for(problem.query_type), stream);
 }
 
 Status launch_short(const BackwardProblem& problem, cudaStream_t stream) {

@@ -165,8 +165,9 @@ def arguments(
         return np.int64(-1 if value is None else min(value, _UNBOUNDED))
 
     packing = options.packing if _can_read_packed(inputs, options, arrangement) else None
-    has_table = options.has_row_masks(inputs) if is_short else needs_row_table(inputs, options)
-    table = row_table(inputs, options) if has_table or tangents is not None else None
+    has_table = needs_row_table(inputs, options) or tangents is not None
+    has_table = options.has_row_masks(inputs) if is_short else has_table
+    table = row_table(inputs, options) if has_table else None
     optional = _optional_operands(inputs, arrangement, table, blocks, is_backward and not is_short)
     of_mask = [] if blocks is None else _block_arrays(blocks)
     tables = [] if program is None else program.tables

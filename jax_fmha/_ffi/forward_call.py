@@ -38,10 +38,9 @@ def call_tangent(
     inputs: Inputs, tangents: Inputs, options: Options, blocks: Blocks | None
 ) -> list[jax.Array]:
     """The tangents of `out` and `lse`. Those of query, key and value have their primals' shapes."""
-    arrangement, options = (
-        Arrangement(inputs, inputs.batch_shape),
-        dataclasses.replace(options, packing=None),
-    )
+    arrangement = Arrangement(inputs, inputs.batch_shape)
+    options = dataclasses.replace(options, packing=None)
+    is_short = routes.is_short(inputs, options, has_tangents=True)
     has_function = options.score_mod.function is not None
     arrays, attributes = attention_call.arguments(
         inputs,
@@ -51,20 +50,19 @@ def call_tangent(
         score_tables.lower(inputs, options, ()) if has_function else None,
         has_lse_low=False,
         has_out_low=False,
+        is_short=is_short,
         tangents=tangents,
     )
-    out, lse, _ = custom_call(
-        FORWARD_TARGET,
-        arrays,
-        [*_state(inputs, options, arrangement), _plan(inputs, options, arrangement, 0)],
-        arrangement.split_rank,
-        **attributes,
-        parts=np.int32(0),
-        has_totals=False,
+    results = _state(inputs, options, arrangement)
+    if not is_short:
+        results.append(_plan(inputs, options, arrangement, 0))
+        attributes |= {"parts": np.int32(0), "has_totals": False}
+    out, lse, *_ = custom_call(
+        FORWARD_TARGET, arrays, results, arrangement.split_rank, **attributes
     )
     out, lse = arrangement.restore(out)[..., : options.value_size(inputs)], arrangement.restore(lse)
-    # The kernels mark a row that sees no key as they always do.
-    return [out.astype(options.out_dtype), jnp.where(lse == -jnp.inf, 0, lse)]
+    # The others mark a row that sees no key as the forward pass does.
+    return [out.astype(options.out_dtype), lse if is_short else jnp.where(lse == -jnp.inf, 0, lse)]
 
 
 def _call_short(
@@ -193,10 +191,11 @@ def _split_kv_parts(inputs: Inputs, options: Options, arrangement: Arrangement) 
         queries=queries, keys=inputs.keys, left=left, right=options.right
     )
     sizes = {"queries": queries, "group_heads": group_heads, "tile_keys": tile_keys}
-    batch_heads = math.prod(inputs.batch_shape)
-    may_split = (
-        scratch.dense_may_split_kv(batch_heads=batch_heads, **sizes) if inputs.is_dense else 1
-    )
+    may_split = 1
+    if inputs.is_dense:
+        is_tf32 = inputs.query.dtype == jnp.float32 and not routes.tries_float16(inputs, options)
+        batch_heads = math.prod(inputs.batch_shape)
+        may_split = scratch.dense_may_split_kv(batch_heads=batch_heads, is_tf32=is_tf32, **sizes)
     if may_split == 0:
         return None
     return may_split * scratch.split_kv_parts(

@@ -17,8 +17,8 @@ _MIN_COPIED_ROWS = 128
 _MIN_COPIED_PRODUCTS = 2**29
 
 
-def is_short(inputs: Inputs, options: Options) -> bool:
-    """Whether a key head's sequence fits one tile of cc/kernels/short/, in both passes."""
+def is_short(inputs: Inputs, options: Options, *, has_tangents: bool = False) -> bool:
+    """Whether a key head's sequence fits a tile of cc/kernels/short/, in both passes or `jvp`."""
     if not inputs.is_dense or inputs.has_8_bit_keys or options.is_part:
         return False
     if not options.score_mod.is_identity or inputs.slopes is not None or inputs.sinks is not None:
@@ -31,15 +31,16 @@ def is_short(inputs: Inputs, options: Options) -> bool:
         return False
     if exceeds(math.prod(inputs.batch_shape) * inputs.keys, MAX_ROWS):
         return False
-    # No less than `ShortLayout` takes in the backward pass. Only small tiles get a second stage.
+    # No less than `ShortLayout` takes for a derivative. Only small tiles get a second stage.
     rows, keys = (ceil_div(size, _SHORT_GROUP) * _SHORT_GROUP for size in sizes)
     itemsize = inputs.query.dtype.itemsize
-    row_bytes = sum(
-        ceil_div(size * itemsize, 32) * 32 for size in (head_size, inputs.value.shape[-1])
+    head, value = (
+        ceil_div(max(size, 1) * itemsize, 32) * 32 + _ROW_PADDING
+        for size in (head_size, inputs.value.shape[-1])
     )
-    operands = (rows + keys) * (row_bytes + 2 * _ROW_PADDING)
-    probs_and_ds = 2 * rows * (keys * itemsize + _ROW_PADDING)
-    return operands + probs_and_ds + _MARGIN <= _SHARED_BYTES
+    of_inputs = (rows + keys) * head + keys * value
+    dout_p_and_ds = rows * (value + 2 * (keys * itemsize + _ROW_PADDING))
+    return of_inputs + (of_inputs if has_tangents else dout_p_and_ds) + _MARGIN <= _SHARED_BYTES
 
 
 def tries_float16(inputs: Inputs, options: Options) -> bool:

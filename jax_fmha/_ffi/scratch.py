@@ -36,13 +36,16 @@ def max_tile_keys(*, queries: int, keys: int, left: int | None, right: int | Non
     return minimum(keys, min(left + right, 2**30) + minimum(queries, _TILE_ROWS))
 
 
-def dense_may_split_kv(*, batch_heads: int, queries: int, group_heads: int, tile_keys: int) -> int:
+def dense_may_split_kv(
+    *, batch_heads: int, queries: int, group_heads: int, tile_keys: int, is_tf32: bool = False
+) -> int:
     """1 or 0. It takes few queries or few tiles, and enough keys to repay two more launches."""
     rows = queries * group_heads
     tiles = batch_heads * ceil_div(rows, _TILE_ROWS)
+    keys = 2 * _MIN_SPLIT_KEYS if is_tf32 else 1024
     return maximum(
-        one_if_at_most(rows, _WG_ROWS) * one_if_at_most(1024, tile_keys),
-        one_if_at_most(tiles, _FEW_FORWARD_TILES) * one_if_at_most(2048, tile_keys),
+        one_if_at_most(rows, _WG_ROWS) * one_if_at_most(keys, tile_keys),
+        one_if_at_most(tiles, _FEW_FORWARD_TILES) * one_if_at_most(2 * keys, tile_keys),
     )
 
 

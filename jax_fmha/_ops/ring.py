@@ -339,7 +339,6 @@ def _pull_back(
         dout = wide_dout if dout is None else wide_dout + dout.astype(wide_dout.dtype)
     if dout is None:
         dout = _zeros_like(state.out, schedule.options.out_dtype)
-    saved = schedule.cut((state, dout, dlse))
     names = tuple(name for name in wanted if name != "sinks")
     arrays = inputs.differentiable
     shapes = {name: arrays[name].shape[: schedule.axis] for name in names}
@@ -349,7 +348,7 @@ def _pull_back(
     def zeros(*kinds: str) -> Arrays:
         return {name: _zeros_like(arrays[name], dtype) for name in names if name in kinds}
 
-    def add_part(accums: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
+    def add_part(saved: Any, accums: Any, own: Inputs, row: jax.Array, column: jax.Array) -> Any:
         operands = Cotangents(own, *_chunk(saved, row))
         results = backward(operands, request, schedule.axis, schedule.implementation)
         parts = dict(zip(names + request.row_sums, results, strict=True))
@@ -367,15 +366,16 @@ def _pull_back(
             plus_parts(others),
         )
 
-    def visit(accums: Any, meet_all: Callable[..., Any]) -> Any:
+    def visit(meet: Callable[..., Any], accums: Any, meet_all: Callable[..., Any]) -> Any:
         of_queries, of_keys, others = accums
         # dK and dV follow a step behind the keys, and so travel while this step computes.
         arriving = schedule.ring.shifted(of_keys, 1)
-        of_queries, added, others = meet_all(add_part, (of_queries, empty[1], others))
+        of_queries, added, others = meet_all(meet, (of_queries, empty[1], others))
         return of_queries, jax.tree.map(jnp.add, arriving, added), others
 
-    def rotate() -> Arrays:
-        of_queries, of_keys, others = schedule.rotate(visit, empty, inputs)
+    def rotate(dlse: jax.Array | None) -> Arrays:
+        meet = functools.partial(add_part, schedule.cut((state, dout, dlse)))
+        of_queries, of_keys, others = schedule.rotate(functools.partial(visit, meet), empty, inputs)
         of_keys = schedule.ring.shifted(of_keys, -schedule.shifts[-1])
         return schedule.join(of_queries | of_keys) | others
 
@@ -385,11 +385,11 @@ def _pull_back(
         for name in map(captured_name, request.captured)
     }
     empty = *schedule.cut((of_rows, zeros("key", "value"))), of_all
-    accums = schedule.ring.with_axis_bound(rotate) if names else {}
+    accums = schedule.ring.with_axis_bound(lambda: rotate(dlse)) if names else {}
     whole = Cotangents(inputs, state, dout, dlse)
     if request.corrects_delta:
-        saved = schedule.cut((state, dout, corrected_dlse(whole, accums)))
-        accums = schedule.ring.with_axis_bound(rotate)
+        corrected = corrected_dlse(whole, accums)
+        accums = schedule.ring.with_axis_bound(lambda: rotate(corrected))
     if "sinks" in wanted:
         accums["sinks"] = sink_terms(whole).sum(-2)
     if "slopes" in wanted:

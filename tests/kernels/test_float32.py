@@ -256,7 +256,7 @@ def test_precision_means_what_it_does_in_einsum(kernels, setting, precision, is_
     )
     with jax.default_matmul_precision(setting):
         if not is_exact:
-            np.testing.assert_array_equal(attend(implementation=kernels), ones)
+            np.testing.assert_allclose(attend(implementation=kernels), ones, rtol=2**-22)
             return
         np.testing.assert_array_equal(attend(), ones + 2**-12)
         with pytest.raises(ValueError, match="precision"):

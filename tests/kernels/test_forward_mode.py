@@ -71,8 +71,18 @@ def test_every_variant(kernels, emulator, sizes, cap, dtype):
 
 
 @pytest.mark.parametrize("name", OPTION_NAMES)
-def test_options(kernels, name):
-    check(kernels, attention_inputs((2,), 140, 300, spread=1.5), **option_cases(140, 300)[name])
+@pytest.mark.parametrize("tokens", [(140, 300), (21, 50)], ids=str)
+def test_options(kernels, name, tokens):
+    check(kernels, attention_inputs((2,), *tokens, spread=1.5), **option_cases(*tokens)[name])
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    ("tokens", "sizes"), [((1, 2), (320, 72)), ((32, 64), (40, 24)), ((17, 5), (8, 8))], ids=str
+)
+def test_short_sequences(kernels, emulator, tokens, sizes, dtype):
+    emulator(num_sms=1)
+    check(kernels, attention_inputs((7,), *tokens, (4, 2), sizes, dtype, 1.5))
 
 
 def test_functions_and_alibi(kernels):
@@ -91,9 +101,10 @@ def test_a_mask_that_takes_several_rounds(kernels, little_room):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("hider", ["mask", "bias"])
-def test_hidden_data_may_be_nan(kernels, hider, dtype):
-    inputs = attention_inputs((2,), 100, 200, dtype=dtype)
-    mask = random_mask((2, 1, 1, 200)) & random_mask((2, 1, 100, 1), seed=1)
+@pytest.mark.parametrize(("queries", "keys"), [(100, 200), (15, 40)])
+def test_hidden_data_may_be_nan(kernels, hider, dtype, queries, keys):
+    inputs = attention_inputs((2,), queries, keys, dtype=dtype)
+    mask = random_mask((2, 1, 1, keys)) & random_mask((2, 1, queries, 1), seed=1)
     options = {hider: mask if hider == "mask" else np.where(mask, 0, -np.inf).astype(np.float32)}
     spoil = functools.partial(with_nan_where_hidden, **options)
     check(kernels, spoil(inputs), spoil(tangents_for(inputs)), **options)
@@ -101,8 +112,9 @@ def test_hidden_data_may_be_nan(kernels, hider, dtype):
 
 @pytest.mark.parametrize("change", [with_offsets, with_a_sink])
 @pytest.mark.parametrize("given", [1, 3])
-def test_what_trained_models_have(kernels, change, given):
-    inputs = change(attention_inputs((1,), 300, 300))
+@pytest.mark.parametrize("tokens", [300, 30])
+def test_what_trained_models_have(kernels, change, given, tokens):
+    inputs = change(attention_inputs((1,), tokens, tokens))
     tangents = [*with_offsets(tangents_for(inputs))[:given], *[None] * (3 - given)]
     check(kernels, inputs, tangents, is_causal=True)
 

@@ -35,12 +35,14 @@ struct ShortLayout {
     FastDivmod group_heads;
     int rows, token_rows, head_bytes;
     int log_row_lanes;  // So many lanes copy a row.
+    bool is_of_keys;
   };
 
   FastDivmod key_heads, group_heads;
   int tiles, row_groups, key_groups;
-  enum { kQuery, kKey, kValue, kDout };
-  Operand operands[4];  // Within a stage.
+  enum { kQuery, kKey, kValue, kDout, kTangents = kDout };  // Tangents follow in the same order.
+  int operand_count = 0;
+  Operand operands[6];  // Within a stage.
   Matrix probs, ds;     // After the stages.
   int stage_bytes, stages, bytes = 0;
   ShortVisibility visibility;  // Unless it `varies` with the batch element.
@@ -64,7 +66,7 @@ struct ShortLayout {
     };
     const auto operand = [&](const void* array, int size, RowSteps steps,
                              const BatchSharing* of_keys) {
-      const int groups = !array ? 0 : of_keys ? key_groups : row_groups;
+      const int groups = of_keys ? key_groups : row_groups;
       const Matrix matrix = add(groups, size);
       int log_row_lanes = 2;
       while (16 << log_row_lanes < min(matrix.bytes, 512)) ++log_row_lanes;
@@ -77,15 +79,24 @@ struct ShortLayout {
                      groups * kGroupRows,
                      steps.token,
                      steps.head * matrix.bytes,
-                     log_row_lanes};
+                     log_row_lanes,
+                     of_keys != nullptr};
     };
     const int group = problem.group_heads, backward_groups = dout ? row_groups : 0;
-    operands[kQuery] = operand(problem.query, problem.head_size,
-                               {problem.query_steps.token, group + problem.query_gap}, nullptr);
-    operands[kKey] = operand(problem.key, problem.head_size, problem.key_steps, &problem.key_batch);
-    operands[kValue] =
-        operand(problem.value, problem.value_size, problem.key_steps, &problem.value_batch);
-    operands[kDout] = operand(dout, problem.value_size, {problem.query_heads, group}, nullptr);
+    const auto add_inputs = [&](const void* query, const void* key, const void* value) {
+      const RowSteps of_query = {problem.query_steps.token, group + problem.query_gap};
+      const RowSteps& of_keys = problem.key_steps;
+      operands[operand_count++] = operand(query, problem.head_size, of_query, nullptr);
+      operands[operand_count++] = operand(key, problem.head_size, of_keys, &problem.key_batch);
+      operands[operand_count++] = operand(value, problem.value_size, of_keys, &problem.value_batch);
+    };
+    add_inputs(problem.query, problem.key, problem.value);
+    if (const Tangents& tangents = problem.tangents; tangents.query)
+      add_inputs(tangents.query, tangents.key, tangents.value);
+    if (dout) {
+      operands[operand_count++] =
+          operand(dout, problem.value_size, {problem.query_heads, group}, nullptr);
+    }
     // Larger tiles keep memory busy as they are, and a second stage would only cost CTAs.
     stage_bytes = bytes, stages = stage_bytes <= 7 * 1024 * warps() ? 2 : 1;
     bytes *= stages;

@@ -21,7 +21,7 @@ class Backward {
         softmax_(forward_, layout_) {}
 
   FMHA_DEVICE void run() {
-    for_each_tile<true>(forward_, layout_, shared_, [&](const ShortTile& tile, const Stage& stage) {
+    for_each_tile(forward_, layout_, shared_, [&](const ShortTile& tile, const Stage& stage) {
       const bool has_rows = warp_ < layout_.row_groups;
       Packed ds = {};
       const bool is_finite = !has_rows || compute_ds(tile, stage, ds);

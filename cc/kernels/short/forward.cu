@@ -23,21 +23,6 @@ FMHA_DEVICE void store_lse(const ForwardProblem& problem, const Softmax<Operand>
   __syncwarp();
 }
 
-// P V again, where zero times NaN is zero.
-template <class Operand>
-FMHA_DEVICE Columns multiply_confined(const PackedFragment<Operand, kSide>& probs,
-                                      const Matrix& values, int groups, int column) {
-  Columns out = multiply(probs, values, groups, column, finite_part<Operand>);
-  // Moved down a bit, a sign is the number two in each type.
-  const Columns seen = multiply(probs, values, groups, column,
-                                [](uint32_t word) { return non_finite_bits<Operand>(word) >> 1; });
-#pragma unroll
-  for (int index = 0; index < kLaneRows * Columns::kSlots; ++index) {
-    if (seen.values[index] != 0.f) out.values[index] = NAN;
-  }
-  return out;
-}
-
 template <class Operand>
 __global__ void __launch_bounds__(kWarpgroupThreads,
                                   warps_per_sm(sizeof(Operand), false) / kWarpgroupWarps)
@@ -69,19 +54,15 @@ __global__ void __launch_bounds__(kWarpgroupThreads,
 #pragma unroll 1
     for (int column = 0; column < problem.value_size; column += 32) {
       Columns out = multiply(probs, values, layout.key_groups, column);
-      // A value that is not finite shows in every row.
-      float zero = 0.f;
-#pragma unroll
-      for (int slot = 0; slot < Columns::kSlots; ++slot) {
-        if (column + slot / 2 * 8 < problem.value_size) zero = fmaf(out.at(0, slot), 0.f, zero);
+      if (__builtin_expect(has_non_finite_values(out, problem.value_size - column), false)) {
+        out = multiply(probs, values, layout.key_groups, column, finite_part<Operand>);
+        restore_nan(out, probs, values, layout.key_groups, column);
       }
-      if (__builtin_expect(any_lane(isnan(zero)), false))
-        out = multiply_confined(probs, values, layout.key_groups, column);
       out.scale_rows(factors);
       target.store<Operand>(out, column);
     }
   };
-  for_each_tile<false>(problem, layout, reinterpret_cast<char*>(shared_bytes), run_tile);
+  for_each_tile(problem, layout, reinterpret_cast<char*>(shared_bytes), run_tile);
 }
 
 }  // namespace

@@ -55,9 +55,9 @@ FMHA_DEVICE void for_each_value(int groups, Visit visit) {
   });
 }
 
-// left * right^T, for the warp's group of `left` and the first `groups` of `right`.
+// acc + left * right^T, for the warp's group of `left` and the first `groups` of `right`.
 template <class Operand>
-FMHA_DEVICE Square product(const Matrix& left, const Matrix& right, int groups) {
+FMHA_DEVICE Square product(const Matrix& left, const Matrix& right, int groups, Square acc = {}) {
   const auto load = [](uint32_t (&words)[4], uint32_t address) {
     ldmatrix<false>(words, address);
     if constexpr (std::is_same_v<Operand, Tf32>) {
@@ -68,7 +68,6 @@ FMHA_DEVICE Square product(const Matrix& left, const Matrix& right, int groups) 
   const int lane = lane_index();
   const uint32_t of_left = left.address(threadIdx.x / kWarpSize * kWarpRows + lane % 16, lane & 16);
   const uint32_t of_right = right.address(lane / 16 * 8 + lane % 8, lane & 8 ? 16 : 0);
-  Square acc = {};
 #pragma unroll 2
   for (int depth = 0; depth < left.bytes; depth += 32) {
     uint32_t lefts[4];
@@ -140,6 +139,29 @@ FMHA_DEVICE uint32_t finite_part(uint32_t word) {
   const uint32_t bits = non_finite_bits<Operand>(word);
   if constexpr (std::is_same_v<Operand, Tf32>) return bits ? 0 : word;
   return word & ~((bits >> 15) * 0xffff);
+}
+
+// A value that is not finite shows in every row of P V, since zero times NaN is NaN.
+FMHA_DEVICE bool has_non_finite_values(Columns& out, int columns) {
+  float zero = 0.f;
+#pragma unroll
+  for (int slot = 0; slot < Columns::kSlots; ++slot) {
+    if (slot / 2 * 8 < columns) zero = fmaf(out.at(0, slot), 0.f, zero);
+  }
+  return any_lane(isnan(zero));
+}
+
+// After a product with the values' finite parts: spoils it where rows see the others.
+template <class Operand>
+FMHA_DEVICE void restore_nan(Columns& out, const PackedFragment<Operand, kSide>& probs,
+                             const Matrix& values, int groups, int column) {
+  // Moved down a bit, a sign is the number two in each type.
+  const Columns seen = multiply(probs, values, groups, column,
+                                [](uint32_t word) { return non_finite_bits<Operand>(word) >> 1; });
+#pragma unroll
+  for (int index = 0; index < kLaneRows * Columns::kSlots; ++index) {
+    if (seen.values[index] != 0.f) out.values[index] = NAN;
+  }
 }
 
 }  // namespace fmha::short_attention

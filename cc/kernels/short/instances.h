@@ -7,12 +7,12 @@
 
 namespace fmha::short_attention {
 
-inline constexpr Support kSupport =
-    takes(kRowTable | kBias | kFloat32Bias | kDropout | kFloat32 | kResiduals | kMaxLogits);
+inline constexpr Support kSupport = takes(kRowTable | kBias | kFloat32Bias | kDropout | kFloat32 |
+                                          kResiduals | kMaxLogits | kTangents);
 
 // As registers allow.
-constexpr int warps_per_sm(int operand_bytes, bool is_backward) {
-  return is_backward || operand_bytes > 2 ? 12 : 16;
+constexpr int warps_per_sm(int operand_bytes, bool is_derivative) {
+  return is_derivative || operand_bytes > 2 ? 12 : 16;
 }
 
 template <class Problem>
@@ -23,6 +23,7 @@ struct Params {
 
 // The launch sets the threads and shared memory. `type` is that of the inputs.
 KernelImage forward_image(DataType type);
+KernelImage tangent_image(DataType type);
 KernelImage backward_image(DataType type);
 
 }  // namespace fmha::short_attention

@@ -34,24 +34,21 @@ FMHA_DEVICE void load_operand(const ShortLayout::Operand& operand, const ShortTi
 }
 
 // One group of copies. Each warp takes whole operands, so that few work out the same addresses.
-template <bool kHasDout>
 FMHA_DEVICE void load_tile(const ForwardProblem& problem, const ShortLayout& layout, int index,
                            char* stage) {
   const ShortTile tile(index, layout);
   const ShortVisibility visibility = layout.visibility_of(problem, tile.batch);
 #pragma unroll 1
-  for (int each = warp_index(); each < ShortLayout::kDout + kHasDout;
-       each += blockDim.x / kWarpSize) {
-    const bool is_of_keys = each == ShortLayout::kKey || each == ShortLayout::kValue;
-    load_operand(layout.operands[each], tile, is_of_keys ? visibility.keys : visibility.tokens,
-                 stage);
+  for (int each = warp_index(); each < layout.operand_count; each += blockDim.x / kWarpSize) {
+    const ShortLayout::Operand& operand = layout.operands[each];
+    load_operand(operand, tile, operand.is_of_keys ? visibility.keys : visibility.tokens, stage);
   }
   cp_async_commit();
 }
 
 // All threads call `work(tile, stage)` once a tile has come. With two stages, the next is then on
 // its way.
-template <bool kHasDout, class Work>
+template <class Work>
 FMHA_DEVICE void for_each_tile(const ForwardProblem& problem, const ShortLayout& layout,
                                char* shared, Work work) {
   const int ahead = (layout.stages - 1) * gridDim.x;
@@ -61,8 +58,7 @@ FMHA_DEVICE void for_each_tile(const ForwardProblem& problem, const ShortLayout&
     const int other = ahead > 0 ? layout.stage_bytes - offset : 0;
     cp_async_wait<0>();
     __syncthreads();
-    if (index < layout.tiles - ahead)
-      load_tile<kHasDout>(problem, layout, index + ahead, shared + other);
+    if (index < layout.tiles - ahead) load_tile(problem, layout, index + ahead, shared + other);
     if (ahead == 0) cp_async_wait<0>(), __syncthreads();
     if (index >= 0) work(ShortTile(index, layout), Stage{shared + offset, layout});
     offset = other;
