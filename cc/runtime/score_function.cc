@@ -150,10 +150,9 @@ class Writer {
                        : "differentiate(float gradient, const Pair& pair)",
           keeps_derivative_ ? function_.needed_by({ScoreOp::kDtable})
                             : function_.needed_by({ScoreOp::kDtable, ScoreOp::kDscore}));
-    write_sums(ScoreOp::kDtable, "gradient");
+    write_sums(ScoreOp::kDtable);
     const uint32_t dscore = only(ScoreOp::kDscore).arguments[0];
-    text_ << "    return " << (keeps_derivative_ ? "gradient" : chained("gradient", dscore))
-          << ";\n  }\n";
+    text_ << "    return " << (keeps_derivative_ ? "gradient" : chained(dscore)) << ";\n  }\n";
   }
 
   void write_weigh() {
@@ -161,24 +160,25 @@ class Writer {
           keeps_score_ ? "weigh(float prob, const Pair& pair, op::Product score)"
                        : "weigh(float prob, const Pair& pair)",
           function_.needed_by({ScoreOp::kExpect}));
-    write_sums(ScoreOp::kExpect, "prob");
+    write_sums(ScoreOp::kExpect);
     text_ << "    return prob;\n  }\n";
   }
 
-  void write_sums(int code, const std::string& weight) {
+  void write_sums(int code) {
     for (const ScoreOp& op : ops_) {
       if (op.code != code) continue;
       const ScoreOp& read = ops_[op.arguments[0]];
       text_ << "    pair.template add_gradient<Read" << op.arguments[0] << ">("
-            << chained(weight, op.arguments[1]);
+            << (code == ScoreOp::kExpect ? "prob * float(v" + std::to_string(op.arguments[1]) + ")"
+                                         : chained(op.arguments[1]));
       if (read.code == ScoreOp::kGather) text_ << ", v" << read.arguments[1];
       text_ << ");\n";
     }
   }
 
-  std::string chained(const std::string& weight, uint32_t derivative) const {
-    if (ops_[derivative].is_one()) return weight;
-    return "op::chain(" + weight + ", v" + std::to_string(derivative) + ")";
+  std::string chained(uint32_t derivative) const {
+    if (ops_[derivative].is_one()) return "gradient";
+    return "op::chain(gradient, v" + std::to_string(derivative) + ")";
   }
 
   const ScoreFunction& function_;

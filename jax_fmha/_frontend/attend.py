@@ -104,7 +104,7 @@ def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
         sinks=option_checks.per_head("sinks", given.sinks, heads),
     )
     inputs, options = programmable.with_functions(inputs, options, given)
-    if options.has_functions:
+    if options.has_functions or inputs.slopes is not None:
         options = dataclasses.replace(options, has_equal_offsets=form.has_equal_offsets)
     if options.left is None and inputs.range_starts is None:
         inputs = inputs._replace(global_keys=None)  # Nothing hides them anyway.

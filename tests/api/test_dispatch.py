@@ -34,8 +34,7 @@ def test_the_default_is_the_kernels_on_cuda_and_xla_elsewhere():
 @pytest.mark.parametrize(
     ("problem", "reason"),
     [
-        ({"dtype": jnp.float32}, "float32.*float16 or bfloat16"),
-        ({"shape": (2, 100, 4, 264)}, "head size.*264.*256"),
+        ({"shape": (2, 100, 4, 520)}, "head size.*520.*512"),
         ({"shape": (10**9 + 1, 1, 8)}, "tokens.*1000000001"),
         ({"shape": (2**16, 2**16, 1, 8)}, "batch x tokens x heads"),
     ],

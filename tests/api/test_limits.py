@@ -50,8 +50,8 @@ def alternating_bias(runs):
 
 # By the limit: a call that is at it, and one that is past it.
 LIMITS = {
-    "query and key is 257.*256": [dense((1, 1, size), None, (1, 1, 8)) for size in (256, 257)],
-    "value is 257.*256": [dense((1, 1, 8), None, (1, 1, size)) for size in (256, 257)],
+    "query and key is 513.*512": [dense((1, 1, size), None, (1, 1, 8)) for size in (512, 513)],
+    "value is 513.*512": [dense((1, 1, 8), None, (1, 1, size)) for size in (512, 513)],
     "query and key is 584.*576": [latent(size, 512) for size in (576, 584)],
     "value is 520.*512": [latent(576, size) for size in (512, 520)],
     "tokens.*1000000000": [dense((1, 1, 8), (10**9 + more, 1, 8)) for more in (0, 1)],

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fmha import alibi_slopes, dot_product_attention, merge_states
-from jax_fmha._ffi import slope_program
+from jax_fmha import alibi_slopes, dot_product_attention, merge_states, ragged_attention
 from tests.support import dropout_reference, programmable_checks
+from tests.support.batches import Batch
 from tests.support.forms import ring_under_vmap, whole_ring
 from tests.support.inputs import attention_inputs, cotangents_for, normal
 from tests.support.options import both_passes, check, random_mask
@@ -197,9 +197,25 @@ def test_a_learned_factor_where_rows_attend_to_a_few_far_keys(implementation, sc
     assert distance(*jax.tree.leaves(learned), exact) < 1e-3 * distance(exact)
 
 
-def test_learned_slopes_with_too_many_keys_for_float32(kernels, monkeypatch):
-    monkeypatch.setattr(slope_program, "_MAX_EXACT_FLOAT", 0)
-    check(kernels, attention_inputs((2,), 77, 133), **FAR)
+@pytest.mark.parametrize("is_self_attention", [True, False])
+def test_learned_slopes_in_a_ragged_call(kernels, is_self_attention):
+    batch = Batch([(70, 70), (0, 0), (5, 5), (90, 90)], spare=7)
+    inputs, cotangents = batch.ragged()[:3], cotangents_for(*batch.ragged()[:3])
+    offsets = {"query_offsets": batch.query_offsets}
+    if not is_self_attention:
+        offsets["key_value_offsets"] = batch.key_offsets
+
+    def attend(*inputs, **options):
+        return ragged_attention(*inputs, **offsets, **options)
+
+    *_, learned = both_passes(
+        attend, inputs, cotangents, implementation=kernels, alibi_slopes=SLOPES
+    )
+    exact = sum(
+        Naive(*own, **options).gradients(*(each[rows] for each in cotangents))[5]
+        for rows, _, own, options in batch._each_alone({"alibi_slopes": SLOPES})
+    )
+    assert distance(learned["alibi_slopes"], exact) < 1e-4 * distance(exact)
 
 
 def test_a_traced_scale_under_a_cap(implementation):

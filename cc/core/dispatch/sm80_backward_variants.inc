@@ -1,6 +1,6 @@
 // The portable backward kernels. CMake reads the names, and builds each for float16 and bfloat16,
 // unless it ends in `_tf32`. A problem gets the first that takes it. The `slopes` kernels compute
-// the ALiBi slopes' gradient in a pass beside the others, on Hopper too.
+// the ALiBi slopes' gradient in a pass beside the others, for programs that 0.1.0 exported.
 //
 // The columns are the fields of Sm80BackwardVariant:
 //   head, value  The largest head sizes of Q and K, and of V.

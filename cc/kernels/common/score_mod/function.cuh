@@ -163,15 +163,19 @@ class FunctionBackward : public BackwardHooks {
   template <int kPairsPerStep>
   using Reads = LaneReads<Config, Config::kBlockM, true, false, kPairsPerStep>;
 
-  // The `weights` are P, or else the logits' gradients, which become dS. It reads the tables again,
-  // where it needs them, so that they hold no registers in between.
+  // The `weights` are P, or else the logits' gradients, which become dS. For those it reads the
+  // tables again, so that they hold no registers in between.
   template <bool kAreProbs, class Step>
   FMHA_DEVICE void add_to_tables(const Step& step, Scores& weights, const float& unit) {
     const ScoreTables& tables = Config::tables(step.options());
     Reads<kAreProbs ? Function::kExpectationsPerStep : Function::kGradientsPerStep> reads;
     reads.for_each([&](auto read, auto& own) FMHA_INLINE {
       const int column = locate(step, read, own);
-      own.template load<false>(table_of(step, read));
+      if constexpr (kAreProbs && std::is_same_v<decltype(reads), decltype(reads_)>) {
+        own = static_cast<decltype(own)>(reads_);
+      } else {
+        own.template load<false>(table_of(step, read));
+      }
       if constexpr (kAreProbs ? read.kHasExpectation : read.kHasGradient) {
         const TableGradient& gradient = tables.gradients[read.kTable];
         const int copy = gradient.copies.divmod(step.first_key() / kWarpRows).remainder;
