@@ -44,7 +44,8 @@ add_library(
   cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/quantize/kernel.cu
   cc/kernels/short/backward.cu
-  cc/kernels/short/forward.cu)
+  cc/kernels/short/forward.cu
+  cc/kernels/short/tangent.cu)
 add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)
