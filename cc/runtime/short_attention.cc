@@ -6,16 +6,21 @@
 namespace fmha {
 namespace {
 
+// `forward` is the problem, or its part.
 template <class Problem>
-Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const void* dout,
-                    KernelImage image, cudaStream_t stream) {
-  const short_attention::Params<Problem> params = {problem, ShortLayout(forward, dout)};
+Status launch_tiles(Problem& problem, ForwardProblem& forward, const void* dout, KernelImage image,
+                    cudaStream_t stream) {
+  Device device;
+  FMHA_RETURN_IF_FAILED(current_device(&device));
+  const Visibility of_element = forward.assumed_visibility();
+  const ShortPacking packing(forward, ShortLayout::kGroupRows, 2 * device.num_sms);
+  packing.apply(&forward);
+  const short_attention::Params<Problem> params = {problem,
+                                                   ShortLayout(forward, dout, packing, of_element)};
   const ShortLayout& layout = params.layout;
   if (!short_attention::kSupport.serves(features_of(problem)) ||
       layout.bytes > kPortableSharedBytes)
     return invalid_argument("a short call has options or head sizes that its kernels lack");
-  Device device;
-  FMHA_RETURN_IF_FAILED(current_device(&device));
   const int room =
       short_attention::warps_per_sm(bytes_of(forward.query_type), dout || forward.tangents.query);
   // With few tiles, spare warps shorten the loads.
@@ -31,14 +36,16 @@ Status launch_tiles(const Problem& problem, const ForwardProblem& forward, const
 
 }  // namespace
 
-Status launch_short(const ForwardProblem& problem, cudaStream_t stream) {
+Status launch_short(const ForwardProblem& given, cudaStream_t stream) {
+  ForwardProblem problem = given;
   const auto image_for =
       problem.tangents.query ? short_attention::tangent_image : short_attention::forward_image;
   return launch_tiles(problem, problem, nullptr, image_for(problem.query_type), stream);
 }
 
-Status launch_short(const BackwardProblem& problem, cudaStream_t stream) {
-  const ForwardProblem& forward = problem.forward;
+Status launch_short(const BackwardProblem& given, cudaStream_t stream) {
+  BackwardProblem problem = given;
+  ForwardProblem& forward = problem.forward;
   return launch_tiles(problem, forward, problem.dout,
                       short_attention::backward_image(forward.query_type), stream);
 }

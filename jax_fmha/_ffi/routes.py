@@ -23,8 +23,8 @@ def is_short(inputs: Inputs, options: Options, *, has_tangents: bool = False) ->
         return False
     if not options.score_mod.is_identity or inputs.slopes is not None or inputs.sinks is not None:
         return False
-    if options.reproducible and inputs.bias is not None:
-        return False  # Its gradient is summed in any order.
+    if options.reproducible:
+        return False  # A sequence's bits would depend on the length that its batch is padded to.
     queries, group_heads, head_size = inputs.query.shape[-3:]
     sizes = queries * group_heads, inputs.keys
     if not all(isinstance(size, int) and size <= _SHORT_ROWS for size in sizes):

@@ -17,7 +17,7 @@ alibi_slopes(num_heads)
 and_masks(*mask_mods)
 cascade_attention(query, key_pages, value_pages, levels, *, is_causal=True, page_layout='NHD',
     scale=None, logits_soft_cap=None, sinks=None, return_lse=False, out_dtype=None,
-    reproducible=False, implementation=None)
+    reproducible=False, precision=None, implementation=None)
 check_metadata(pages, page_table, key_value_seq_lengths, *, query_offsets=None, page_layout='NHD',
     local_window_size=None, is_causal=True, key_ranges=None, global_keys=None, query_tokens=None)
 create_block_mask(mask_mod, q_len, kv_len, *, batch=None, heads=None, first_query_position=0)
@@ -26,7 +26,8 @@ dot_product_attention(query, key, value, bias=None, mask=None, *, scale=None, is
     implementation=None, return_residual=False, first_query_position=0, segment_ids=None,
     key_ranges=None, global_keys=None, logits_soft_cap=None, alibi_slopes=None, sinks=None,
     dropout_rate=0.0, dropout_rng=None, broadcast_dropout=False, return_lse=False, out_dtype=None,
-    out_scale=None, reproducible=False, score_mod=None, mask_mod=None, block_mask=None)
+    out_scale=None, reproducible=False, precision=None, return_max_logit=False, score_mod=None,
+    mask_mod=None, block_mask=None)
 from_zigzag(x, num_shards, axis=1)
 merge_state(out, lse, other_out, other_lse, *, where=None, implementation=None)
 merge_states(outs, lses, *, offsets=None, out_dtype=None, implementation=None)
@@ -39,7 +40,7 @@ paged_attention(query, key_pages, value_pages, page_table, key_value_seq_lengths
     query_offsets=None, is_causal=True, page_layout='NHD', scale=None, local_window_size=None,
     key_ranges=None, global_keys=None, mask=None, logits_soft_cap=None, alibi_slopes=None,
     sinks=None, return_lse=False, out_dtype=None, out_scale=None, reproducible=False,
-    implementation=None, score_mod=None, mask_mod=None)
+    precision=None, implementation=None, score_mod=None, mask_mod=None)
 paged_mla_attention(query, latent_pages, page_table, key_value_seq_lengths, *, scale,
     value_dim=512, query_offsets=None, is_causal=True, return_lse=False, out_dtype=None,
     reproducible=False, implementation=None)
@@ -48,11 +49,11 @@ ragged_attention(query, key, value, query_offsets, key_value_offsets=None, *, is
     scale=None, local_window_size=None, key_ranges=None, global_keys=None, mask=None,
     logits_soft_cap=None, alibi_slopes=None, sinks=None, dropout_rate=0.0, dropout_rng=None,
     broadcast_dropout=False, return_lse=False, out_dtype=None, out_scale=None, reproducible=False,
-    implementation=None, score_mod=None, mask_mod=None)
+    precision=None, return_max_logit=False, implementation=None, score_mod=None, mask_mod=None)
 ring_attention(query, key, value, *, axis_name, layout='contiguous', scale=None, is_causal=False,
     local_window_size=None, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, sinks=None,
-    return_lse=False, out_dtype=None, reproducible=False, implementation=None, score_mod=None,
-    mask_mod=None)
+    return_lse=False, out_dtype=None, reproducible=False, precision=None, return_max_logit=False,
+    implementation=None, score_mod=None, mask_mod=None)
 sage_attention(query, key, value, **options)
 sum_states(outs, *, offsets=None, out_dtype=None, implementation=None)
 to_zigzag(x, num_shards, axis=1)

@@ -85,6 +85,10 @@ def test_short_sequences(kernels, emulator, tokens, sizes, dtype):
     check(kernels, attention_inputs((7,), *tokens, (4, 2), sizes, dtype, 1.5))
 
 
+def test_several_sequences_in_a_tile(kernels):
+    check(kernels, attention_inputs((601,), 3, 3, (2, 2), (16, 16)), is_causal=True)
+
+
 def test_functions_and_alibi(kernels):
     options = {"score_mod": score_function(False), "alibi_slopes": np.float32([0.5, 0.1, 0, 0.01])}
     check(kernels, attention_inputs((1,), 140, 200), **options)

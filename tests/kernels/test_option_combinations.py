@@ -45,8 +45,10 @@ def test_the_cases_reach_every_variant():
         )
         for queries, sizes, score_mods in VARIANT_CASES + PROGRAMMABLE_CASES
     ]
+    # test_forward_mode.py and test_wide_heads.py have the others.
     forward = _on_cpu.forward_variants(planned=True, plain=False)
-    assert {problem.planned_variant() for problem in problems} == set(forward)
+    forward = {name for name in forward if "jvp" not in name and "512" not in name}
+    assert {problem.planned_variant() for problem in problems} == forward
     backward = _on_cpu.backward_variants(plain=False)
     assert {problem.backward_variant() for problem in problems} == set(backward)
 

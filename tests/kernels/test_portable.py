@@ -1,5 +1,7 @@
 """The kernels for GPUs other than Hopper. JAX_FMHA_KERNELS=portable runs any test on them."""
 
+import functools
+import itertools
 import re
 
 import jax
@@ -45,7 +47,7 @@ def train(kernels, size, dtype, queries, keys, is_general):
 
 
 def serve(kernels, size, dtype, queries, keys, has_8_bits):
-    """Beyond 256, `size` is that of latents."""
+    """Beyond 512, `size` is that of latents."""
     batch = Batch([(queries, keys), (queries, queries + 1)], (2, 1), (size, size), dtype)
     if has_8_bits:
         batch.key, batch.value = (
@@ -53,7 +55,7 @@ def serve(kernels, size, dtype, queries, keys, has_8_bits):
         )
     key, value, *metadata = batch.paged(5)
     options = {"query_offsets": batch.query_offsets, "return_lse": True, "implementation": kernels}
-    if size > 256:
+    if size > 512:
         batch.value = batch.key[..., :512]
         results = jax_fmha.paged_mla_attention(
             batch.query, key[:, :, 0], *metadata, scale=size**-0.5, **options
@@ -65,7 +67,11 @@ def serve(kernels, size, dtype, queries, keys, has_8_bits):
 
 CASES = [
     *((train, size, 150, is_general) for size in (64, 128, 256) for is_general in (False, True)),
-    *((serve, size, 2, has_8_bits) for size in (128, 256, 576) for has_8_bits in (False, True)),
+    *(
+        (serve, size, 2, has_8_bits)
+        for size in (128, 256, 512, 576)
+        for has_8_bits in (False, True)
+    ),
     *((serve, size, 70, True) for size in (128, 256)),
 ]
 
@@ -94,7 +100,15 @@ def test_the_largest_problem_of_each_kernel_fits_each_gpu(
     emulator(num_sms=1, capability=capability)
     _on_cpu.take_launches()
     for run, size, queries, flag in CASES:
-        run("cuda", size, jnp.bfloat16, min(queries, 17), 30, flag)
+        run("cuda", size, jnp.bfloat16, min(queries, 17), 70, flag)
+    # The files on large heads, float32 and forward mode check these kernels' results.
+    for size, dtype in itertools.product((64, 512), (jnp.bfloat16, jnp.float32)):
+        inputs = attention_inputs((), 17, 70, (1, 1), (size, size), dtype)
+        attend = functools.partial(jax_fmha.dot_product_attention, implementation="cuda")
+        jax.block_until_ready(jax.jvp(attend, inputs, inputs))
+        for options in ({}, {"logits_soft_cap": 9.0}):
+            out, pull_back = jax.vjp(functools.partial(attend, **options), *inputs)
+            jax.block_until_ready(pull_back(out))
     built = _extension.kernel_names().items()
     assert launched_variants() == {
         (family.replace("portable", "sm80"), name)
@@ -107,7 +121,7 @@ def test_the_largest_problem_of_each_kernel_fits_each_gpu(
 
 def test_hopper_keeps_its_own_kernels(cpu_handlers, monkeypatch):
     monkeypatch.delenv("JAX_FMHA_KERNELS")
-    inputs = attention_inputs((), 9)
+    inputs = attention_inputs((), 70)
     _on_cpu.take_launches()
     assert_attention(
         jax_fmha.dot_product_attention(*inputs, return_lse=True, implementation="cuda"), *inputs

@@ -30,7 +30,9 @@ DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float3
 def only_short_calls(monkeypatch, emulator):
     emulator(num_sms=1)  # So that each CTA takes several tiles.
     is_short = routes.is_short
-    monkeypatch.setattr(routes, "is_short", lambda *call: is_short(*call) or pytest.fail("long"))
+    monkeypatch.setattr(
+        routes, "is_short", lambda *call, **kind: is_short(*call, **kind) or pytest.fail("long")
+    )
 
 
 def tf32(dtype):
@@ -87,6 +89,36 @@ def test_dead_and_hidden_data_may_be_nan(kernels, dtype):
     bias = np.where(mask, 0, -np.inf).astype(np.float32)
     for options in ({"mask": mask}, {"bias": bias}):
         programmable_checks.check(kernels, inputs, with_nan=True, **options, **tf32(dtype))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("tokens", "heads", "options"),
+    [
+        ((1, 1), (2, 2), {}),
+        ((5, 5), (2, 2), {"is_causal": True}),
+        ((2, 7), (3, 1), {"local_window_size": (1, 1)}),
+        ((3, 2), (2, 2), {"is_causal": True, "first_query_position": -1}),
+    ],
+    ids=str,
+)
+def test_several_sequences_in_a_tile(kernels, tokens, heads, options, dtype):
+    """The batch is a prime, and has enough tiles for any GPU."""
+    inputs = attention_inputs((1103,), *tokens, heads, (16, 8), dtype)
+    check(kernels, with_dead_data(inputs, np.nan, **options), **options, **tf32(dtype))
+
+
+@pytest.mark.parametrize("spoilt", range(4))
+def test_nan_stays_in_its_sequence_of_a_tile(kernels, spoilt):
+    inputs = attention_inputs((601,), 3, 3, (1, 1), (8, 8))
+    arrays = [each.copy() for each in (*inputs, *cotangents_for(*inputs))]
+    step = functools.partial(both_passes, dot_product_attention, implementation=kernels)
+    clean = step(arrays[:3], tuple(arrays[3:]))
+    arrays[spoilt][1] = np.nan
+    results = step(arrays[:3], tuple(arrays[3:]))
+    for actual, expected in zip(*map(jax.tree.leaves, (results, clean)), strict=True):
+        np.testing.assert_array_equal(np.delete(actual, 1, 0), np.delete(expected, 1, 0))
+    assert np.isnan(results[1][0][1].astype(float)).all()
 
 
 def test_hidden_data_may_round_to_infinity(kernels):

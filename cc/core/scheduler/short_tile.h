@@ -16,6 +16,43 @@ struct ShortVisibility : Visibility {
       : Visibility(own), keys(own.live_keys()), tokens(own.transposed().live_keys()) {}
 };
 
+// Sequences that would fill at most half of a warp's rows share a tile: consecutive batch elements
+// are then one sequence, with a block-diagonal mask.
+struct ShortPacking {
+  int elements = 1, batch;  // In a tile, and in the call.
+  int queries, keys;        // Of an element.
+  int query_rows, key_rows;
+  FastDivmod element_of_token;
+
+  // Below `least_tiles`, packing would only leave SMs idle.
+  ShortPacking(const ForwardProblem& problem, int group_rows, int least_tiles)
+      : batch(problem.batch),
+        queries(problem.queries),
+        keys(problem.keys),
+        query_rows(batch * queries * problem.query_heads),
+        key_rows(batch * keys * problem.key_heads) {
+    const ScoreOptions& options = problem.options;
+    const bool differ = problem.query_lengths.values || problem.key_lengths.values ||
+                        problem.first_query_positions.values || problem.scales.values ||
+                        options.has_row_masks || options.bias.values || options.dropout.seeds ||
+                        problem.max_logits.values || problem.key_batch.count != batch ||
+                        problem.value_batch.count != batch;
+    const int most = group_rows / max(queries * problem.group_heads, keys);
+    if (!differ) elements = max(min(most, batch * problem.key_heads / least_tiles), 1);
+    element_of_token = FastDivmod(elements > 1 ? queries : 1 << 16);
+  }
+
+  // Makes it the problem that the kernels see.
+  void apply(ForwardProblem* problem) const {
+    problem->batch = ceil_div(batch, elements);
+    problem->queries *= elements, problem->keys *= elements;
+  }
+
+  FMHA_HOST_DEVICE Range tokens_of(int tile_batch, bool are_keys) const {
+    return {0, min(elements, batch - tile_batch * elements) * (are_keys ? keys : queries)};
+  }
+};
+
 struct ShortLayout {
   static constexpr int kMaxRows = 64, kGroupRows = 16, kMaxGroups = kMaxRows / kGroupRows;
   // GEMMs take 32 columns at a time, and so may read past the last row's end.
@@ -47,17 +84,20 @@ struct ShortLayout {
   int stage_bytes, stages, bytes = 0;
   ShortVisibility visibility;  // Unless it `varies` with the batch element.
   bool varies;
+  ShortPacking packing;
 
-  // `dout` is null in the forward pass.
-  ShortLayout(const ForwardProblem& problem, const void* dout)
+  // `dout` is null in the forward pass. `of_element` is from before `packing` changed the problem.
+  ShortLayout(const ForwardProblem& problem, const void* dout, const ShortPacking& packing,
+              const Visibility& of_element)
       : key_heads(problem.key_heads),
         group_heads(problem.group_heads),
         tiles(problem.batch * problem.key_heads),
         row_groups(ceil_div(problem.queries * problem.group_heads, kGroupRows)),
         key_groups(ceil_div(problem.keys, kGroupRows)),
-        visibility(problem.assumed_visibility()),
+        visibility(of_element),
         varies(problem.query_lengths.values || problem.key_lengths.values ||
-               problem.first_query_positions.values) {
+               problem.first_query_positions.values),
+        packing(packing) {
     const auto add = [&](int groups, int columns) {
       const int row_bytes = columns * bytes_of(problem.query_type);
       const Matrix matrix = {bytes, ceil_div(row_bytes, 32) * 32 + 16, row_bytes};

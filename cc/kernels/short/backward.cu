@@ -183,7 +183,8 @@ class Backward {
     const auto index_of = [&](int row) {
       const int key = warp_ * kWarpRows + row_in_warp(row);
       const int token = tile.batch * forward_.keys + key;
-      return key < forward_.keys ? token * forward_.key_heads + tile.key_head : -1;
+      const int index = token * forward_.key_heads + tile.key_head;
+      return key < forward_.keys && index < layout_.packing.key_rows ? index : -1;
     };
     const DkvArrays& arrays = problem_.dkv;
     Target target = {arrays.type, arrays.values, forward_.value_size, {index_of(0), index_of(1)}};

@@ -41,7 +41,11 @@ FMHA_DEVICE void load_tile(const ForwardProblem& problem, const ShortLayout& lay
 #pragma unroll 1
   for (int each = warp_index(); each < layout.operand_count; each += blockDim.x / kWarpSize) {
     const ShortLayout::Operand& operand = layout.operands[each];
-    load_operand(operand, tile, operand.is_of_keys ? visibility.keys : visibility.tokens, stage);
+    const Range live = layout.packing.elements > 1
+                           ? layout.packing.tokens_of(tile.batch, operand.is_of_keys)
+                       : operand.is_of_keys ? visibility.keys
+                                            : visibility.tokens;
+    load_operand(operand, tile, live, stage);
   }
   cp_async_commit();
 }

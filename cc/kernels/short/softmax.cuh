@@ -34,7 +34,8 @@ class Softmax {
   FMHA_DEVICE int index_of(const ShortTile& tile, int row) const {
     const int first =
         tile.batch * problem_.queries * problem_.query_heads + tile.key_head * problem_.group_heads;
-    return own_rows_[row] < 0 ? -1 : first + own_rows_[row];
+    return is_below(own_rows_[row], layout_.packing.query_rows - first) ? first + own_rows_[row]
+                                                                        : -1;
   }
 
   // Counted through the batch, as `index` counts key heads.
@@ -158,8 +159,9 @@ class Softmax {
   FMHA_DEVICE uint32_t visible_keys(const ShortTile& tile, int row, int first_key) const {
     const ScoreOptions& options = problem_.options;
     const auto [token, head] = place_of(row);
-    uint32_t bits =
-        range_bits(layout_.visibility_of(problem_, tile.batch).keys_of_live(token).from(first_key));
+    const auto [element, own_token] = layout_.packing.element_of_token.divmod(token);
+    const Range keys = layout_.visibility_of(problem_, tile.batch).keys_of_live(own_token);
+    uint32_t bits = range_bits(keys.from(first_key - element * layout_.packing.keys));
     if (options.has_row_masks && bits) {
       const RowInfo& info = options.rows[int64_t{tile.batch} * problem_.queries + token];
       bits &= range_bits(info.keys[kOwnKeys].from(first_key)) |
