@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import itertools
 import random
 import statistics
@@ -54,7 +55,7 @@ def shapes() -> Iterator[DropIn]:
 
 
 def compiled(row: DropIn) -> dict[str, Launch]:
-    """The contenders that take the call, once ours has agreed with XLA's."""
+    """The contenders that take the call."""
     generator, launches = np.random.default_rng(0), {}
     inputs = [
         jax.device_put(generator.standard_normal(each.shape, np.float32).astype(each.dtype))
@@ -63,15 +64,19 @@ def compiled(row: DropIn) -> dict[str, Launch]:
     for name, attend in row.contenders().items():
         program = jax.jit(row.whole_step(attend), compiler_options=_OPTIONS)
         try:
-            wait(program(*inputs))
-            launches[name] = jax.tree_util.Partial(program, *inputs)
+            launches[name] = functools.partial(program.lower(*inputs).compile(), *inputs)
         except Exception as error:
             if name == OURS:
                 raise
             print(f"{row.mode} at {row.describe()}: {name} failed with {summary(error)[:100]}")
-    if XLA in launches and not (error := _difference(launches[OURS](), launches[XLA]())) < 0.03:
-        raise ValueError(f"{row.mode} at {row.describe()} differs from {XLA} by {error:.2g}")
     return launches
+
+
+def check(row: DropIn, launches: dict[str, Launch]) -> None:
+    """It also warms them up. A CUDA graph cannot be captured while other threads compile."""
+    results = {name: wait(launch()) for name, launch in launches.items()}
+    if XLA in results and not (error := _difference(results[OURS], results[XLA])) < 0.03:
+        raise ValueError(f"{row.mode} at {row.describe()} differs from {XLA} by {error:.2g}")
 
 
 def _difference(ours: Any, theirs: Any) -> float:
@@ -112,6 +117,8 @@ def main() -> None:
         some = indices[first : first + _SHAPES_IN_A_TRACE]
         with ThreadPoolExecutor() as pool:
             calls = list(pool.map(compiled, (rows[index] for index in some)))
+        for index, launches in zip(some, calls, strict=True):
+            check(rows[index], launches)
         for index, seconds in zip(some, timed(calls), strict=True):
             row, ours = rows[index], seconds.pop(OURS, None)
             if ours is None or not seconds:

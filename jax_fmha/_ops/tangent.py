@@ -44,6 +44,7 @@ class Tangent(Operation[Tangents, Options]):
     def unsupported_reason(self, operands: Tangents, options: Options) -> str | None:
         if others := [name for name in operands.moving if name not in _ON_KERNELS]:
             name = "what score_mod closes over" if others[0].startswith("score_") else others[0]
+            name = "alibi_slopes" if name == "slopes" else name
             return f"{name} has a tangent, but the kernels take only those of query, key and value"
         return attention_call.unsupported_reason(operands.inputs, options, ())
 
