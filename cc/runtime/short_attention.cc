@@ -21,8 +21,11 @@ Status launch_tiles(Problem& problem, ForwardProblem& forward, const void* dout,
   if (!short_attention::kSupport.serves(features_of(problem)) ||
       layout.bytes > kPortableSharedBytes)
     return invalid_argument("a short call has options or head sizes that its kernels lack");
-  const int room =
-      short_attention::warps_per_sm(bytes_of(forward.query_type), dout || forward.tangents.query);
+  using Pass = short_attention::Pass;
+  const Pass pass = dout                     ? Pass::kBackward
+                    : forward.tangents.query ? Pass::kTangent
+                                             : Pass::kForward;
+  const int room = short_attention::warps_per_sm(bytes_of(forward.query_type), pass);
   // With few tiles, spare warps shorten the loads.
   constexpr int kMaxWarps = ShortLayout::kMaxGroups;
   const int warps = layout.tiles <= room / kMaxWarps * device.num_sms ? kMaxWarps : layout.warps();

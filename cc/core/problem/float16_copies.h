@@ -117,8 +117,10 @@ struct Float16Copies {
     // A flat row's dS must not be subnormal, even where large queries or keys multiply it. A rare
     // row's may lose a few bits, and ordinary queries and keys lie a few binades below their bound.
     constexpr float kBinades = 30, kRareBits = 2, kOrdinaryDepth = 3;
-    const RowLevels& rows = dout.count > 0 ? dout : dlse;
-    const float of_rows = unused + max(rows.common_depth(), rows.rare_depth() - kRareBits);
+    const auto depth_of = [](const RowLevels& rows) {
+      return max(rows.common_depth(), rows.rare_depth() - kRareBits);
+    };
+    const float of_rows = dout.count > 0 ? unused + depth_of(dout) : depth_of(dlse);
     const float of_qk = max(levels[kQuery].common_depth(), levels[kKey].common_depth());
     return of_rows + levels[kValue].common_depth() + max(of_qk - kOrdinaryDepth, 0.f) + log_pairs <=
            kBinades;

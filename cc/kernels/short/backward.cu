@@ -216,7 +216,7 @@ class Backward {
 
 template <class Operand>
 __global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), true) / kWarpgroupWarps)
+                                  warps_per_sm(sizeof(Operand), Pass::kBackward) / kWarpgroupWarps)
     short_backward(const __grid_constant__ Params<BackwardProblem> params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   Backward<Operand>(params, reinterpret_cast<char*>(shared_bytes)).run();

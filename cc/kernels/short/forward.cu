@@ -25,7 +25,7 @@ FMHA_DEVICE void store_lse(const ForwardProblem& problem, const Softmax<Operand>
 
 template <class Operand>
 __global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), false) / kWarpgroupWarps)
+                                  warps_per_sm(sizeof(Operand), Pass::kForward) / kWarpgroupWarps)
     short_forward(const __grid_constant__ Params<ForwardProblem> params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   const ForwardProblem& problem = params.problem;

@@ -10,9 +10,12 @@ namespace fmha::short_attention {
 inline constexpr Support kSupport = takes(kRowTable | kBias | kFloat32Bias | kDropout | kFloat32 |
                                           kResiduals | kMaxLogits | kTangents);
 
+enum class Pass { kForward, kTangent, kBackward };
+
 // As registers allow.
-constexpr int warps_per_sm(int operand_bytes, bool is_derivative) {
-  return is_derivative || operand_bytes > 2 ? 12 : 16;
+constexpr int warps_per_sm(int operand_bytes, Pass pass) {
+  if (operand_bytes > 2) return pass == Pass::kTangent ? 8 : 12;
+  return pass == Pass::kForward ? 16 : 12;
 }
 
 template <class Problem>

@@ -27,7 +27,7 @@ FMHA_DEVICE float centre(Square& tangents, const Square& probs, const Softmax<Op
 
 template <class Operand>
 __global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), true) / kWarpgroupWarps)
+                                  warps_per_sm(sizeof(Operand), Pass::kTangent) / kWarpgroupWarps)
     short_tangent(const __grid_constant__ Params<ForwardProblem> params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   const ForwardProblem& problem = params.problem;
