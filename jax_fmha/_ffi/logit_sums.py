@@ -8,17 +8,11 @@ import jax.numpy as jnp
 
 from jax_fmha._ffi import score_ops, score_tables
 from jax_fmha._ffi.score_layout import MARGIN
-from jax_fmha._ffi.score_ops import UnsupportedError
 from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._problem import Cotangents, Request
 
 
 def unsupported_reason(operands: Cotangents, request: Request) -> str | None:
-    attribute = score_tables.attribute_for(operands.inputs, request.options, request.captured)
-    try:
-        score_ops.with_logit_sums(attribute)
-    except UnsupportedError as error:
-        return f"the kernels cannot differentiate a score_mod that {error}"
     return score_tables.too_large("score_mod", math.prod(_gradient_type(operands, request)[0]))
 
 

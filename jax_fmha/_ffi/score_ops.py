@@ -242,6 +242,4 @@ def with_logit_sums(attribute: tuple[int, ...]) -> tuple[int, ...]:
     ops += [Code.LOAD, kind, tables, 0, 0]
     ops += [Code.CONSTANT, kind, int(np.float32(1).view(np.uint32)), 0, 0]
     ops += [Code.DTABLE, kind, count, count + 1, 0]
-    if tables >= MAX_TABLES or len(ops) > MAX_OPS * _OP_WORDS:
-        raise UnsupportedError("leaves no room for one more table and three more operations")
     return tuple(map(int, (version, tables + 1, *axes, Axis.QUERY, *ops)))

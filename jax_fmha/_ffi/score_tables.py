@@ -80,10 +80,6 @@ def gradient_type(
     return (*leading, copies * rows, entries * words), dtype
 
 
-def attribute_for(inputs: Inputs, options: Options, wanted: Sequence[int]) -> tuple[int, ...]:
-    return _lowered(TableLayout.of(inputs, options), options, wanted).attribute
-
-
 def lower(inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> "ScoreProgram":
     return ScoreProgram(inputs, options, wanted)
 

@@ -29,7 +29,7 @@ struct TableGradient {
 };
 
 struct ScoreTables {
-  static constexpr int kMaxCount = 16;
+  static constexpr int kMaxCount = 17;  // A function's 16, and one for its rows' sums.
 
   ScoreTable tables[kMaxCount];
   TableGradient gradients[kMaxCount];

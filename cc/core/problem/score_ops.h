@@ -112,7 +112,7 @@ static_assert(std::size(kOpSignatures) == ScoreOp::kExpect + 1);
 
 // Checked: every operand is an earlier operation of the right type.
 struct ScoreFunction {
-  static constexpr int kVersion = 1, kMaxOps = 1024;
+  static constexpr int kVersion = 1, kMaxOps = 1024 + 3;  // Three add up the rows' sums.
 
   std::vector<ScoreOp> ops;
   std::vector<TableAxis> axes;
