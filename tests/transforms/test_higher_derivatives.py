@@ -251,7 +251,8 @@ def for_a_gpu(function):
 @pytest.mark.usefixtures("fresh_warnings")
 @pytest.mark.parametrize(
     ("function", "forward_calls"),
-    [(dense, 1), (in_layers(dense), 2), (ring, 2)],  # A ring's last shift is outside its loop.
+    # The tangent is one more call, and for a ring's part two. Its last shift is outside its loop.
+    [(dense, 1 + 1), (in_layers(dense), 2 + 1), (ring, 2 * (1 + 2))],
     ids=["dense", "layers", "ring"],
 )
 def test_stop_gradient_leaves_no_second_derivative(function, forward_calls):
