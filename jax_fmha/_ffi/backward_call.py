@@ -50,8 +50,6 @@ def call_backward(operands: Cotangents, request: Request) -> dict[str, jax.Array
 def _score_program(operands: Cotangents, request: Request) -> Program:
     if "slopes" in request.names:
         return SlopeProgram(operands.inputs, request.options, operands.batch_shape)
-    if request.options.score_mod.function is None:
-        return None
     arrays = operands.inputs.differentiable
     spanning = {
         name: jnp.broadcast_to(arrays[name], request.gradient_shape(name, operands))
@@ -60,7 +58,9 @@ def _score_program(operands: Cotangents, request: Request) -> Program:
     program = score_tables.lower(
         operands.inputs.with_arrays(spanning), request.options, request.captured
     )
-    return WithLogitSums(program, operands, request) if request.corrects_delta else program
+    if program is not None and request.corrects_delta:
+        return WithLogitSums(program, operands, request)
+    return program
 
 
 def _call_in_range(

@@ -41,13 +41,12 @@ def call_tangent(
     arrangement = Arrangement(inputs, inputs.batch_shape)
     options = dataclasses.replace(options, packing=None)
     is_short = routes.is_short(inputs, options, has_tangents=True)
-    has_function = options.score_mod.function is not None
     arrays, attributes = attention_call.arguments(
         inputs,
         options,
         arrangement,
         blocks,
-        score_tables.lower(inputs, options, ()) if has_function else None,
+        score_tables.lower(inputs, options, ()),
         has_lse_low=False,
         has_out_low=False,
         is_short=is_short,
@@ -145,13 +144,12 @@ def _call(
     o_accum = _o_accum(inputs, options, arrangement)
     lists = attention_call.block_lists(inputs, options, arrangement, blocks, is_backward=False)
 
-    has_function = options.score_mod.function is not None
     arrays, attributes = attention_call.arguments(
         inputs,
         options,
         arrangement,
         blocks,
-        score_tables.lower(inputs, options, None) if has_function else None,
+        score_tables.lower(inputs, options, None),
         has_lse_low=options.has_low_parts,
         has_out_low=bool(out_low),
     )

@@ -54,7 +54,7 @@ def unsupported_reason(
         return None
 
     def arrays(inputs: Inputs) -> list[jax.Array]:
-        program = lower(inputs, options, wanted)
+        program = ScoreProgram(inputs, options, wanted)
         return program.tables + [jnp.zeros(*each) for each in program.gradient_types]
 
     types = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), inputs)
@@ -80,8 +80,9 @@ def gradient_type(
     return (*leading, copies * rows, entries * words), dtype
 
 
-def lower(inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> "ScoreProgram":
-    return ScoreProgram(inputs, options, wanted)
+def lower(inputs: Inputs, options: Options, wanted: Sequence[int] | None) -> "ScoreProgram | None":
+    """None for a call without a score function."""
+    return None if options.score_mod.function is None else ScoreProgram(inputs, options, wanted)
 
 
 class ScoreProgram:

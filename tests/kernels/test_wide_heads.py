@@ -24,6 +24,7 @@ def test_every_variant_with_gemmas_heads(choices, emulator, dtype):
 def test_within_99_kb_of_shared_memory(emulated, emulator):
     emulator(capability=86)
     check("cuda", attention_inputs((1,), 70, 130, (2, 1), WIDE), is_causal=True)
+    check("cuda", attention_inputs((1,), 257, 257, (8, 4), WIDE), is_causal=True)
     check_paged("cuda", Batch([(1, 100), (1, 37)], (16, 1), WIDE), 16, is_causal=True)
 
 
