@@ -66,10 +66,12 @@ class DropIn:
         return {"forward": attend, "train": with_gradients(attend), "jvp": with_tangent}[self.mode]
 
     def contenders(self) -> dict[str, Callable[..., Any]]:
-        def calling(function: Callable[..., Any], implementation: str) -> Callable[..., Any]:
+        def calling(function: Callable[..., Any], implementation: str | None) -> Callable[..., Any]:
             return functools.partial(function, is_causal=self.causal, implementation=implementation)
 
-        contenders = {OURS: calling(jax_fmha.dot_product_attention, "cuda")}
+        # "cuda" rules out a fallback. But by default, one key needs no kernel.
+        implementation = None if self.tokens[1] == 1 else "cuda"
+        contenders = {OURS: calling(jax_fmha.dot_product_attention, implementation)}
         if self.batch * self.heads[0] * self.tokens[0] * self.tokens[1] <= _MAX_XLA_PAIRS:
             contenders[XLA] = calling(jax.nn.dot_product_attention, "xla")
         if self.suits_cudnn():

@@ -34,6 +34,7 @@ add_family(hopper_kernels sm90 wide_backward)
 add_library(
   kernels STATIC
   cc/kernels/float16_copies/kernels.cu
+  cc/kernels/float16_copies/live_tokens.cu
   cc/kernels/merge/split_kv_combine.cu
   cc/kernels/merge/kernel.cu
   cc/kernels/prepare/backward_block_bounds.cu

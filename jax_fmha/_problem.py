@@ -285,6 +285,10 @@ class Request:
             return ()
         return ROW_SUMS if "slopes" in self.names else ROW_SUMS[: self.corrects_delta]
 
+    def has_bias_by_key(self, operands: Cotangents) -> bool:
+        """Whether the kernels sum a bias's gradient. They need not if all keys share the bias."""
+        return "bias" in self.names and self.gradient_shape("bias", operands)[-1] != 1
+
     def gradient_shape(self, name: str, operands: Cotangents) -> tuple[int, ...]:
         batch = list(operands.batch_shape)
         for axis in self.summed_axes[self.names.index(name)]:

@@ -49,10 +49,12 @@ inline bool has(Call& call, Optional operand) {
 struct Axes {
   Shape split;
   int64_t shared, queries, group_heads;
+  // The `ShortBlocks` of a short call. Their partials follow each other along the shared axis.
+  int64_t key_blocks = 1, row_blocks = 1;
 
   // In memory the shared axis is outermost, and the key heads follow the tokens.
   int64_t split_batch() const { return element_count(split) / split.back(); }
-  Shape of_rows() const { return joined(split, {shared, queries, group_heads}); }
+  Shape of_rows() const { return joined(split, {key_blocks * shared, queries, group_heads}); }
 };
 
 // It is the same for all key heads, which are outermost in memory. Only for the partitioner's sake

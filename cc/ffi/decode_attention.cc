@@ -76,7 +76,10 @@ void decode_float16_scratch(Call& call, const Axes& axes, bool is_backward,
                            of_keys(problem->key_batch, problem->head_size) +
                            of_keys(problem->value_batch, problem->value_size);
   const Buffer buffer = call.next_result("float16_scratch");
-  call.require_scratch(buffer, ffi::S32, axes.split, scratch::float16_words(axes.shared, elements));
+  call.require_scratch(
+      buffer, ffi::S32, axes.split,
+      scratch::float16_words(axes.shared, elements, axes.queries, problem->keys, axes.group_heads,
+                             problem->head_size + problem->value_size));
   // Another derivative could take dS out of float16's range.
   if (!is_backward || !call.score_function || !call.ok() || call.score_function->is_shift())
     problem->float16_scratch = buffer.data;
@@ -108,7 +111,7 @@ void decode_gradients(Call& call, const Axes& axes, BackwardProblem* problem) {
   const Buffer query = call.next_result("dq");
   const Buffer key = call.next_result("dk");
   const Buffer value = call.next_result("dv");
-  const Shape key_rows = joined(axes.split, {axes.shared, forward.keys});
+  const Shape key_rows = joined(axes.split, {axes.row_blocks * axes.shared, forward.keys});
 
   problem->dq_type =
       decode_wide_or_narrow(call, query, joined(axes.of_rows(), {forward.head_size}), forward);

@@ -136,6 +136,17 @@ Arrays take_arrays(Call& call) {
   return arrays;
 }
 
+void decode_short_blocks(Call& call, const ForwardProblem& problem, Axes* axes) {
+  const ShortBlocks blocks(problem);
+  axes->row_blocks = blocks.of_rows, axes->key_blocks = blocks.of_keys;
+  const int64_t heads = int64_t{problem.batch} * problem.key_heads;
+  const int64_t rows = max(problem.queries * problem.group_heads * axes->key_blocks,
+                           problem.keys * axes->row_blocks);
+  call.require(!has(call, Optional::kQueryOffsets) && !has(call, Optional::kPages) &&
+                   rows <= kMaxRows / heads,
+               "a short call must be dense, with at most ", kMaxRows, " rows in a result");
+}
+
 void decode_tangents(Call& call, const Arrays& arrays, ForwardProblem* problem) {
   call.require(call.attribute<int32_t>("packing") == kApart && !problem->is_paged() &&
                    !is_8_bit(problem->key_type),
@@ -158,7 +169,7 @@ void decode_tangents(Call& call, const Arrays& arrays, ForwardProblem* problem) 
 Axes decode_inputs(Call& call, ForwardProblem* problem) {
   const Arrays arrays = take_arrays(call);
   const Buffer &query = arrays.query, &key = arrays.key, &value = arrays.value;
-  const Axes axes = {query.leading_axes(4), query.size(-4), query.size(-3), query.size(-2)};
+  Axes axes = {query.leading_axes(4), query.size(-4), query.size(-3), query.size(-2)};
   const int64_t head_size = query.size(-1), value_size = value.size(-1);
   const Shape key_axes =
       has(call, Optional::kPages) ? Shape{key.size(-3), key.size(-2)} : Shape{key.size(-2)};
@@ -215,13 +226,7 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   problem->value_batch =
       BatchSharing::of(value_shared, axes.shared / value_shared, axes.split_batch());
   problem->is_short = has(call, Optional::kShort);
-  const int64_t key_rows = int64_t{problem->batch} * keys * key_heads;
-  call.require(!problem->is_short || (key_rows <= kMaxRows && !has(call, Optional::kQueryOffsets) &&
-                                      !has(call, Optional::kPages)),
-               "a short call must be dense, with at most ", kMaxRows, " rows of keys");
-  call.require(
-      !problem->is_short || max(axes.queries * axes.group_heads, keys) <= ShortLayout::kMaxRows,
-      "a short call has over ", ShortLayout::kMaxRows, " rows or keys");
+  if (problem->is_short && call.ok()) decode_short_blocks(call, *problem, &axes);
   decode_options(call, axes, problem);
   decode_sequences(call, axes, key_axes, problem);
   if (call.ok()) decode_score_options(call, axes, problem);

@@ -17,22 +17,12 @@ Float16Copies lay_out(const ForwardProblem& problem, const BackwardProblem* back
   copies.log_pairs = std::log2(seen * std::sqrt(problem.value_size));
 
   const auto of_queries = [&](const void* source, int size) -> Float16Copies::Operand {
-    return {static_cast<const float*>(source),
-            nullptr,
-            problem.batch,
-            problem.queries,
-            size,
-            FastDivmod(problem.group_heads),
-            problem.query_lengths.values};
+    return {static_cast<const float*>(source), nullptr, problem.batch, problem.queries, size,
+            FastDivmod(problem.group_heads)};
   };
   const auto of_keys = [&](const void* source, int elements, int size) -> Float16Copies::Operand {
-    return {static_cast<const float*>(source),
-            nullptr,
-            elements,
-            problem.keys,
-            size,
-            FastDivmod(1),
-            elements == problem.batch ? problem.key_lengths.values : nullptr};
+    return {
+        static_cast<const float*>(source), nullptr, elements, problem.keys, size, FastDivmod(1)};
   };
   auto& operands = copies.operands;
   operands[Array::kQuery] = of_queries(problem.query, problem.head_size);
@@ -55,6 +45,22 @@ Float16Copies lay_out(const ForwardProblem& problem, const BackwardProblem* back
   copies.units = static_cast<HeadUnits*>(take(heads * sizeof(HeadUnits)));
   copies.heads_left = static_cast<int*>(take(sizeof(uint64_t)));
   for (auto& own : operands) own.levels = static_cast<RowLevels*>(take(heads * sizeof(RowLevels)));
+  const auto take_words = [&](int64_t count) {
+    return static_cast<uint32_t*>(take(count * sizeof(uint32_t)));
+  };
+  for (int array = 0; array < Float16Copies::kCopied; ++array)
+    operands[array].column_maxima = take_words(heads * operands[array].size);
+  if (may_have_dead_tokens(problem)) {
+    const bool by_head = heads_may_see_different_keys(problem);
+    for (const int array : {Array::kQuery, Array::kKey, Array::kValue}) {
+      Float16Copies::Operand& own = operands[array];
+      const int own_heads = by_head ? problem.key_heads * own.group_heads.value() : 1;
+      const int words = ceil_div(own.tokens, LiveTokens::kWordBits);
+      own.live = {take_words(int64_t{own.elements} * own_heads * words), own_heads, words};
+    }
+    for (const int array : {Array::kDout, Array::kDlse, Array::kOut})
+      operands[array].live = operands[Array::kQuery].live;
+  }
   copies.cleared_words = reinterpret_cast<int*>(next) - copies.heads_left;
   return copies;
 }
@@ -74,6 +80,11 @@ Float32Passes<ForwardProblem> passes_with(const Float16Copies& copies) {
 Status make(const Float16Copies& copies, cudaStream_t stream) {
   const float16_copies::Params all(copies, Array::kArrays), copied(copies, Float16Copies::kCopied);
   FMHA_RETURN_IF_FAILED(clear(copies.heads_left, copies.cleared_words, stream));
+  if (copies.operands[Array::kQuery].live.words) {
+    const float16_copies::LiveTokenParams live(copies);
+    FMHA_RETURN_IF_FAILED(
+        launch(float16_copies::live_tokens_image(), live.blocks(), &live, stream));
+  }
   FMHA_RETURN_IF_FAILED(launch(float16_copies::measure_image(), all.blocks(), &all, stream));
   return launch(float16_copies::copy_image(), copied.blocks(), &copied, stream);
 }
@@ -103,7 +114,8 @@ Status make_float16_copies(const BackwardProblem& problem, cudaStream_t stream) 
 }
 
 Images float16_copy_images() {
-  return {float16_copies::measure_image(), float16_copies::copy_image()};
+  return {float16_copies::live_tokens_image(), float16_copies::measure_image(),
+          float16_copies::copy_image()};
 }
 
 }  // namespace fmha

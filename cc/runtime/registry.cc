@@ -151,11 +151,16 @@ Status run_passes(const Problem& problem, const ForwardProblem& forward,
 }
 
 // A float32 call works in float16.
-Images with_images_for(DataType type, std::initializer_list<KernelImage (*)(DataType)> short_images,
+Images with_images_for(DataType type,
+                       std::initializer_list<short_attention::FindImage> short_images,
                        Images images) {
-  for (const auto image_for : short_images) images.push_back(image_for(type));
+  const auto add_short = [&](DataType own) {
+    for (const auto find : short_images)
+      images.insert(images.end(), {find(own, false), find(own, true)});
+  };
+  add_short(type);
   if (type != DataType::kFloat16) return images;
-  for (const auto image_for : short_images) images.push_back(image_for(DataType::kFloat32));
+  add_short(DataType::kFloat32);
   for (const KernelImage& image : float16_copy_images()) images.push_back(image);
   return images;
 }

@@ -80,6 +80,24 @@ class Arrangement:
         array = array.reshape(*(self._batch_shape[axis] for axis in axes), *inner)
         return jnp.moveaxis(array, range(len(axes)), axes)
 
+    def partials(self, result: Result, count: int) -> Result:
+        """Several such results, one after another along `R`."""
+        inner = result.shape[self.split_rank + 1 :]
+        return result._replace(shape=(*self.split_shape, count * self.shared_size, *inner))
+
+    def restore_partials(self, array: jax.Array, count: int) -> jax.Array:
+        """Gives `[count, *b, ...]`."""
+        inner = array.shape[self.split_rank + 1 :]
+        array = array.reshape(*self.split_shape, count, self.shared_size, *inner)
+        return jax.vmap(self.restore, self.split_rank)(array)
+
+    def partials_operand(self, array: jax.Array) -> Operand:
+        """The opposite."""
+        rank = self.split_rank
+        arranged = jax.vmap(lambda each: self.operand(each).array, out_axes=rank)(array)
+        inner_rank = array.ndim - 1 - len(self._batch_shape)
+        return Operand(jax.lax.collapse(arranged, rank, rank + 2), self._order(inner_rank))
+
     def _arranged(self, array: jax.Array) -> jax.Array:
         rank = len(self._batch_shape)
         array = array.transpose(*self._split, *self._shared, *range(rank, array.ndim))

@@ -168,7 +168,7 @@ def arguments(
     has_table = needs_row_table(inputs, options) or tangents is not None
     has_table = options.has_row_masks(inputs) if is_short else has_table
     table = row_table(inputs, options) if has_table else None
-    optional = _optional_operands(inputs, arrangement, table, blocks, is_backward and not is_short)
+    optional = _optional_operands(inputs, arrangement, table, blocks, is_backward)
     of_mask = [] if blocks is None else _block_arrays(blocks)
     tables = [] if program is None else program.tables
     has_strict_metadata = not inputs.is_dense
@@ -212,17 +212,19 @@ def arguments(
 
 
 def float16_scratch(inputs: Inputs, arrangement: Arrangement, *, is_backward: bool) -> Result:
-    queries, group_heads, head_size = inputs.query.shape[-3:]
-    columns = padded_size(head_size, inputs) + is_backward * padded_size(
-        inputs.value.shape[-1], inputs
-    )
+    queries, group_heads, _ = inputs.query.shape[-3:]
+    head_size, value_size = (padded_size(x.shape[-1], inputs) for x in (inputs.key, inputs.value))
+    rows = arrangement.shared_size * queries * group_heads
+    of_keys = arrangement.shared_size_of(inputs.key) * head_size
+    of_values = arrangement.shared_size_of(inputs.value) * value_size
     words = scratch.float16_words(
         shared=arrangement.shared_size,
-        query_elements=arrangement.shared_size * queries * group_heads * columns,
-        key_elements=sum(
-            arrangement.shared_size_of(each) * inputs.keys * padded_size(each.shape[-1], inputs)
-            for each in (inputs.key, inputs.value)
-        ),
+        elements=rows * (head_size + is_backward * value_size)
+        + inputs.keys * (of_keys + of_values),
+        queries=queries,
+        keys=inputs.keys,
+        group_heads=group_heads,
+        head_sizes=head_size + value_size,
     )
     return arrangement.scratch((words,), jnp.int32)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import BACKWARD_TARGET
-from jax_fmha._ffi import attention_call, routes, score_tables, scratch
+from jax_fmha._ffi import attention_call, routes, score_tables, scratch, short_call
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import Program, padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
@@ -107,11 +107,33 @@ def _call(
         "key": arrangement.result((keys, padded_size(head_size, inputs)), dkv_dtype),
         "value": arrangement.result((keys, padded_size(value_size, inputs)), dkv_dtype),
     }
-    is_short = program is None and not request.is_part and routes.is_short(inputs, request.options)
-    if "bias" in request.names and (shape := request.gradient_shape("bias", operands))[-1] != 1:
-        columns = 1 if shape[-2] == 1 else ceil_div(queries, _BIAS_GROUP) * _BIAS_GROUP
-        shape = shape if is_short else (*shape[:-2], keys, columns)
-        results["bias"] = arrangement.pairs_result(shape, jnp.float32)
+    may_be_short = program is None and not request.is_part
+    if may_be_short and routes.is_short(inputs, request.options, "training"):
+        gradients = short_call.backward(operands, request, blocks, results)
+    else:
+        gradients = _call_families(operands, request, blocks, program, results)
+    sizes = {"query": head_size, "key": head_size, "value": value_size}
+    return gradients | {name: gradients[name][..., :size] for name, size in sizes.items()}
+
+
+def _call_families(
+    operands: Cotangents,
+    request: Request,
+    blocks: Blocks | None,
+    program: Program,
+    results: dict[str, Result],
+) -> dict[str, jax.Array]:
+    """`results` are dQ, dK and dV. They keep their padding."""
+    inputs, batch_shape = operands.inputs, operands.batch_shape
+    queries, group_heads, head_size = inputs.query.shape[-3:]
+    keys, value_size = inputs.value.shape[-2:]
+    dtype, arrangement = inputs.query.dtype, Arrangement(inputs, batch_shape)
+    if request.has_bias_by_key(operands):
+        *leading, rows, _ = request.gradient_shape("bias", operands)
+        columns = 1 if rows == 1 else ceil_div(queries, _BIAS_GROUP) * _BIAS_GROUP
+        results = results | {
+            "bias": arrangement.pairs_result((*leading, keys, columns), jnp.float32)
+        }
     table_types = [] if program is None else program.gradient_types
     in_bins = request.options.reproducible
     of_tables = [
@@ -123,20 +145,18 @@ def _call(
     out, out_low, dout = jax.tree.map(
         lambda array: padded(array, inputs), (out, out_low, operands.dout.astype(dtype))
     )
-    saved = (*(() if is_short else (out, lse, lse_low, out_low)), dout, operands.dlse)
+    saved = out, lse, lse_low, out_low, dout, operands.dlse
     arrays, attributes = attention_call.arguments(
         inputs,
         request.options,
         arrangement,
         blocks,
         program,
-        has_lse_low=not is_short,
-        has_out_low=not is_short and out_low is not None,
+        has_lse_low=True,
+        has_out_low=out_low is not None,
         is_backward=True,
-        is_short=is_short,
     )
-    tries_float16 = not is_short and routes.tries_float16(inputs, request.options)
-    if tries_float16:
+    if tries_float16 := routes.tries_float16(inputs, request.options):
         attributes |= {"has_float16_scratch": True, "is_part": request.is_part}
     is_wide = max(head_size, value_size) > 256
     splits = scratch.dkv_splits(
@@ -150,7 +170,7 @@ def _call(
     )
 
     def call(splits: int) -> list[jax.Array]:
-        buffers = [] if is_short else _scratch(inputs, request.options, arrangement, splits)
+        buffers = _scratch(inputs, request.options, arrangement, splits)
         if tries_float16:
             buffers.append(attention_call.float16_scratch(inputs, arrangement, is_backward=True))
         buffers += attention_call.block_lists(
@@ -169,16 +189,11 @@ def _call(
         )
         return values[: len(results) + len(of_tables)]
 
-    values = switch_on(1 if is_short else splits, scratch.dkv_split_choices(group_heads), call)
+    values = switch_on(splits, scratch.dkv_split_choices(group_heads), call)
     named = dict(zip(results, values, strict=False))
-    gradients = {
-        "query": arrangement.restore(named["query"])[..., :head_size],
-        "key": arrangement.restore(named["key"])[..., :head_size],
-        "value": arrangement.restore(named["value"])[..., :value_size],
-    }
+    gradients = {name: arrangement.restore(named[name]) for name in ("query", "key", "value")}
     if "bias" in named:
-        dbias = arrangement.restore_pairs(named["bias"])
-        gradients["bias"] = dbias if is_short else _in_order(dbias, queries).mT
+        gradients["bias"] = _in_order(arrangement.restore_pairs(named["bias"]), queries).mT
     tables = list(map(arrangement.restore_pairs, values[len(results) :]))
     if isinstance(program, SlopeProgram):
         gradients |= program.gradients(tables)

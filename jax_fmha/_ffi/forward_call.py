@@ -8,24 +8,22 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jax_fmha._extension import FORWARD_TARGET
-from jax_fmha._ffi import attention_call, routes, score_tables, scratch
+from jax_fmha._ffi import attention_call, forward_results, routes, score_tables, scratch, short_call
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._ffi.size_switch import switch_on
 from jax_fmha._integers import is_symbolic
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import Blocks, Inputs, Options
-from jax_fmha._xla.quantization import E4M3
 
 
 def call_forward(
     inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
 ) -> list[jax.Array]:
-    if routes.is_short(inputs, options):
-        return _call_short(inputs, options, blocks, types)
+    if routes.is_short(inputs, options, "training" if options.has_low_parts else "inference"):
+        return short_call.forward(inputs, options, blocks, types)
     parts = _split_kv_parts(inputs, options, Arrangement(inputs, inputs.batch_shape))
     call = functools.partial(_call, inputs, options, blocks, types)
     if parts is None or not is_symbolic(parts):
@@ -40,7 +38,8 @@ def call_tangent(
     """The tangents of `out` and `lse`. Those of query, key and value have their primals' shapes."""
     arrangement = Arrangement(inputs, inputs.batch_shape)
     options = dataclasses.replace(options, packing=None)
-    is_short = routes.is_short(inputs, options, has_tangents=True)
+    if routes.is_short(inputs, options, "tangent"):
+        return short_call.tangent(inputs, tangents, options, blocks)
     arrays, attributes = attention_call.arguments(
         inputs,
         options,
@@ -49,54 +48,17 @@ def call_tangent(
         score_tables.lower(inputs, options, ()),
         has_lse_low=False,
         has_out_low=False,
-        is_short=is_short,
         tangents=tangents,
     )
-    results = _state(inputs, options, arrangement)
-    if not is_short:
-        results.append(_plan(inputs, options, arrangement, 0))
-        attributes |= {"parts": np.int32(0), "has_totals": False}
+    results = forward_results.state(inputs, options, arrangement)
+    results.append(_plan(inputs, options, arrangement, 0))
+    attributes |= {"parts": np.int32(0), "has_totals": False}
     out, lse, *_ = custom_call(
         FORWARD_TARGET, arrays, results, arrangement.split_rank, **attributes
     )
     out, lse = arrangement.restore(out)[..., : options.value_size(inputs)], arrangement.restore(lse)
-    # The others mark a row that sees no key as the forward pass does.
-    return [out.astype(options.out_dtype), lse if is_short else jnp.where(lse == -jnp.inf, 0, lse)]
-
-
-def _call_short(
-    inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
-) -> list[jax.Array]:
-    arrangement = Arrangement(inputs, inputs.batch_shape)
-    arrays, attributes = attention_call.arguments(
-        inputs,
-        options,
-        arrangement,
-        blocks,
-        None,
-        has_lse_low=False,
-        has_out_low=False,
-        is_short=True,
-    )
-    results = [*_state(inputs, options, arrangement), *_max_logit(inputs, options, arrangement)]
-    values = custom_call(FORWARD_TARGET, arrays, results, arrangement.split_rank, **attributes)
-    (out, lse, *lows), of_heads = options.without_max_logit(types)
-    restored = _restored(values, [out, lse, *of_heads], options, arrangement)
-    # Their backward pass reads no residuals.
-    restored[2:2] = [jnp.zeros(inputs.batch_shape + each.shape, each.dtype) for each in lows]
-    return restored
-
-
-def _state(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
-    """`out` and `lse`."""
-    rows = inputs.query.shape[-3:-1]
-    columns = attention_call.padded_size(options.value_size(inputs), inputs)
-    out = arrangement.result((*rows, columns), _dtype_to_write(inputs, options))
-    return [out, arrangement.result(rows, jnp.float32)]
-
-
-def _max_logit(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
-    return [arrangement.result(inputs.query.shape[-2:-1], jnp.float32, 0)] * options.has_max_logit
+    # The kernels mark a row that sees no key as the forward pass does.
+    return [out.astype(options.out_dtype), jnp.where(lse == -jnp.inf, 0, lse)]
 
 
 def _plan(inputs: Inputs, options: Options, arrangement: Arrangement, parts: int) -> Result:
@@ -110,21 +72,6 @@ def _plan(inputs: Inputs, options: Options, arrangement: Arrangement, parts: int
     return arrangement.scratch((words,), jnp.int32)
 
 
-def _restored(
-    values: Sequence[jax.Array],
-    types: Sequence[ResultType],
-    options: Options,
-    arrangement: Arrangement,
-) -> list[jax.Array]:
-    results = [
-        arrangement.restore(array)[..., : result.shape[-1]].astype(result.dtype)
-        for array, result in zip(values, types, strict=False)
-    ]
-    if options.has_max_logit:  # A head that sees nothing keeps `MaxLogits::kNone`.
-        results[-1] = jnp.where(results[-1].view(jnp.int32) == -1, -jnp.inf, results[-1])
-    return results
-
-
 def _call(
     inputs: Inputs,
     options: Options,
@@ -134,9 +81,13 @@ def _call(
 ) -> list[jax.Array]:
     arrangement = Arrangement(inputs, inputs.batch_shape)
     needs_plan = parts is not None or attention_call.needs_row_table(inputs, options)
-    out, lse = results = _state(inputs, options, arrangement)
+    out, lse = results = forward_results.state(inputs, options, arrangement)
     out_low = [out._replace(dtype=jnp.bfloat16)] * options.has_out_low
-    results += [lse] * options.has_low_parts + out_low + _max_logit(inputs, options, arrangement)
+    results += (
+        [lse] * options.has_low_parts
+        + out_low
+        + forward_results.max_logit(inputs, options, arrangement)
+    )
     # The portable kernels make a plan in any case.
     buffers = [_plan(inputs, options, arrangement, parts or 0)]
     if tries_float16 := routes.tries_float16(inputs, options):
@@ -169,14 +120,12 @@ def _call(
         parts=np.int32((parts or 0) if needs_plan else -1),
         has_totals=bool(o_accum),
     )
-    return _restored(values, types, options, arrangement)
-
-
-def _dtype_to_write(inputs: Inputs, options: Options) -> DTypeLike:
-    """What the kernels cannot write is rounded from float32, and so still only once."""
-    is_narrow = inputs.query.dtype.itemsize == 1
-    possible = (jnp.float16, jnp.bfloat16) if is_narrow else (inputs.query.dtype,)
-    return options.out_dtype if options.out_dtype in (*possible, E4M3) else jnp.float32
+    restored = [
+        arrangement.restore(array)[..., : result.shape[-1]].astype(result.dtype)
+        for array, result in zip(values, types, strict=False)
+    ]
+    of_rows, max_logit = options.without_max_logit(restored)
+    return [*of_rows, *map(forward_results.decoded_max_logit, max_logit)]
 
 
 def _split_kv_parts(inputs: Inputs, options: Options, arrangement: Arrangement) -> int | None:

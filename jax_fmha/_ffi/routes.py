@@ -1,46 +1,88 @@
 """Which kernels a call is for, where that decides its operands and scratch."""
 
 import math
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
 from jax_fmha._ffi.attention_call import MAX_ROWS
-from jax_fmha._integers import ceil_div, exceeds, is_at_most
+from jax_fmha._integers import ceil_div, exceeds, is_at_most, is_symbolic
 from jax_fmha._problem import Inputs, Options
 
-_SHORT_ROWS, _SHORT_GROUP = 64, 16
-_ROW_PADDING, _MARGIN = 16, 128  # In bytes.
-_SHARED_BYTES = 99 * 1024  # What any GPU gives a CTA.
+Mode = Literal["inference", "training", "tangent"]
+
+# The limits of the short kernels are where the others got faster, on an H100.
+_SHORT_SIDE, _HALF_A_TILE = 64, 32
+_MAX_KEYS_OF_DKV_PARTIALS = 48
+_MAX_SPLIT_WORK = 80_000  # Tiles times the head size, with several blocks of keys.
+_FEW_HEADS = 32  # The families' forward-mode kernels have no split-KV.
 
 # Below these, copying float32 inputs takes longer than the float16 kernels save.
 _MIN_COPIED_ROWS = 128
 _MIN_COPIED_PRODUCTS = 2**29
 
 
-def is_short(inputs: Inputs, options: Options, *, has_tangents: bool = False) -> bool:
-    """Whether a key head's sequence fits a tile of cc/kernels/short/, in both passes or `jvp`."""
+class ShortBlocks(NamedTuple):
+    """How many the short kernels cut a key head's sequence into."""
+
+    of_rows: int
+    of_keys: int
+
+
+def short_blocks(inputs: Inputs) -> ShortBlocks:
+    rows = math.prod(inputs.query.shape[-3:-1])
+    return ShortBlocks(ceil_div(rows, _SHORT_SIDE), ceil_div(inputs.keys, _SHORT_SIDE))
+
+
+def is_short(inputs: Inputs, options: Options, mode: Mode) -> bool:
+    """Whether the call is for cc/kernels/short/. Training's two passes must agree on that."""
+    if not _suits_short_kernels(inputs, options):
+        return False
+    rows, keys, counts = math.prod(inputs.query.shape[-3:-1]), inputs.keys, short_blocks(inputs)
+    size = max(inputs.query.shape[-1], inputs.value.shape[-1])
+    is_float32 = inputs.query.dtype == jnp.float32
+    if counts.of_keys == 1:
+        if is_float32 or mode == "tangent":
+            return True
+        if mode == "training":
+            return counts.of_rows == 1 or keys <= _MAX_KEYS_OF_DKV_PARTIALS
+        # The families' forward kernels catch up once half of their tile is filled.
+        return min(rows, keys) < _HALF_A_TILE or (counts.of_rows == 1 and size <= 128)
+
+    # A mask's rounds would cut through the blocks of keys.
+    if options.mask_mod is not None or inputs.mask_blocks is not None:
+        return False
+    if mode != "tangent" and (not is_float32 or tries_float16(inputs, options)):
+        return False
+    heads = math.prod(inputs.batch_shape)
+    most = _MAX_SPLIT_WORK * (2 if is_float32 and mode == "tangent" else 1)
+    if is_at_most(heads * counts.of_rows * counts.of_keys * size, most):
+        return True
+    # With few rows the partials are small beside K and V. But no tile is ever skipped.
+    is_parallel_enough = not is_float32 and not is_at_most(heads, _FEW_HEADS)
+    return rows <= _HALF_A_TILE and not is_parallel_enough and _sees_all_keys(inputs, options)
+
+
+def _suits_short_kernels(inputs: Inputs, options: Options) -> bool:
     if not inputs.is_dense or inputs.has_8_bit_keys or options.is_part:
         return False
     if not options.score_mod.is_identity or inputs.slopes is not None or inputs.sinks is not None:
         return False
     if options.reproducible:
         return False  # A sequence's bits would depend on the length that its batch is padded to.
-    queries, group_heads, head_size = inputs.query.shape[-3:]
-    sizes = queries * group_heads, inputs.keys
-    if not all(isinstance(size, int) and size <= _SHORT_ROWS for size in sizes):
+    if is_symbolic(*inputs.query.shape[-3:-1], inputs.keys):
         return False
-    if exceeds(math.prod(inputs.batch_shape) * inputs.keys, MAX_ROWS):
+    rows, counts = math.prod(inputs.query.shape[-3:-1]), short_blocks(inputs)
+    of_partials = max(rows * counts.of_keys, inputs.keys * counts.of_rows)
+    return not exceeds(math.prod(inputs.batch_shape) * of_partials, MAX_ROWS)
+
+
+def _sees_all_keys(inputs: Inputs, options: Options) -> bool:
+    bounds = inputs.key_lengths, inputs.first_query_position, options.left
+    if options.has_row_masks(inputs) or any(each is not None for each in bounds):
         return False
-    # No less than `ShortLayout` takes for a derivative. Only small tiles get a second stage.
-    rows, keys = (ceil_div(size, _SHORT_GROUP) * _SHORT_GROUP for size in sizes)
-    itemsize = inputs.query.dtype.itemsize
-    head, value = (
-        ceil_div(max(size, 1) * itemsize, 32) * 32 + _ROW_PADDING
-        for size in (head_size, inputs.value.shape[-1])
-    )
-    of_inputs = (rows + keys) * head + keys * value
-    dout_p_and_ds = rows * (value + 2 * (keys * itemsize + _ROW_PADDING))
-    return of_inputs + (of_inputs if has_tangents else dout_p_and_ds) + _MARGIN <= _SHARED_BYTES
+    end = options.first_query_position + inputs.query.shape[-3]
+    return options.right is None or end + options.right >= inputs.keys
 
 
 def tries_float16(inputs: Inputs, options: Options) -> bool:

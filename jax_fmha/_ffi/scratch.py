@@ -92,12 +92,16 @@ def o_accum_slots(
     return minimum(maximum(tiles, ceil_div(_MAX_SMS, partitionable)), _MAX_SMS)
 
 
-def float16_words(*, shared: int, query_elements: int, key_elements: int) -> int:
-    """The float16 copies of float32 operands, and then each head's units and the sizes of its rows.
+def float16_words(
+    *, shared: int, elements: int, queries: int, keys: int, group_heads: int, head_sizes: int
+) -> int:
+    """The float16 copies of float32 operands, and then what decides each head's scales.
 
-    The elements are those of Q and any dO, and of K and V.
+    That is the sizes of its rows and columns, and a bit for each token that is live. `elements` are
+    those of Q, K, V and any dO, and `head_sizes` is that of key plus value.
     """
-    return (query_elements + key_elements) // 2 + 56 * shared + 2
+    live = group_heads * ceil_div(queries, 32) + 2 * ceil_div(keys, 32)
+    return elements // 2 + shared * (56 + 2 * head_sizes + live) + 2
 
 
 def dq_accum_shape(

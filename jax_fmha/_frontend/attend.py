@@ -19,6 +19,7 @@ from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._ops.forward import forward
 from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales, working_dtype
+from jax_fmha._xla import one_key
 from jax_fmha._xla.dropout import head_seeds
 from jax_fmha._xla.quantization import E4M3
 from jax_fmha._xla.visibility import indices
@@ -195,6 +196,8 @@ def _bind(
 
     metadata = inputs._replace(**dict.fromkeys(arranged))  # type: ignore[arg-type]
     inputs = jax.tree.map(lambda array: jnp.expand_dims(array, rank), metadata)._replace(**arranged)
+    if implementation is None and operation is forward and one_key.applies(inputs, options):
+        implementation = "xla"
     out, lse, *max_logit = operation(inputs, options, inputs.batch_rank, implementation)
 
     out = jnp.swapaxes(out, -4, -3).reshape(*query.shape[:-1], out.shape[-1])

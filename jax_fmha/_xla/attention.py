@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_fmha._integers import is_at_most, is_symbolic, maximum
 from jax_fmha._problem import Inputs, Options, Scales, captured_dtype, working_dtype
-from jax_fmha._xla import scores, softmax, visibility
+from jax_fmha._xla import one_key, scores, softmax, visibility
 from jax_fmha._xla.coordinates import Coordinates, coordinates_of
 from jax_fmha._xla.dynamic_sum import dynamic_sum
 from jax_fmha._xla.key_blocks import (
@@ -46,6 +46,8 @@ class _Block(NamedTuple):
 
 def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     """Returns `out [*b, T, G, Dv]`, `lse [*b, T, G]`, and maybe its low part and `max_logit`."""
+    if one_key.applies(inputs, options):
+        return one_key.attention(inputs, options)
     queries, keys = inputs.query.shape[-3], inputs.keys
     size = BLOCK_TOKENS * _MAX_UNCUT_BLOCKS
     size = size if is_at_most(maximum(queries, keys), size) else BLOCK_TOKENS

@@ -30,9 +30,7 @@ DTYPES = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float3
 def only_short_calls(monkeypatch, emulator):
     emulator(num_sms=1)  # So that each CTA takes several tiles.
     is_short = routes.is_short
-    monkeypatch.setattr(
-        routes, "is_short", lambda *call, **kind: is_short(*call, **kind) or pytest.fail("long")
-    )
+    monkeypatch.setattr(routes, "is_short", lambda *call: is_short(*call) or pytest.fail("long"))
 
 
 def tf32(dtype):

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "core/problem/backward_problem.h"
+#include "core/problem/live_tokens.h"
 #include "core/problem/row_levels.h"
 
 namespace fmha {
@@ -20,6 +21,8 @@ struct Float16Copies {
   // The norms that rows are scaled to. P with its gain, times dO, times V must fit dS.
   static constexpr int kQkNorm = 10, kValueNorm = 3, kDoutNorm = 7;
   static_assert(HeadUnits::kProbGain + kValueNorm + kDoutNorm == 15);
+  static constexpr int kForwardValueNorm = 15;
+  static constexpr int kLeastNormal = -14;
   static constexpr int kLeastNorm = -9;  // Whose subnormal elements still round as well as TF32.
 
   struct Operand {
@@ -27,8 +30,9 @@ struct Float16Copies {
     void* copy;
     int elements, tokens, size;
     FastDivmod group_heads;
-    const int* lengths;  // Or null.
-    RowLevels* levels;   // [elements, key heads]
+    LiveTokens live;
+    RowLevels* levels;        // [elements, key heads]
+    uint32_t* column_maxima;  // [elements, key heads, size]: magnitudes' bits, if it is copied.
   };
 
   Operand operands[kArrays];
@@ -45,13 +49,21 @@ struct Float16Copies {
     return operand.source ? operand.levels[element * problem.key_heads + key_head] : RowLevels{};
   }
 
+  FMHA_HOST_DEVICE int value_norm() const { return is_backward ? kValueNorm : kForwardValueNorm; }
+
+  // Which of an operand's elements a batch element reads.
+  FMHA_HOST_DEVICE int element_of(int array, int element) const {
+    return array == kKey     ? problem.key_batch.element_for(element)
+           : array == kValue ? problem.value_batch.element_for(element)
+                             : element;
+  }
+
   // The binary logarithm of what an operand is divided by. `element` counts the operand's own.
   FMHA_HOST_DEVICE int log_unit(int array, int element, int key_head) const {
     const RowLevels own = levels_of(array, element, key_head);
-    if (array != kDout) return own.bound() - (array == kValue ? kValueNorm : kQkNorm);
+    if (array != kDout) return own.bound() - (array == kValue ? value_norm() : kQkNorm);
     // dS is also made of dlse, and of other parts' values, and grows by dropout's factor.
-    const int of_values =
-        levels_of(kValue, problem.value_batch.element_for(element), key_head).bound();
+    const int of_values = levels_of(kValue, element_of(kValue, element), key_head).bound();
     const RowLevels out = levels_of(kOut, element, key_head);
     const RowLevels dlse = levels_of(kDlse, element, key_head);
     int bound = own.bound() + int(ceilf(log2f(max(problem.options.dropout.factor, 1.f))));
@@ -63,20 +75,16 @@ struct Float16Copies {
     return bound - kDoutNorm;
   }
 
-  FMHA_HOST_DEVICE HeadUnits units_of(int element, int key_head) const {
-    const int elements[] = {element,
-                            problem.key_batch.element_for(element),
-                            problem.value_batch.element_for(element),
-                            element,
-                            element,
-                            element};
+  // `least_columns` are the binary logarithms of the smallest column maxima that are not zero.
+  FMHA_HOST_DEVICE HeadUnits units_of(int element, int key_head,
+                                      const float (&least_columns)[kCopied]) const {
     RowLevels levels[kArrays];
     int logs[kCopied];
     uint32_t flags = 0;
 #pragma unroll
     for (int array = 0; array < kArrays; ++array) {
-      levels[array] = levels_of(array, elements[array], key_head);
-      if (array < kCopied) logs[array] = log_unit(array, elements[array], key_head);
+      levels[array] = levels_of(array, element_of(array, element), key_head);
+      if (array < kCopied) logs[array] = log_unit(array, element_of(array, element), key_head);
       flags |= levels[array].flags;
     }
 
@@ -93,7 +101,13 @@ struct Float16Copies {
     // The retry could not make a NaN score huge.
     fits &= !(flags & RowLevels::kNonFinite) || fabsf(units.scale) >= 0x1p-25f;
     fits &= max(levels[kQuery].depth(), levels[kKey].depth()) <= kQkNorm - kLeastNorm;
-    fits &= levels[kValue].depth() <= kValueNorm - kLeastNorm;
+    fits &= levels[kValue].depth() <= value_norm() - kLeastNorm;
+    // Each column makes one of the results', so a small one must keep its bits too.
+#pragma unroll
+    for (int array = 0; array < kCopied; ++array) {
+      if (is_backward || array == kValue)
+        fits &= least_columns[array] - logs[array] - levels[array].common_depth() >= kLeastNormal;
+    }
     if (is_backward) {
       const int of_dp = logs[kValue] + logs[kDout], of_ds = of_dp - HeadUnits::kProbGain;
       units.dlse = times(1.f, -of_dp), units.dlogits = times(1.f, of_ds);

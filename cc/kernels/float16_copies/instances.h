@@ -29,7 +29,27 @@ struct Params {
   int blocks() const { return ceil_div<int64_t>(end_warps[Float16Copies::kArrays - 1], kWarps); }
 };
 
-// Fills in the `RowLevels`, which start as zeros.
+struct LiveTokenParams {
+  Float16Copies copies;
+  FastDivmod splits;  // So many warps share the keys of 32 queries.
+  int warps;
+
+  explicit LiveTokenParams(const Float16Copies& copies) : copies(copies) {
+    constexpr int kEnoughWarps = 4096;
+    const LiveTokens& queries = copies.operands[Float16Copies::kQuery].live;
+    const int groups = copies.problem.batch * queries.heads * queries.head_words;
+    const int key_words = copies.operands[Float16Copies::kKey].live.head_words;
+    splits = FastDivmod(clamp(kEnoughWarps / groups, 1, key_words));
+    warps = groups * splits.value();
+  }
+
+  int blocks() const { return ceil_div(warps, Params::kWarps); }
+};
+
+// Fills in the `LiveTokens`, which start as zeros.
+KernelImage live_tokens_image();
+
+// The same for the `RowLevels` and the columns' maxima.
 KernelImage measure_image();
 
 // Writes the copies and the units.

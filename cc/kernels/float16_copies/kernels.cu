@@ -25,7 +25,6 @@ struct Chunk {
     const Divmod of_head = params.key_heads.divmod(warp);
     const Divmod of_element = params.chunks[array].divmod(of_head.quotient);
     key_head = of_head.remainder, element = of_element.quotient, index = of_element.remainder;
-    const int length = operand.lengths ? operand.lengths[element] : operand.tokens;
 #pragma unroll
     for (int each = 0; each < kLaneRows; ++each) {
       const auto [token, head] = operand.group_heads.divmod(
@@ -34,7 +33,9 @@ struct Chunk {
           (int64_t{element} * operand.tokens + token) * params.key_heads.value() + key_head;
       const int64_t first = (group * operand.group_heads.value() + head) * operand.size;
       firsts[each] = token < operand.tokens ? first : -1;
-      is_live[each] = token < min(length, operand.tokens);
+      is_live[each] =
+          token < operand.tokens &&
+          operand.live.contains(element, key_head * operand.group_heads.value() + head, token);
     }
     return true;
   }
@@ -58,6 +59,48 @@ struct RowSize {
   }
 };
 
+// Raises the maxima of 32 columns, of which the lane has four from `column` on. All lanes call
+// this.
+FMHA_DEVICE void add_to_columns(uint32_t* maxima, int column, int size,
+                                const Vector<float, 4> (&fours)[kLaneRows]) {
+  float largest[4] = {};
+#pragma unroll
+  for (int index = 0; index < 4 * kLaneRows; ++index)
+    largest[index % 4] = fmaxf(largest[index % 4], fabsf(fours[index / 4][index % 4]));
+  // Each step halves the columns that a lane has, and doubles their rows.
+#pragma unroll
+  for (int half = 2; half > 0; half /= 2) {
+    const bool is_upper = lane_index() & half * kRowLanes;
+#pragma unroll
+    for (int low = 0; low < half; ++low) {
+      const float given = is_upper ? largest[low] : largest[low + half];
+      largest[low] = fmaxf(is_upper ? largest[low + half] : largest[low],
+                           __shfl_xor_sync(kAllLanes, given, half * kRowLanes));
+    }
+  }
+  if (column < size)
+    atomicMax(maxima + column + lane_index() / kRowLanes, __float_as_uint(largest[0]));
+}
+
+FMHA_DEVICE uint32_t* column_maxima(const Params& params, int array, int element, int key_head) {
+  const Float16Copies::Operand& operand = params.copies.operands[array];
+  return operand.column_maxima +
+         (int64_t{element} * params.key_heads.value() + key_head) * operand.size;
+}
+
+// The binary logarithm of the smallest that is not zero. All lanes call this.
+FMHA_DEVICE float least_column(const Params& params, int array, int element, int key_head) {
+  const uint32_t* const maxima =
+      column_maxima(params, array, params.copies.element_of(array, element), key_head);
+  uint32_t least = __float_as_uint(INFINITY);
+#pragma unroll 4
+  for (int column = lane_index(); column < params.copies.operands[array].size;
+       column += kWarpSize) {
+    if (const uint32_t own = maxima[column]) least = min(least, own);
+  }
+  return __log2f(__uint_as_float(__reduce_min_sync(kAllLanes, least)));
+}
+
 __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
     measure_rows(const __grid_constant__ Params params) {
   Chunk chunk;
@@ -71,17 +114,27 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
       if (chunk.is_live[row] && own_lane == 0) sizes[row].add(operand.source[chunk.firsts[row]]);
     }
   } else {
-#pragma unroll 2
-    for (int column = 4 * own_lane; column < operand.size; column += 4 * kRowLanes) {
-      Vector<float, 4> fours[kLaneRows] = {};
+    uint32_t* const maxima = column_maxima(params, chunk.array, chunk.element, chunk.key_head);
+    const int copied_size = chunk.array < Float16Copies::kCopied ? operand.size : 0;
+#pragma unroll 1
+    for (int first = 0; first < operand.size; first += 8 * kRowLanes) {
+      Vector<float, 4> fours[2][kLaneRows] = {};
+      const auto column_of = [&](int half) { return first + 4 * (half * kRowLanes + own_lane); };
 #pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        if (chunk.is_live[row])
-          fours[row] = fours[row].load_once(operand.source + chunk.firsts[row] + column);
+      for (int index = 0; index < 2 * kLaneRows; ++index) {
+        const int half = index % 2, row = index / 2;
+        if (chunk.is_live[row] && column_of(half) < operand.size) {
+          fours[half][row] =
+              Vector<float, 4>::load_once(operand.source + chunk.firsts[row] + column_of(half));
+        }
       }
 #pragma unroll
-      for (int index = 0; index < 4 * kLaneRows; ++index)
-        sizes[index / 4].add(fours[index / 4][index % 4]);
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int index = 0; index < 4 * kLaneRows; ++index)
+          sizes[index / 4].add(fours[half][index / 4][index % 4]);
+        add_to_columns(maxima, column_of(half), copied_size, fours[half]);
+      }
     }
   }
   __syncwarp();
@@ -113,12 +166,27 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
   if (found.flags) atomicOr(&all.flags, found.flags);
 }
 
-__global__ void __launch_bounds__(Params::kWarps* kWarpSize, 8)
+// One warp for each key head.
+FMHA_DEVICE void choose_units(const Params& params, int element, int key_head) {
+  const Float16Copies& copies = params.copies;
+  float least_columns[Float16Copies::kCopied];
+#pragma unroll
+  for (int array = 0; array < Float16Copies::kCopied; ++array)
+    least_columns[array] = least_column(params, array, element, key_head);
+  const HeadUnits units = copies.units_of(element, key_head, least_columns);
+  if (lane_index() != 0) return;
+  copies.units[element * params.key_heads.value() + key_head] = units;
+  if (units.needs_tf32) atomicAdd(copies.heads_left, 1);
+}
+
+__global__ void __launch_bounds__(Params::kWarps* kWarpSize, 6)
     copy_rows(const __grid_constant__ Params params) {
   const Float16Copies& copies = params.copies;
   Chunk chunk;
   // What was measured last is still in L2.
   if (!chunk.find(params, gridDim.x - 1 - blockIdx.x)) return;
+  if (chunk.array == Float16Copies::kQuery && chunk.index == 0)
+    choose_units(params, chunk.element, chunk.key_head);
   const Float16Copies::Operand& operand = copies.operands[chunk.array];
   const int log_unit = copies.log_unit(chunk.array, chunk.element, chunk.key_head);
   const bool is_out_of_range = (copies.levels_of(chunk.array, chunk.element, chunk.key_head).flags &
@@ -147,10 +215,6 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize, 8)
     }
   }
 
-  if (chunk.array != Float16Copies::kQuery || chunk.index != 0 || lane_index() != 0) return;
-  const HeadUnits units = copies.units_of(chunk.element, chunk.key_head);
-  copies.units[chunk.element * params.key_heads.value() + chunk.key_head] = units;
-  if (units.needs_tf32) atomicAdd(copies.heads_left, 1);
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
-// The backward kernel for many short sequences. A tile has all of a row's keys, so it repeats the
+// The short kernels' backward pass. A tile has all of a row's keys, so it repeats the
 // softmax, needs none of the forward pass's results, and finishes all three gradients.
 //
 // Each warp first takes 16 queries, for P and dS and later dQ, and then 16 keys, for dV and dK.
 #include "arch/atomics.cuh"
-#include "kernels/short/loads.cuh"
+#include "kernels/short/kernel.cuh"
 #include "kernels/short/softmax.cuh"
 
 namespace fmha::short_attention {
@@ -12,47 +12,63 @@ namespace {
 template <class Operand>
 class Backward {
  public:
-  FMHA_DEVICE Backward(const Params<BackwardProblem>& params, char* shared)
+  using Problem = BackwardProblem;
+  static constexpr Pass kPass = Pass::kBackward;
+
+  FMHA_DEVICE Backward(const Params<Problem>& params, char* shared)
       : problem_(params.problem),
         forward_(params.problem.forward),
         layout_(params.layout),
         shared_(shared),
-        warp_(warp_index()),
+        of_keys_(layout_.of_keys[warp_index()]),
         softmax_(forward_, layout_) {}
 
-  FMHA_DEVICE void run() {
-    for_each_tile(forward_, layout_, shared_, [&](const ShortTile& tile, const Stage& stage) {
-      const bool has_rows = warp_ < layout_.row_groups;
-      Packed ds = {};
-      const bool is_finite = !has_rows || compute_ds(tile, stage, ds);
-      if (__builtin_expect(__syncthreads_or(!is_finite), false)) clear_non_finite(stage);
-      if (has_rows) {
-        const Target target = {problem_.dq_type,
-                               problem_.dq,
-                               forward_.head_size,
-                               {softmax_.index_of(tile, 0), softmax_.index_of(tile, 1)}};
-        store_product(ds, stage[ShortLayout::kKey], layout_.key_groups,
-                      problem_.dq_factor(tile.batch, tile.key_head), target);
-      }
-      if (warp_ < layout_.key_groups) compute_dk_and_dv(tile, stage);
+  template <bool kIsChunked>
+  FMHA_DEVICE void run(const ShortTile& tile, const Stage<kIsChunked>& stage) {
+    Packed ds;
+    const bool has_non_finite = __syncthreads_or(!compute_ds(tile, stage, ds));
+    const DkvArrays& dkv = problem_.dkv;
+    stage.along_head([&](const Chunk& chunk) {
+      if (__builtin_expect(has_non_finite, false)) clear_non_finite(chunk);
+      store_product(ds, chunk[ShortLayout::kKey], layout_.key_groups, softmax_.share,
+                    problem_.dq_factor(tile.batch, tile.key_head),
+                    softmax_.target(tile, problem_.dq_type, problem_.dq, forward_.head_size));
+      store_product(transposed({shared_, layout_.ds}), chunk[ShortLayout::kQuery],
+                    layout_.row_groups, of_keys_, forward_.scales.at(tile.batch),
+                    key_target(tile, dkv.keys, forward_.head_size));
     });
+    const auto store_dv = [&](const Chunk& chunk) {
+      if (__builtin_expect(kIsChunked && has_non_finite, false)) clear_non_finite(chunk);
+      store_product(transposed({shared_, layout_.probs}), chunk[ShortLayout::kDout],
+                    layout_.row_groups, of_keys_, forward_.options.dropout.factor,
+                    key_target(tile, dkv.values, forward_.value_size));
+    };
+    stage.along_value(store_dv, ShortLayout::kDout);
   }
 
  private:
   using Packed = PackedFragment<Operand, kSide>;
 
   // It leaves P and dS in shared memory too. Returns false if an operand is not finite.
+  template <class Stage>
   FMHA_DEVICE bool compute_ds(const ShortTile& tile, const Stage& stage, Packed& ds) {
     const int groups = layout_.key_groups;
     softmax_.look_up(tile);
-    Square probs = product<Operand>(stage[ShortLayout::kQuery], stage[ShortLayout::kKey], groups);
+    Square probs = {}, dp = {};
+    stage.along_head([&](const Chunk& chunk) {
+      add_product<Operand>(probs, chunk[ShortLayout::kQuery], softmax_.share,
+                           chunk[ShortLayout::kKey], groups);
+    });
     // It would spoil a whole row of these, or a whole column.
     float zero = probs.at(1, 0) * 0.f;
     for_each_value(groups, [&](int at, int row) {
       if (row == 0) zero = fmaf(probs.values[at], 0.f, zero);
     });
-    softmax_.run(probs, forward_.scales.at(tile.batch));
-    Square dp = product<Operand>(stage[ShortLayout::kDout], stage[ShortLayout::kValue], groups);
+    softmax_.template run<kPass>(probs, forward_.scales.at(tile.batch));
+    stage.along_value([&](const Chunk& chunk) {
+      add_product<Operand>(dp, chunk[ShortLayout::kDout], softmax_.share,
+                           chunk[ShortLayout::kValue], groups);
+    });
     float dlse[kLaneRows] = {};
     if (problem_.dlse) {
 #pragma unroll
@@ -65,7 +81,7 @@ class Backward {
     const Dropout& dropout = forward_.options.dropout;
     typename Softmax<Operand>::Bits kept = {};
     if (dropout.seeds) {
-      kept = softmax_.draw(tile.index);
+      kept = softmax_.draw(tile);
       kept.fill_others(dp, 0.f);
       dp.scale_rows({dropout.factor, dropout.factor});
     }
@@ -85,15 +101,20 @@ class Backward {
       deltas[row] = quad_sum(deltas[row]) * softmax_.inverse_sum(row);
       // A cotangent that is not finite must reach dV through P.
       factors[row] = fmaf(deltas[row], 0.f, softmax_.inverse_sum(row));
-      deltas[row] -= dlse[row];
     }
     for_each_value(groups, [&](int at, int row) {
       probs.values[at] *= factors[row];
       dp.values[at] = probs.values[at] * (dp.values[at] - deltas[row]);
     });
+    // As a part of delta, it would be lost where dP and delta are large and cancel.
+    if (problem_.dlse) {
+      for_each_value(groups, [&](int at, int row) {
+        dp.values[at] = fmaf(probs.values[at], dlse[row], dp.values[at]);
+      });
+    }
     if (__builtin_expect(!is_finite, false))
       softmax_.fill_hidden(probs, 0.f), softmax_.fill_hidden(dp, 0.f);
-    if (problem_.dbias.values) add_to_dbias(tile.index, dp);
+    if (problem_.dbias.values && softmax_.share.first_column == 0) add_to_dbias(tile, dp);
 
     ds.round_from(probs);
     if (dropout.seeds) kept.clear_others(ds);
@@ -104,21 +125,25 @@ class Backward {
   }
 
   // It stays in registers for as long as the CTA's tiles share it.
-  FMHA_DEVICE void add_to_dbias(int index, const Square& dlogits) {
+  FMHA_DEVICE void add_to_dbias(const ShortTile& tile, const Square& dlogits) {
     for_each_value(layout_.key_groups,
                    [&](int at, int) { dbias_.values[at] += dlogits.values[at]; });
     const PairShape& shape = problem_.dbias.shape;
-    const bool has_next = index < layout_.tiles - int(gridDim.x);
-    if (has_next && shape.key_heads.at(index + gridDim.x) == shape.key_heads.at(index)) return;
+    if (tile.index < layout_.tiles - int(gridDim.x)) {
+      const ShortTile next(tile.index + gridDim.x, layout_);
+      if (next.block == tile.block &&
+          shape.key_heads.at(next.batch_head) == shape.key_heads.at(tile.batch_head))
+        return;
+    }
     const int own_lane = opaque(threadIdx.x) % 4;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const auto [token, head] = softmax_.place_of(row);
+      const auto [token, head] = softmax_.place_of(tile, row);
       float* const sums =
-          problem_.dbias.values + shape.first_of(index) + shape.row_offset(head, token);
+          problem_.dbias.values + shape.first_of(tile.batch_head) + shape.row_offset(head, token);
 #pragma unroll
       for (int slot = 0; slot < Square::kSlots; ++slot) {
-        const int key = column_of_slot(slot, own_lane);
+        const int key = tile.first_key + column_of_slot(slot, own_lane);
         red_add_if(token < forward_.queries && key < shape.columns, sums + key,
                    dbias_.at(row, slot));
       }
@@ -127,11 +152,12 @@ class Backward {
   }
 
   FMHA_DEVICE void share(Packed& source, const Matrix& target) const {
+    if (softmax_.share.first_column > 0) return;
     for_each_group(layout_.key_groups, [&](int group) {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const int row = index % 2, pair = 2 * group + index / 2;
-        const int own_row = warp_ * kWarpRows + row_in_warp(row);
+        const int own_row = softmax_.share.first_row + row_in_warp(row);
         const int byte = column_of_slot(2 * pair, quad_lane()) * sizeof(Operand);
         if constexpr (std::is_same_v<Operand, Tf32>) {
           target.at<float2>(own_row, byte) = {source.value_at(row, 2 * pair),
@@ -146,7 +172,7 @@ class Backward {
   // With the warp's keys as rows.
   FMHA_DEVICE Packed transposed(const Matrix& source) const {
     Packed result = {};
-    const int first_key = warp_ * kWarpRows, lane = lane_index();
+    const int first_key = of_keys_.first_row, lane = lane_index();
     for_each_group(layout_.row_groups, [&](int group) {
       if constexpr (std::is_same_v<Operand, Tf32>) {
 #pragma unroll
@@ -167,68 +193,51 @@ class Backward {
   }
 
   // P and dS have taken NaN to the visible pairs. Their zeros must not take it to the others.
-  FMHA_DEVICE void clear_non_finite(const Stage& stage) const {
-    auto* const chunks = reinterpret_cast<uint4*>(stage.first);
+  FMHA_DEVICE void clear_non_finite(const Chunk& chunk) const {
+    auto* const vectors = reinterpret_cast<uint4*>(chunk.stage);
 #pragma unroll 1
     for (int index = threadIdx.x; index < layout_.stage_bytes / 16; index += blockDim.x) {
-      uint4 chunk = chunks[index];
-      if constexpr (std::is_same_v<Operand, Tf32>) round_to_tf32(chunk);  // It may overflow.
-      chunks[index] = {finite_part<Operand>(chunk.x), finite_part<Operand>(chunk.y),
-                       finite_part<Operand>(chunk.z), finite_part<Operand>(chunk.w)};
+      uint4 own = vectors[index];
+      if constexpr (std::is_same_v<Operand, Tf32>) round_to_tf32(own);  // It may overflow.
+      vectors[index] = {finite_part<Operand>(own.x), finite_part<Operand>(own.y),
+                        finite_part<Operand>(own.z), finite_part<Operand>(own.w)};
     }
     __syncthreads();
   }
 
-  FMHA_DEVICE void compute_dk_and_dv(const ShortTile& tile, const Stage& stage) const {
+  // For a result with a row for each key.
+  FMHA_DEVICE Target key_target(const ShortTile& tile, void* array, int size) const {
     const auto index_of = [&](int row) {
-      const int key = warp_ * kWarpRows + row_in_warp(row);
-      const int token = tile.batch * forward_.keys + key;
-      const int index = token * forward_.key_heads + tile.key_head;
-      return key < forward_.keys && index < layout_.packing.key_rows ? index : -1;
+      const int key = tile.first_key + of_keys_.first_row + row_in_warp(row);
+      const int index = (tile.batch * forward_.keys + key) * forward_.key_heads + tile.key_head;
+      const int rows = layout_.packing.key_rows;
+      return key < forward_.keys && index < rows ? tile.row_block * rows + index : -1;
     };
-    const DkvArrays& arrays = problem_.dkv;
-    Target target = {arrays.type, arrays.values, forward_.value_size, {index_of(0), index_of(1)}};
-    store_product(transposed({shared_, layout_.probs}), stage[ShortLayout::kDout],
-                  layout_.row_groups, forward_.options.dropout.factor, target);
-    target.array = arrays.keys, target.size = forward_.head_size;
-    store_product(transposed({shared_, layout_.ds}), stage[ShortLayout::kQuery], layout_.row_groups,
-                  forward_.scales.at(tile.batch), target);
+    return {problem_.dkv.type, array, size, {index_of(0), index_of(1)}};
   }
 
   static FMHA_DEVICE void store_product(const Packed& left, const Matrix& right, int groups,
-                                        float factor, const Target& target) {
-#pragma unroll 1
-    for (int column = 0; column < target.size; column += 32) {
+                                        const Share& share, float factor, const Target& target) {
+    target.store<Operand>(right, share, [&](int column, int) {
       Columns acc = multiply(left, right, groups, column);
       acc.scale_rows({factor, factor});
-      target.store<Operand>(acc, column);
-    }
+      return acc;
+    });
   }
 
   const BackwardProblem& problem_;
   const ForwardProblem& forward_;
   const ShortLayout& layout_;
   char* const shared_;
-  const int warp_;
+  const Share& of_keys_;
   Softmax<Operand> softmax_;
   Square dbias_ = {};
 };
 
-template <class Operand>
-__global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), Pass::kBackward) / kWarpgroupWarps)
-    short_backward(const __grid_constant__ Params<BackwardProblem> params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  Backward<Operand>(params, reinterpret_cast<char*>(shared_bytes)).run();
-}
-
 }  // namespace
 
-KernelImage backward_image(DataType type) {
-  return image_of(type == DataType::kFloat32   ? &short_backward<Tf32>
-                  : type == DataType::kFloat16 ? &short_backward<Float16>
-                                               : &short_backward<Bfloat16>,
-                  kWarpgroupThreads);
+KernelImage backward_image(DataType type, bool is_chunked) {
+  return image_for<Backward>(type, is_chunked);
 }
 
 }  // namespace fmha::short_attention

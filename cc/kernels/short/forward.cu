@@ -1,77 +1,77 @@
-// The forward kernel for many short sequences. It is bound by memory: each CTA has a warp for every
-// 16 rows, and an SM runs as many CTAs as fit.
+// The short kernels' forward pass.
 #include "arch/atomics.cuh"
 #include "kernels/common/tile/lse.cuh"
-#include "kernels/short/loads.cuh"
+#include "kernels/short/kernel.cuh"
 #include "kernels/short/softmax.cuh"
 
 namespace fmha::short_attention {
 namespace {
 
 template <class Operand>
-FMHA_DEVICE void store_lse(const ForwardProblem& problem, const Softmax<Operand>& softmax,
-                           int row_index, int tile) {
-  const float row_max = of_kept_row(softmax.row_max), row_sum = of_kept_row(softmax.row_sum);
-  if (quad_lane() < kLaneRows && row_index >= 0) {
-    const Lse lse = row_sum == 0.f ? Lse{-INFINITY} : Lse::of(row_max, 1.f, __logf(row_sum));
-    problem.lse[row_index] = lse.high;
-    if (problem.lse_low) problem.lse_low[row_index] = lse.low;
-    if (problem.max_logits.values && row_sum != 0.f)
-      atomic_max(problem.max_logits.values + softmax.head_of(tile, kept_row()),
-                 isnan(row_sum) ? NAN : row_max);
-  }
-  __syncwarp();
-}
+class Forward {
+ public:
+  using Problem = ForwardProblem;
+  static constexpr Pass kPass = Pass::kForward;
 
-template <class Operand>
-__global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), Pass::kForward) / kWarpgroupWarps)
-    short_forward(const __grid_constant__ Params<ForwardProblem> params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  const ForwardProblem& problem = params.problem;
-  const ShortLayout& layout = params.layout;
-  const bool has_rows = warp_index() < layout.row_groups;
-  Softmax<Operand> softmax(problem, layout);
+  FMHA_DEVICE Forward(const Params<Problem>& params, char*)
+      : problem_(params.problem), layout_(params.layout), softmax_(problem_, layout_) {}
 
-  const auto run_tile = [&](const ShortTile& tile, const Stage& stage) {
-    if (!has_rows) return;
-    softmax.look_up(tile);
-    Square scores =
-        product<Operand>(stage[ShortLayout::kQuery], stage[ShortLayout::kKey], layout.key_groups);
-    softmax.run(scores, problem.scales.at(tile.batch));
+  template <class Stage>
+  FMHA_DEVICE void run(const ShortTile& tile, const Stage& stage) {
+    const int groups = layout_.key_groups;
+    softmax_.look_up(tile);
+    Square scores = {};
+    stage.along_head([&](const Chunk& chunk) {
+      add_product<Operand>(scores, chunk[ShortLayout::kQuery], softmax_.share,
+                           chunk[ShortLayout::kKey], groups);
+    });
+    softmax_.template run<kPass>(scores, problem_.scales.at(tile.batch));
     PackedFragment<Operand, kSide> probs;
     probs.round_from(scores);
-    if (problem.options.dropout.seeds) softmax.draw(tile.index).clear_others(probs);
+    if (problem_.options.dropout.seeds) softmax_.draw(tile).clear_others(probs);
 
-    const Target target = {problem.out_type,
-                           problem.out,
-                           problem.value_size,
-                           {softmax.index_of(tile, 0), softmax.index_of(tile, 1)}};
-    store_lse(problem, softmax, kept_row() ? target.rows[1] : target.rows[0], tile.index);
-    const float factor = problem.options.dropout.factor;
-    const float factors[] = {softmax.inverse_sum(0) * factor, softmax.inverse_sum(1) * factor};
-    const Matrix values = stage[ShortLayout::kValue];
-#pragma unroll 1
-    for (int column = 0; column < problem.value_size; column += 32) {
-      Columns out = multiply(probs, values, layout.key_groups, column);
-      if (__builtin_expect(has_non_finite_values(out, problem.value_size - column), false)) {
-        out = multiply(probs, values, layout.key_groups, column, finite_part<Operand>);
-        restore_nan(out, probs, values, layout.key_groups, column);
-      }
-      out.scale_rows(factors);
-      target.store<Operand>(out, column);
+    const Target target =
+        softmax_.target(tile, problem_.out_type, problem_.out, problem_.value_size);
+    store_lse(tile, softmax_.lse_index(target));
+    const float factor = problem_.options.dropout.factor;
+    const float factors[] = {softmax_.inverse_sum(0) * factor, softmax_.inverse_sum(1) * factor};
+    stage.along_value([&](const Chunk& chunk) {
+      const Matrix values = chunk[ShortLayout::kValue];
+      target.store<Operand>(values, softmax_.share, [&](int column, int count) {
+        Columns out = multiply(probs, values, groups, column);
+        if (__builtin_expect(has_non_finite_values(out, count), false)) {
+          out = multiply(probs, values, groups, column, finite_part<Operand>);
+          restore_nan(out, probs, values, groups, column);
+        }
+        out.scale_rows(factors);
+        return out;
+      });
+    });
+  }
+
+ private:
+  FMHA_DEVICE void store_lse(const ShortTile& tile, int index) const {
+    const float row_max = of_kept_row(softmax_.row_max), row_sum = of_kept_row(softmax_.row_sum);
+    if (index >= 0) {
+      const Lse lse = row_sum == 0.f ? Lse{-INFINITY} : Lse::of(row_max, 1.f, __logf(row_sum));
+      problem_.lse[index] = lse.high;
+      if (problem_.lse_low) problem_.lse_low[index] = lse.low;
+      if (problem_.max_logits.values && row_sum != 0.f)
+        atomic_max(problem_.max_logits.values + softmax_.head_of(tile, kept_row()),
+                   isnan(row_sum) ? NAN : row_max);
     }
-  };
-  for_each_tile(problem, layout, reinterpret_cast<char*>(shared_bytes), run_tile);
-}
+    __syncwarp();
+  }
+
+  const ForwardProblem& problem_;
+  const ShortLayout& layout_;
+  Softmax<Operand> softmax_;
+};
 
 }  // namespace
 
-KernelImage forward_image(DataType type) {
-  return image_of(type == DataType::kFloat32   ? &short_forward<Tf32>
-                  : type == DataType::kFloat16 ? &short_forward<Float16>
-                                               : &short_forward<Bfloat16>,
-                  kWarpgroupThreads);
+KernelImage forward_image(DataType type, bool is_chunked) {
+  return image_for<Forward>(type, is_chunked);
 }
 
 }  // namespace fmha::short_attention

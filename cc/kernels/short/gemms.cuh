@@ -8,16 +8,21 @@
 
 namespace fmha::short_attention {
 
-inline constexpr int kSide = ShortLayout::kMaxRows;
+inline constexpr int kSide = ShortBlocks::kSide;
 using Square = Fragment<kSide>;
-using Columns = Fragment<32>;
+using Columns = Fragment<ShortLayout::kGemmColumns>;
+using Share = ShortLayout::Share;
 
 struct Matrix {
   char* first;
-  int stride, bytes;
+  int stride;
+  int first_byte, bytes;  // The part of the operand's rows that it holds.
 
-  FMHA_DEVICE Matrix(char* base, const ShortLayout::Matrix& place)
-      : first(base + place.offset), stride(place.stride), bytes(place.bytes) {}
+  FMHA_DEVICE Matrix(char* base, const ShortLayout::Matrix& place, int first_byte = 0)
+      : first(base + place.offset),
+        stride(place.stride),
+        first_byte(first_byte),
+        bytes(min(place.bytes - first_byte, place.stride - 16)) {}
 
   template <class T>
   FMHA_DEVICE T& at(int row, int byte) const {
@@ -26,14 +31,6 @@ struct Matrix {
   FMHA_DEVICE uint32_t address(int row, int byte) const {
     return cute::cast_smem_ptr_to_uint(first) + row * stride + byte;
   }
-};
-
-// A tile's operands in shared memory.
-struct Stage {
-  char* first;
-  const ShortLayout& layout;
-
-  FMHA_DEVICE Matrix operator[](int operand) const { return {first, layout.operands[operand]}; }
 };
 
 // `count` is the same for all lanes.
@@ -55,43 +52,88 @@ FMHA_DEVICE void for_each_value(int groups, Visit visit) {
   });
 }
 
-// acc + left * right^T, for the warp's group of `left` and the first `groups` of `right`.
+// Calls `run(groups)` with a constant. A branch between groups would keep each one's loads from
+// overlapping the MMAs of the one before.
+template <class Run>
+FMHA_DEVICE void with_constant(int groups, Run run) {
+  static_assert(ShortLayout::kMaxGroups == 4);
+  if (groups <= 2) {
+    groups == 1 ? run(std::integral_constant<int, 1>{}) : run(std::integral_constant<int, 2>{});
+  } else {
+    groups == 3 ? run(std::integral_constant<int, 3>{}) : run(std::integral_constant<int, 4>{});
+  }
+}
+
+// An operand of left * right^T.
 template <class Operand>
-FMHA_DEVICE Square product(const Matrix& left, const Matrix& right, int groups, Square acc = {}) {
-  const auto load = [](uint32_t (&words)[4], uint32_t address) {
-    ldmatrix<false>(words, address);
+struct KMajor {
+  // Of a group, for 32 bytes of its rows.
+  struct Words {
+    uint32_t at[4];
+  };
+
+  uint32_t address;
+  int stride;
+
+  // The warp's group.
+  static FMHA_DEVICE KMajor left(const Matrix& matrix, const Share& share) {
+    return {matrix.address(share.first_row + lane_index() % 16, lane_index() & 16), matrix.stride};
+  }
+  static FMHA_DEVICE KMajor right(const Matrix& matrix) {
+    const int lane = lane_index();
+    return {matrix.address(lane / 16 * 8 + lane % 8, lane & 8 ? 16 : 0), matrix.stride};
+  }
+
+  FMHA_DEVICE Words load(int byte, int group = 0) const {
+    Words words;
+    ldmatrix<false>(words.at, address + group * kWarpRows * stride + byte);
     if constexpr (std::is_same_v<Operand, Tf32>) {
 #pragma unroll
-      for (uint32_t& word : words) word = round_to_tf32(__uint_as_float(word));
+      for (uint32_t& word : words.at) word = round_to_tf32(__uint_as_float(word));
     }
-  };
-  const int lane = lane_index();
-  const uint32_t of_left = left.address(threadIdx.x / kWarpSize * kWarpRows + lane % 16, lane & 16);
-  const uint32_t of_right = right.address(lane / 16 * 8 + lane % 8, lane & 8 ? 16 : 0);
-#pragma unroll 2
-  for (int depth = 0; depth < left.bytes; depth += 32) {
-    uint32_t lefts[4];
-    load(lefts, of_left + depth);
-    for_each_group(groups, [&](int group) {
-      uint32_t words[4];
-      load(words, of_right + group * kWarpRows * right.stride + depth);
-      mma_m16n8k16<Operand>(acc.values + 8 * group, lefts, words[0], words[1]);
-      mma_m16n8k16<Operand>(acc.values + 8 * group + 4, lefts, words[2], words[3]);
-    });
+    return words;
   }
-  return acc;
+
+  static FMHA_DEVICE void mma(Square& acc, int group, const Words& left, const Words& right) {
+    mma_m16n8k16<Operand>(acc.values + 8 * group, left.at, right.at[0], right.at[1]);
+    mma_m16n8k16<Operand>(acc.values + 8 * group + 4, left.at, right.at[2], right.at[3]);
+  }
+};
+
+// Calls `step(byte, groups)` for each 32 bytes of a row, with a constant for `groups`.
+template <class Step>
+FMHA_DEVICE void for_each_step(int bytes, int groups, Step step) {
+  with_constant(groups, [&](auto constant) {
+#pragma unroll(ShortLayout::kMaxGroups / decltype(constant)::value)
+    for (int byte = 0; byte < bytes; byte += 32) step(byte, constant);
+  });
+}
+
+// acc += left * right^T, for the warp's group of `left` and the first `groups` of `right`.
+template <class Operand>
+FMHA_DEVICE void add_product(Square& acc, const Matrix& left, const Share& share,
+                             const Matrix& right, int groups) {
+  using Source = KMajor<Operand>;
+  const Source of_left = Source::left(left, share), of_right = Source::right(right);
+  for_each_step(left.bytes, groups, [&](int byte, auto count) {
+    const auto lefts = of_left.load(byte);
+#pragma unroll
+    for (int group = 0; group < count; ++group)
+      Source::mma(acc, group, lefts, of_right.load(byte, group));
+  });
 }
 
 struct Unchanged {
   FMHA_DEVICE uint32_t operator()(uint32_t word) const { return word; }
 };
 
-// left * right, for 32 columns of the first `groups` of `right`, whose words go through `change`.
-template <class Operand, class Change = Unchanged>
-FMHA_DEVICE Columns multiply(const PackedFragment<Operand, kSide>& left, const Matrix& right,
-                             int groups, int column, Change change = {}) {
-  Columns acc = {};
-  for_each_group(groups, [&](int group) {
+// acc + left * right, for 32 columns of the first `groups` of `right`, whose words go through
+// `change`. In TF32 the columns of `acc` and the result are out of order.
+template <class Operand, class Change>
+FMHA_DEVICE Columns multiply_unordered(const PackedFragment<Operand, kSide>& left,
+                                       const Matrix& right, int groups, int column, Change change,
+                                       Columns acc = {}) {
+  const auto add_group = [&](int group) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t words[4];
@@ -111,7 +153,20 @@ FMHA_DEVICE Columns multiply(const PackedFragment<Operand, kSide>& left, const M
         mma_m16n8k16<Operand>(own + 4, left.words + 4 * group, change(words[2]), change(words[3]));
       }
     }
-  });
+  };
+  if constexpr (std::is_same_v<Change, Unchanged>) {
+    with_constant(groups, [&](auto count) { for_each_group(count, add_group); });
+  } else {
+    for_each_group(groups, add_group);  // It is rare, and need only be small.
+  }
+  return acc;
+}
+
+// The same with the result in order.
+template <class Operand, class Change = Unchanged>
+FMHA_DEVICE Columns multiply(const PackedFragment<Operand, kSide>& left, const Matrix& right,
+                             int groups, int column, Change change = {}, Columns acc = {}) {
+  acc = multiply_unordered(left, right, groups, column, change, acc);
   restore_tf32_columns<Operand>(acc);
   return acc;
 }
@@ -123,12 +178,19 @@ struct Target {
   int size;
   int rows[kLaneRows];  // Negative for one that does not exist.
 
-  template <class Operand>
-  FMHA_DEVICE void store(Columns& acc, int column) const {
+  // Writes `product(column, count)` for the warp's share of the columns that `right` holds. The
+  // count is of those from `column` on.
+  template <class Operand, class Product>
+  FMHA_DEVICE void store(const Matrix& right, const Share& share, Product product) const {
+    const int count = right.bytes / sizeof(Operand), first = right.first_byte / sizeof(Operand);
+#pragma unroll 1
+    for (int column = share.first_column; column < count; column += share.column_step) {
+      Columns acc = product(column, count - column);
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      store_row<Operand>(type, array, int64_t{rows[row]} * size + column,
-                         rows[row] < 0 ? 0 : size - column, acc, row);
+      for (int row = 0; row < kLaneRows; ++row) {
+        store_row<Operand>(type, array, int64_t{rows[row]} * size + first + column,
+                           rows[row] < 0 ? 0 : count - column, acc, row);
+      }
     }
   }
 };

@@ -1,6 +1,6 @@
-// Forward mode for many short sequences, as in kernels/common/tile/forward/tangent_softmax.cuh. A
+// The short kernels' forward mode, as in kernels/common/tile/forward/tangent_softmax.cuh. A
 // tile has all of a row's keys, so the mean of its logits' tangents is known before P V.
-#include "kernels/short/loads.cuh"
+#include "kernels/short/kernel.cuh"
 #include "kernels/short/softmax.cuh"
 
 namespace fmha::short_attention {
@@ -26,74 +26,85 @@ FMHA_DEVICE float centre(Square& tangents, const Square& probs, const Softmax<Op
 }
 
 template <class Operand>
-__global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), Pass::kTangent) / kWarpgroupWarps)
-    short_tangent(const __grid_constant__ Params<ForwardProblem> params) {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  const ForwardProblem& problem = params.problem;
-  const ShortLayout& layout = params.layout;
-  const bool has_rows = warp_index() < layout.row_groups;
-  const int groups = layout.key_groups;
-  Softmax<Operand> softmax(problem, layout);
+class Tangent {
+ public:
+  using Problem = ForwardProblem;
+  static constexpr Pass kPass = Pass::kTangent;
 
-  const auto run_tile = [&](const ShortTile& tile, const Stage& stage) {
-    if (!has_rows) return;
-    const auto tangent_of = [&](int operand) { return stage[ShortLayout::kTangents + operand]; };
-    const Matrix query = stage[ShortLayout::kQuery], key = stage[ShortLayout::kKey];
-    const float scale = problem.scales.at(tile.batch);
-    softmax.look_up(tile);
-    Square scores = product<Operand>(query, key, groups);
-    softmax.run(scores, scale);
-    Square tangents = product<Operand>(tangent_of(ShortLayout::kQuery), key, groups);
-    tangents = product<Operand>(query, tangent_of(ShortLayout::kKey), groups, tangents);
-    const float of_lse = centre(tangents, scores, softmax, scale, groups);
+  FMHA_DEVICE Tangent(const Params<Problem>& params, char*)
+      : problem_(params.problem), layout_(params.layout), softmax_(problem_, layout_) {}
+
+  template <class Stage>
+  FMHA_DEVICE void run(const ShortTile& tile, const Stage& stage) {
+    const int groups = layout_.key_groups;
+    const float scale = problem_.scales.at(tile.batch);
+    softmax_.look_up(tile);
+    Square scores = {}, tangents = {};
+    stage.along_head([&](const Chunk& chunk) { add_scores(scores, tangents, chunk); });
+    softmax_.template run<kPass>(scores, scale);
+    const float of_lse = centre(tangents, scores, softmax_, scale, groups);
 
     PackedFragment<Operand, kSide> probs, of_probs;
     probs.round_from(scores), of_probs.round_from(tangents);
-    if (problem.options.dropout.seeds) {
-      const auto kept = softmax.draw(tile.index);
+    if (problem_.options.dropout.seeds) {
+      const auto kept = softmax_.draw(tile);
       kept.clear_others(probs), kept.clear_others(of_probs);
     }
 
-    const Target target = {problem.out_type,
-                           problem.out,
-                           problem.value_size,
-                           {softmax.index_of(tile, 0), softmax.index_of(tile, 1)}};
-    const int own_row = kept_row() ? target.rows[1] : target.rows[0];
-    if (quad_lane() < kLaneRows && own_row >= 0) problem.lse[own_row] = of_lse;
+    const Target target =
+        softmax_.target(tile, problem_.out_type, problem_.out, problem_.value_size);
+    if (const int index = softmax_.lse_index(target); index >= 0) problem_.lse[index] = of_lse;
     __syncwarp();
-    const float factor = problem.options.dropout.factor;
-    const float factors[] = {softmax.inverse_sum(0) * factor, softmax.inverse_sum(1) * factor};
-    const Matrix values = stage[ShortLayout::kValue], of_values = tangent_of(ShortLayout::kValue);
-#pragma unroll 1
-    for (int column = 0; column < problem.value_size; column += 32) {
-      const auto both_products = [&](auto change) {
-        Columns sum = multiply(of_probs, values, groups, column, change);
-        const Columns other = multiply(probs, of_values, groups, column, change);
+    const float factor = problem_.options.dropout.factor;
+    const float factors[] = {softmax_.inverse_sum(0) * factor, softmax_.inverse_sum(1) * factor};
+    stage.along_value([&](const Chunk& chunk) {
+      const Matrix values = chunk[ShortLayout::kValue];
+      const Matrix of_values = chunk[ShortLayout::kValueTangent];
+      target.store<Operand>(values, softmax_.share, [&](int column, int count) {
+        const auto both_products = [&](auto change) {
+          return multiply(probs, of_values, groups, column, change,
+                          multiply_unordered(of_probs, values, groups, column, change));
+        };
+        Columns out = both_products(Unchanged{});
+        if (__builtin_expect(has_non_finite_values(out, count), false)) {
+          out = both_products([](uint32_t word) { return finite_part<Operand>(word); });
+          restore_nan(out, probs, values, groups, column);
+          restore_nan(out, probs, of_values, groups, column);
+        }
+        out.scale_rows(factors);
+        return out;
+      });
+    });
+  }
+
+ private:
+  FMHA_DEVICE void add_scores(Square& scores, Square& tangents, const Chunk& chunk) const {
+    using Source = KMajor<Operand>;
+    const Source queries[] = {Source::left(chunk[ShortLayout::kQuery], softmax_.share),
+                              Source::left(chunk[ShortLayout::kQueryTangent], softmax_.share)};
+    const Source keys[] = {Source::right(chunk[ShortLayout::kKey]),
+                           Source::right(chunk[ShortLayout::kKeyTangent])};
+    for_each_step(chunk[ShortLayout::kKey].bytes, layout_.key_groups, [&](int byte, auto count) {
+      const auto query = queries[0].load(byte), of_query = queries[1].load(byte);
 #pragma unroll
-        for (int at = 0; at < kLaneRows * Columns::kSlots; ++at) sum.values[at] += other.values[at];
-        return sum;
-      };
-      Columns out = both_products(Unchanged{});
-      if (__builtin_expect(has_non_finite_values(out, problem.value_size - column), false)) {
-        out = both_products([](uint32_t word) { return finite_part<Operand>(word); });
-        restore_nan(out, probs, values, groups, column);
-        restore_nan(out, probs, of_values, groups, column);
+      for (int group = 0; group < count; ++group) {
+        const auto key = keys[0].load(byte, group);
+        Source::mma(tangents, group, of_query, key);
+        Source::mma(scores, group, query, key);
+        Source::mma(tangents, group, query, keys[1].load(byte, group));
       }
-      out.scale_rows(factors);
-      target.store<Operand>(out, column);
-    }
-  };
-  for_each_tile(problem, layout, reinterpret_cast<char*>(shared_bytes), run_tile);
-}
+    });
+  }
+
+  const ForwardProblem& problem_;
+  const ShortLayout& layout_;
+  Softmax<Operand> softmax_;
+};
 
 }  // namespace
 
-KernelImage tangent_image(DataType type) {
-  return image_of(type == DataType::kFloat32   ? &short_tangent<Tf32>
-                  : type == DataType::kFloat16 ? &short_tangent<Float16>
-                                               : &short_tangent<Bfloat16>,
-                  kWarpgroupThreads);
+KernelImage tangent_image(DataType type, bool is_chunked) {
+  return image_for<Tangent>(type, is_chunked);
 }
 
 }  // namespace fmha::short_attention
