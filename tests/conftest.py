@@ -19,6 +19,7 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 from jax_fmha import _extension
+from jax_fmha._ffi import routes
 from jax_fmha._jax import operation
 from jax_fmha._xla import blocks
 from tests import _on_cpu
@@ -188,6 +189,12 @@ def little_room(monkeypatch):
     monkeypatch.setattr(blocks, "_SMALL_MASK_PAIRS", 0)
     monkeypatch.setattr(blocks, "_CHUNK_PAIRS", 7 * 128 * 128)
     monkeypatch.setattr(blocks, "_PARTIAL_PER_EDGE", 1)
+
+
+@pytest.fixture
+def never_short(monkeypatch):
+    """Small calls run the families' kernels, as large ones do."""
+    monkeypatch.setattr(routes, "is_short", lambda *_: False)
 
 
 @pytest.fixture

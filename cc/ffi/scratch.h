@@ -63,10 +63,10 @@ inline int64_t dkv_partials_words(int64_t shared, int64_t keys, int64_t partials
 // key plus value.
 inline int64_t float16_words(int64_t shared, int64_t elements, int64_t queries, int64_t keys,
                              int64_t group_heads, int64_t head_sizes) {
-  static_assert(sizeof(HeadUnits) == 32 && sizeof(RowLevels) == 32);
+  static_assert(sizeof(HeadScales) == 32 && sizeof(RowNorms) == 40);
   constexpr int64_t kBits = LiveTokens::kWordBits;
   const int64_t live = group_heads * ceil_div(queries, kBits) + 2 * ceil_div(keys, kBits);
-  return elements / 2 + shared * (8 * (1 + Float16Copies::kArrays) + 2 * head_sizes + live) + 2;
+  return elements / 2 + shared * (8 + 10 * Float16Copies::kArrays + 2 * head_sizes + live) + 2;
 }
 
 }  // namespace fmha::scratch

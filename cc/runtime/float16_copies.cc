@@ -42,9 +42,9 @@ Float16Copies lay_out(const ForwardProblem& problem, const BackwardProblem* back
                     own.group_heads.value() * own.size);
   }
   const int64_t heads = int64_t{problem.batch} * problem.key_heads;
-  copies.units = static_cast<HeadUnits*>(take(heads * sizeof(HeadUnits)));
+  copies.head_scales = static_cast<HeadScales*>(take(heads * sizeof(HeadScales)));
   copies.heads_left = static_cast<int*>(take(sizeof(uint64_t)));
-  for (auto& own : operands) own.levels = static_cast<RowLevels*>(take(heads * sizeof(RowLevels)));
+  for (auto& own : operands) own.norms = static_cast<RowNorms*>(take(heads * sizeof(RowNorms)));
   const auto take_words = [&](int64_t count) {
     return static_cast<uint32_t*>(take(count * sizeof(uint32_t)));
   };
@@ -71,8 +71,8 @@ Float32Passes<ForwardProblem> passes_with(const Float16Copies& copies) {
   in_float16.query = copies.operands[Array::kQuery].copy;
   in_float16.key = copies.operands[Array::kKey].copy;
   in_float16.value = copies.operands[Array::kValue].copy;
-  in_float16.units = copies.units;
-  in_tf32.heads_left = {copies.units, copies.heads_left};
+  in_float16.head_scales = copies.head_scales;
+  in_tf32.heads_left = {copies.head_scales, copies.heads_left};
   in_tf32.parts = 0;  // The combine kernel would overwrite the heads that are done.
   return {in_float16, in_tf32};
 }
@@ -101,7 +101,7 @@ Float32Passes<BackwardProblem> passes_of(const BackwardProblem& problem) {
   BackwardProblem in_float16 = problem, in_tf32 = problem;
   in_float16.forward = forward.in_float16, in_tf32.forward = forward.in_tf32;
   in_float16.dout = copies.operands[Array::kDout].copy;
-  in_float16.log_prob_gain = HeadUnits::kProbGain * std::log(2.f);
+  in_float16.log_prob_gain = HeadScales::kProbGain * std::log(2.f);
   return {in_float16, in_tf32};
 }
 

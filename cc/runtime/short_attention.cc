@@ -20,7 +20,8 @@ Status launch_tiles(Problem& problem, ForwardProblem& forward, const void* dout,
   const Visibility of_element = forward.assumed_visibility();
   const ShortPacking packing(forward, ShortLayout::kGroupRows, 2 * device.num_sms);
   packing.apply(&forward);
-  short_attention::Params<Problem> params = {problem, {forward, dout, packing, of_element, device.num_sms}};
+  short_attention::Params<Problem> params = {problem,
+                                             {forward, dout, packing, of_element, device.num_sms}};
   ShortLayout& layout = params.layout;
   const bool is_chunked = layout.chunk_bytes > 0;
   KernelImage image = find_image(forward.query_type, is_chunked);

@@ -23,7 +23,7 @@ def call_forward(
     inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
 ) -> list[jax.Array]:
     if routes.is_short(inputs, options, "training" if options.has_low_parts else "inference"):
-        return short_call.forward(inputs, options, blocks, types)
+        return short_call.forward(inputs, options, blocks)
     parts = _split_kv_parts(inputs, options, Arrangement(inputs, inputs.batch_shape))
     call = functools.partial(_call, inputs, options, blocks, types)
     if parts is None or not is_symbolic(parts):

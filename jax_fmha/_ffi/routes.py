@@ -15,6 +15,8 @@ Mode = Literal["inference", "training", "tangent"]
 _SHORT_SIDE, _HALF_A_TILE = 64, 32
 _MAX_KEYS_OF_DKV_PARTIALS = 48
 _MAX_SPLIT_WORK = 80_000  # Tiles times the head size, with several blocks of keys.
+_MAX_SPLIT_ROWS = 32
+_MIN_16_BIT_SPLITS = 4
 _FEW_HEADS = 32  # The families' forward-mode kernels have no split-KV.
 
 # Below these, copying float32 inputs takes longer than the float16 kernels save.
@@ -35,7 +37,7 @@ def short_blocks(inputs: Inputs) -> ShortBlocks:
 
 
 def is_short(inputs: Inputs, options: Options, mode: Mode) -> bool:
-    """Whether the call is for cc/kernels/short/. Training's two passes must agree on that."""
+    """Whether the call is for cc/kernels/short/."""
     if not _suits_short_kernels(inputs, options):
         return False
     rows, keys, counts = math.prod(inputs.query.shape[-3:-1]), inputs.keys, short_blocks(inputs)
@@ -52,15 +54,22 @@ def is_short(inputs: Inputs, options: Options, mode: Mode) -> bool:
     # A mask's rounds would cut through the blocks of keys.
     if options.mask_mod is not None or inputs.mask_blocks is not None:
         return False
-    if mode != "tangent" and (not is_float32 or tries_float16(inputs, options)):
+    if is_float32 and mode != "tangent" and tries_float16(inputs, options):
+        return False
+    # In 16 bits only the tangent is split, and it needs a forward pass of its own for the partials.
+    if not is_float32 and (mode != "tangent" or counts.of_keys < _MIN_16_BIT_SPLITS):
         return False
     heads = math.prod(inputs.batch_shape)
     most = _MAX_SPLIT_WORK * (2 if is_float32 and mode == "tangent" else 1)
     if is_at_most(heads * counts.of_rows * counts.of_keys * size, most):
         return True
-    # With few rows the partials are small beside K and V. But no tile is ever skipped.
-    is_parallel_enough = not is_float32 and not is_at_most(heads, _FEW_HEADS)
-    return rows <= _HALF_A_TILE and not is_parallel_enough and _sees_all_keys(inputs, options)
+    if not is_float32 and not is_at_most(heads, _FEW_HEADS):
+        return False
+    # With few rows to a stored head, partials are small beside K and V. But no tile is skipped.
+    return _sees_all_keys(inputs, options) and all(
+        is_at_most(heads * rows, _MAX_SPLIT_ROWS * math.prod(each.shape[:-2]))
+        for each in (inputs.key, inputs.value)
+    )
 
 
 def _suits_short_kernels(inputs: Inputs, options: Options) -> bool:
@@ -90,7 +99,7 @@ def tries_float16(inputs: Inputs, options: Options) -> bool:
     if inputs.query.dtype != jnp.float32 or inputs.page_table is not None:
         return False
     if options.reproducible:
-        return inputs.is_dense  # Sequences end to end would share their units.
+        return inputs.is_dense  # Sequences end to end would share their scales.
     queries, group_heads, head_size = inputs.query.shape[-3:]
     if any(exceeds(_MIN_COPIED_ROWS, each) for each in (queries * group_heads, inputs.keys)):
         return False

@@ -29,6 +29,7 @@ Gradients = dict[str, jax.Array]
 # The host waits for a branch. With this many elements in the query and the output, a forward pass
 # over documents of a few thousand tokens takes a hundred times as long as that.
 _MIN_ELEMENTS = 2**29
+_USUAL_KEYS = 2**16
 _BACKWARD_COST = 4  # In forward passes.
 _SORTING_COST = 1024  # In keys for each row.
 _TILE_TOKENS = 64
@@ -82,7 +83,10 @@ def _may_pay(inputs: Inputs, options: Options, cost: int) -> bool:
         return False
     left, right = (inputs.keys if side is None else side for side in (options.left, options.right))
     is_wide = min(inputs.keys, left + right) > 2 * _SORTING_COST
-    return is_wide and elements * cost >= _MIN_ELEMENTS
+    # What sorting saves also grows with the keys.
+    return (
+        is_wide and elements * cost * max(inputs.keys, _USUAL_KEYS) >= _MIN_ELEMENTS * _USUAL_KEYS
+    )
 
 
 def _can_sort(inputs: Inputs, options: Options) -> bool:

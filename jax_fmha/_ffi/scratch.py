@@ -101,7 +101,7 @@ def float16_words(
     those of Q, K, V and any dO, and `head_sizes` is that of key plus value.
     """
     live = group_heads * ceil_div(queries, 32) + 2 * ceil_div(keys, 32)
-    return elements // 2 + shared * (56 + 2 * head_sizes + live) + 2
+    return elements // 2 + shared * (68 + 2 * head_sizes + live) + 2
 
 
 def dq_accum_shape(

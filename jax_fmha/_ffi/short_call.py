@@ -19,8 +19,8 @@ from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._ffi.routes import short_blocks
 from jax_fmha._jax.derivatives import tangents_of
-from jax_fmha._jax.sharding import ResultType
 from jax_fmha._problem import Blocks, Cotangents, Inputs, Options, Request, Residuals
+from jax_fmha._xla.softmax import split_sum
 from jax_fmha._xla.states import State, share_of, weighted_mean
 
 _arguments = functools.partial(
@@ -28,19 +28,19 @@ _arguments = functools.partial(
 )
 
 
-def forward(
-    inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
-) -> list[jax.Array]:
+def forward(inputs: Inputs, options: Options, blocks: Blocks | None) -> list[jax.Array]:
     results, max_logit = options.without_max_logit(_partials(inputs, options, blocks))
     if short_blocks(inputs).of_keys == 1:
         out, lse = (each[0] for each in results)
+        lse_low = jnp.zeros_like(lse)  # The backward pass is short too, and reads no residuals.
     else:
+        # Under vmap, the backward pass may have a larger batch, and so go to the families.
         whole = _combined(Residuals(*results))
-        out, lse = whole.out, whole.lse + whole.lse_low
-    # The backward pass reads no residuals.
-    lows = options.without_max_logit(types)[0][2:]
-    zeros = [jnp.zeros(inputs.batch_shape + each.shape, each.dtype) for each in lows]
-    return [out.astype(options.out_dtype), lse, *zeros, *max_logit]
+        out, (lse, lse_low) = whole.out, split_sum(whole.lse, whole.lse_low)
+    lows = [lse_low] * options.has_low_parts + [
+        jnp.zeros_like(out, jnp.bfloat16)
+    ] * options.has_out_low
+    return [out.astype(options.out_dtype), lse, *lows, *max_logit]
 
 
 def tangent(

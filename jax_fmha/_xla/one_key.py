@@ -16,6 +16,8 @@ def applies(inputs: Inputs, options: Options) -> bool:
         return False
     if options.mask_mod is not None or options.has_max_logit or options.has_low_parts:
         return False
+    if options.reproducible:
+        return False  # The same sequence must get the same bits when it is padded.
     is_seen = options.right is None or options.first_query_position + options.right >= 0
     return is_seen and options.left is None and options.score_mod.is_identity
 
@@ -24,6 +26,6 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, jax.Array]:
     dtype = working_dtype(inputs.query.dtype)
     key, value = (each[..., None, :].astype(dtype) for each in (inputs.key, inputs.value))
     logits = (inputs.query.astype(dtype) * key).sum(-1) * options.scale
-    out = value * (1 + (logits - logits))[..., None]  # A logit that is not finite gives NaN.
+    out = value * (1 + 0 * logits)[..., None]  # A logit that is not finite gives NaN.
     lse = jnp.broadcast_to(logits, out.shape[:-1])
     return out.astype(options.out_dtype), lse.astype(jnp.float32)

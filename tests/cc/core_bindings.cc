@@ -156,6 +156,7 @@ void bind_core(nb::module_& module) {
   sizes.def("dq_accum_words", scratch::dq_accum_words);
   sizes.def("block_bounds_words", scratch::block_bounds_words);
   sizes.def("block_lists_shape", scratch::block_lists_shape);
+  sizes.def("float16_words", scratch::float16_words);
   sizes.def("row_ranges_words", scratch::row_ranges_words);
   sizes.def("dkv_partials_words", scratch::dkv_partials_words);
   sizes.attr("O_ACCUM_SLOT_WORDS") = scratch::kOAccumSlotWords;

@@ -19,26 +19,30 @@ from tests.support.inputs import (
     real_activations,
     with_a_sink,
     with_dead_data,
+    with_nan_where_hidden,
     with_offsets,
 )
 from tests.support.option_cases import OPTION_NAMES, option_cases, score_function
 from tests.support.options import both_passes, check, random_mask, runs
-from tests.support.reference import Naive, assert_as_accurate
+from tests.support.reference import Naive, assert_as_accurate, assert_attention
 
 TF32 = {"precision": "default"}
 SEQUENCES = [(70, 70), (1, 200), (0, 0), (65, 100), (3, 0), (20, 9)]
 floats = functools.partial(attention_inputs, dtype=jnp.float32)
 
 
-@pytest.fixture(params=["in_float16", "in_tf32"])
+@pytest.fixture(params=["in_float16", "in_tf32", "short"])
 def route(request, monkeypatch):
-    """Only large calls would try the float16 kernels."""
+    """Only large calls would run the first two."""
+    if request.param != "short":
+        request.getfixturevalue("never_short")
     if request.param == "in_float16":
         monkeypatch.setattr(routes, "_MIN_COPIED_ROWS", 1)
         monkeypatch.setattr(routes, "_MIN_COPIED_PRODUCTS", 0)
     return request.param
 
 
+IN_FAMILIES = pytest.mark.parametrize("route", ["in_float16", "in_tf32"], indirect=True)
 IN_FLOAT16 = pytest.mark.parametrize("route", ["in_float16"], indirect=True)
 
 
@@ -86,6 +90,7 @@ def test_a_score_function(kernels, route, is_linear):
     programmable_checks.check(kernels, inputs, attend_by(route), **options)
 
 
+@IN_FAMILIES
 def test_sequences(kernels, route):
     batch = Batch(SEQUENCES, dtype=jnp.float32, spare=10)
     check_ragged(kernels, batch, functools.partial(ragged_attention), is_causal=True, **TF32)
@@ -146,7 +151,7 @@ def test_documents_of_different_sizes(kernels, route, operand, ratio):
     )
 
 
-@IN_FLOAT16
+@pytest.mark.parametrize("route", ["in_float16", "short"], indirect=True)
 @pytest.mark.parametrize("operand", range(4))
 @pytest.mark.parametrize("large", [np.s_[0], np.s_[::2]], ids=["one", "half"])
 def test_tokens_whose_sizes_differ(kernels, route, operand, large):
@@ -155,6 +160,17 @@ def test_tokens_whose_sizes_differ(kernels, route, operand, large):
     arrays = [*inputs, dout]
     arrays[operand][0, large] *= 1e5
     assert_parts_as_accurate(kernels, route, arrays[:3], (arrays[3], dlse), is_causal=True)
+
+
+@IN_FLOAT16
+@pytest.mark.parametrize("operand", range(4))
+@pytest.mark.parametrize("ratio", [1e-2, 1e-6, 1e-12])
+def test_a_channel_that_is_far_smaller_than_the_others(kernels, route, operand, ratio):
+    inputs = floats((1,), 100, 130, (2, 1), (72, 72))
+    dout, dlse = cotangents_for(*inputs)
+    arrays = [*inputs, dout]
+    arrays[operand][..., 69] *= ratio
+    assert_parts_as_accurate(kernels, route, arrays[:3], (arrays[3], dlse), [np.s_[..., 69]])
 
 
 @IN_FLOAT16
@@ -209,6 +225,96 @@ def test_dead_and_hidden_data_may_be_anything(kernels, route, filler):
     for array in inputs[1:]:
         array[~mask[:, 0, 0]] = filler
     check(kernels, inputs, function=attend_by(route), mask=mask, **TF32)
+
+
+def is_even_and_near(b, h, q, k):
+    return (k % 2 == 0) & (abs(q - k) < 40) & (q % 7 > 0)
+
+
+PADDED = random_mask((2, 1, 1, 300)) & random_mask((2, 1, 150, 1), seed=1)
+HIDERS = {
+    "causality": {"is_causal": True, "first_query_position": -20},
+    "lengths and a window": {
+        "query_seq_lengths": np.int32([150, 70]),
+        "key_value_seq_lengths": np.int32([210, 300]),
+        "first_query_position": np.int32([100, 60]),
+        "local_window_size": (30, 0),
+    },
+    "a mask with causality": {"mask": PADDED & random_mask((4, 150, 300), 50), "is_causal": True},
+    "a bias": {"bias": np.where(PADDED, 0, -np.inf).astype(np.float32)},
+    "a bias of keys": {"bias": np.where(PADDED.any(-2, keepdims=True), 0, np.float32(-np.inf))},
+    "segments": {"segment_ids": (runs([70, 30, 50])[None], np.int32([0, 2, 5] * 100)[None])},
+    "ranges": {"key_ranges": (np.arange(150) // 50 * 90, np.arange(150) // 50 * 110)},
+    "mask_mod": {"mask_mod": jax.tree_util.Partial(is_even_and_near)},
+    "global keys": {"local_window_size": (9, 0), "first_query_position": 140, "global_keys": 5},
+}
+
+
+def assert_hidden_data_changes_no_bit(attend, inputs, is_hidden):
+    """`is_hidden` is NaN there."""
+    cotangents = cotangents_for(*inputs)
+    clean = attend(inputs, cotangents)
+    for size in (1e-20, 1e3, 1e30):
+        spoilt = [
+            np.where(np.isnan(x), size * each, each)
+            for each, x in zip(inputs, is_hidden, strict=True)
+        ]
+        dout = np.where(np.isnan(is_hidden[0][..., :1]), size, cotangents[0]).astype(np.float32)
+        jax.tree.map(
+            np.testing.assert_array_equal, attend(tuple(spoilt), (dout, cotangents[1])), clean
+        )
+
+
+@IN_FLOAT16
+@pytest.mark.parametrize("name", HIDERS)
+def test_the_size_of_hidden_data_changes_no_bit(kernels, route, name):
+    inputs, options = floats((2,), 150, 300, sizes=(32, 32)), HIDERS[name] | TF32
+    function = attend_by(route)
+    check(kernels, inputs, True, function, **options)
+    attend = functools.partial(
+        both_passes, function, implementation=kernels, reproducible=True, **options
+    )
+    assert_hidden_data_changes_no_bit(attend, inputs, with_nan_where_hidden(inputs, **options))
+
+
+@IN_FLOAT16
+def test_nor_does_that_of_rows_outside_all_sequences(kernels, route):
+    inputs = floats((), 150, 150, sizes=(32, 32))
+    is_hidden = [each.copy() for each in inputs]
+    for array in is_hidden:
+        array[:9] = array[120:] = np.nan
+    attend = functools.partial(
+        both_passes,
+        functools.partial(ragged_attention),
+        query_offsets=np.int32([9, 60, 60, 120]),
+        implementation=kernels,
+        **TF32,
+    )
+    assert_hidden_data_changes_no_bit(attend, inputs, is_hidden)
+
+
+@IN_FLOAT16
+def test_shared_keys_are_live_if_any_element_sees_them(kernels, route):
+    query, key, value = floats((2,), 70, 130)
+    lengths = np.int32([40, 100])
+    key[:], value[:] = key[0], value[0]
+
+    def attend(query, length):
+        options = {"key_value_seq_lengths": length, "implementation": kernels, **TF32}
+        return dot_product_attention(query, key[0], value[0], return_lse=True, **options)
+
+    results = jax.jit(jax.vmap(attend))(query, lengths)
+    assert_attention(results, query, key, value, key_value_seq_lengths=lengths, **TF32)
+
+
+@pytest.mark.usefixtures("emulated")
+def test_queries_that_share_many_keys_get_no_partials_for_each_block():
+    attend = functools.partial(dot_product_attention, implementation="cuda")
+    query, key = (
+        jax.ShapeDtypeStruct(each, jnp.float32) for each in ((1024, 32, 8, 128), (16384, 8, 128))
+    )
+    program = jax.jit(jax.vmap(attend, (0, None, None))).lower(query, key, key).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 4 * (query.size + 2 * key.size)
 
 
 @IN_FLOAT16

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_fmha import dot_product_attention, ragged_attention
+from jax_fmha._ffi import routes
 from tests.support.batches import MIXED, Batch
 from tests.support.inputs import (
     attention_inputs,
@@ -21,6 +22,13 @@ from tests.support.option_cases import OPTION_NAMES, option_cases, score_functio
 from tests.support.options import random_mask
 from tests.support.programmable_checks import on_device
 from tests.support.reference import assert_attention, assert_tangents
+
+
+@pytest.fixture(params=["families", "short"])
+def route(request, monkeypatch):
+    if request.param == "families":
+        request.getfixturevalue("never_short")
+    monkeypatch.setattr(routes, "_MIN_16_BIT_SPLITS", 2)
 
 
 def tangents_for(inputs):
@@ -64,23 +72,30 @@ def test_causal_gqa_with_an_empty_row(implementation, given):
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("sizes", [(40, 64), (128, 128), (264, 200)], ids=str)
 @pytest.mark.parametrize("cap", [None, 5.0])
-def test_every_variant(kernels, emulator, sizes, cap, dtype):
+def test_every_variant(kernels, never_short, emulator, sizes, cap, dtype):
     emulator(num_sms=2)
     inputs = attention_inputs((1,), 150, 270, (2, 1), sizes, dtype, 1.5)
     check(kernels, inputs, logits_soft_cap=cap, local_window_size=(100, 150))
 
 
 @pytest.mark.parametrize("name", OPTION_NAMES)
-@pytest.mark.parametrize("tokens", [(140, 300), (21, 50)], ids=str)
-def test_options(kernels, name, tokens):
-    check(kernels, attention_inputs((2,), *tokens, spread=1.5), **option_cases(*tokens)[name])
+def test_options(kernels, route, name):
+    check(kernels, attention_inputs((2,), 140, 300, spread=1.5), **option_cases(140, 300)[name])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(
-    ("tokens", "sizes"), [((1, 2), (320, 72)), ((32, 64), (40, 24)), ((17, 5), (8, 8))], ids=str
+    ("tokens", "sizes"),
+    [
+        ((1, 2), (320, 72)),
+        ((32, 64), (40, 24)),
+        ((17, 5), (8, 8)),
+        ((70, 40), (264, 200)),
+        ((2, 300), (24, 40)),
+    ],
+    ids=str,
 )
-def test_short_sequences(kernels, emulator, tokens, sizes, dtype):
+def test_every_variant_for_short_sequences(kernels, emulator, tokens, sizes, dtype):
     emulator(num_sms=1)
     check(kernels, attention_inputs((7,), *tokens, (4, 2), sizes, dtype, 1.5))
 
@@ -105,8 +120,8 @@ def test_a_mask_that_takes_several_rounds(kernels, little_room):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("hider", ["mask", "bias"])
-@pytest.mark.parametrize(("queries", "keys"), [(100, 200), (15, 40)])
-def test_hidden_data_may_be_nan(kernels, hider, dtype, queries, keys):
+def test_hidden_data_may_be_nan(kernels, route, hider, dtype):
+    queries, keys = 100, 200
     inputs = attention_inputs((2,), queries, keys, dtype=dtype)
     mask = random_mask((2, 1, 1, keys)) & random_mask((2, 1, queries, 1), seed=1)
     options = {hider: mask if hider == "mask" else np.where(mask, 0, -np.inf).astype(np.float32)}
@@ -116,16 +131,15 @@ def test_hidden_data_may_be_nan(kernels, hider, dtype, queries, keys):
 
 @pytest.mark.parametrize("change", [with_offsets, with_a_sink])
 @pytest.mark.parametrize("given", [1, 3])
-@pytest.mark.parametrize("tokens", [300, 30])
-def test_what_trained_models_have(kernels, change, given, tokens):
-    inputs = change(attention_inputs((1,), tokens, tokens))
+def test_what_trained_models_have(kernels, route, change, given):
+    inputs = change(attention_inputs((1,), 300, 300))
     tangents = [*with_offsets(tangents_for(inputs))[:given], *[None] * (3 - given)]
     check(kernels, inputs, tangents, is_causal=True)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("pythia", 5)])
-def test_real_activations(kernels, model, layer, dtype):
+def test_real_activations(kernels, route, model, layer, dtype):
     inputs = real_activations(model, layer, dtype, 400)
     # Another token's activations have the offsets that a change of the weights would give.
     check(kernels, inputs, tuple(np.roll(each, 7, 0) for each in inputs), is_causal=True)
@@ -145,7 +159,7 @@ def test_ragged(kernels):
     assert not any(each[query_offsets[-1] :].any() for each in changes)
 
 
-def test_several_tangents_under_vmap(kernels):
+def test_several_tangents_under_vmap(kernels, route):
     query, key, value = attention_inputs((), 70, 90)
     directions = normal((3, *key.shape), seed=5)
 

@@ -90,7 +90,11 @@ def test_a_score_function(implementation):
     check(implementation, attention_inputs((1,), 70, 200), score_mod=score_function(True))
 
 
-def test_float32_on_both_routes(kernels, monkeypatch):
+def test_float32_in_short_blocks(kernels):
+    check(kernels, attention_inputs((1,), 75, 130, dtype=jnp.float32), 2**-9, precision="default")
+
+
+def test_float32_on_both_routes(kernels, never_short, monkeypatch):
     monkeypatch.setattr(routes, "_MIN_COPIED_ROWS", 1)
     monkeypatch.setattr(routes, "_MIN_COPIED_PRODUCTS", 0)
     inputs = attention_inputs((1,), 75, 130, dtype=jnp.float32)

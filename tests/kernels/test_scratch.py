@@ -57,6 +57,19 @@ def test_backward(shared, queries, keys, group_heads, splits, head_size, value_s
     ]
 
 
+@given(counts, st.integers(0, 2**40), tokens, tokens, counts, head_sizes)
+def test_float16_copies(shared, elements, queries, keys, group_heads, sizes):
+    words = scratch.float16_words(
+        shared=shared,
+        elements=elements,
+        queries=queries,
+        keys=keys,
+        group_heads=group_heads,
+        head_sizes=sizes,
+    )
+    assert words == needed.float16_words(shared, elements, queries, keys, group_heads, sizes)
+
+
 @given(tokens, tokens, st.booleans())
 def test_block_lists(queries, keys, is_backward):
     shape = scratch.block_lists_shape(queries=queries, keys=keys, is_backward=is_backward)

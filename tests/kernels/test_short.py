@@ -1,4 +1,4 @@
-"""Many short sequences, which have kernels of their own. They are the same in both families."""
+"""The kernels for short sequences and small calls. They are the same in both families."""
 
 import functools
 
@@ -53,6 +53,8 @@ def test_every_variant_on_swins_windows(kernels, dtype):
         (32, 33, (4, 2), (24, 136)),
         (64, 64, (1, 1), (128, 128)),
         (9, 12, (1, 1), (512, 512)),
+        (33, 7, (6, 2), (16, 48)),
+        (130, 30, (1, 1), (72, 8)),
     ],
     ids=str,
 )
@@ -61,6 +63,58 @@ def test_shapes(kernels, queries, keys, heads, sizes):
     if max(sizes) < 128:
         inputs = attention_inputs((3,), queries, keys, heads, sizes, jnp.float32, 1.5)
         check(kernels, inputs, precision="default")
+
+
+@DTYPES
+@pytest.mark.parametrize("sizes", [(512, 512), (328, 72), (24, 496)], ids=str)
+def test_every_variant_for_rows_that_come_in_chunks(kernels, sizes, dtype):
+    inputs = attention_inputs((3,), 30, 55, (2, 1), sizes, dtype, 1.5)
+    mask = random_mask((3, 1, 1, 55)) & random_mask((3, 1, 30, 1), seed=1)
+    programmable_checks.check(kernels, inputs, with_nan=True, mask=mask, **tf32(dtype))
+
+
+@pytest.mark.parametrize("num_sms", [1, 132])
+@pytest.mark.parametrize("name", [name for name in OPTION_NAMES[1:] if name != "scores"])
+def test_options_on_blocks_of_rows(kernels, emulator, name, num_sms):
+    emulator(num_sms=num_sms)
+    check(kernels, attention_inputs((2,), 75, 40, (4, 2)), **option_cases(75, 40)[name])
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 70, 130), (70, 130), (2, 1, 130), (70, 1)], ids=str)
+def test_every_variant_with_a_bias_on_blocks_of_keys(kernels, shape):
+    inputs = attention_inputs((3,), 70, 130, (2, 1), (16, 24), np.float32)
+    check(kernels, inputs, bias=normal(shape, np.float32), precision="default")
+
+
+@pytest.mark.parametrize("padding", [-1e9, np.finfo(np.float32).min])
+def test_padded_rows_weigh_their_blocks_of_keys_by_size(kernels, padding):
+    bias = np.where(np.arange(100) < 80, padding, 0).astype(np.float32)[None]
+    inputs = attention_inputs((1,), 100, 100, (1, 1), (16, 16), np.float32)
+    check(kernels, inputs, bias=bias, is_causal=True, precision="default")
+
+
+def test_several_cotangents_of_shared_blocks(kernels):
+    inputs = attention_inputs((), 70, 130, (2, 1), (16, 16), np.float32)
+    douts, dlse = normal((3, 70, 2, 16), np.float32, seed=7), cotangents_for(*inputs)[1]
+
+    def pulled(dout):
+        return both_passes(dot_product_attention, inputs, (dout, dlse), implementation=kernels)[1]
+
+    for *gradients, dout in zip(*jax.vmap(pulled)(douts), douts, strict=True):
+        assert_gradients(gradients, inputs, (dout, dlse), precision="default")
+
+
+def test_a_row_that_sees_one_key_has_no_gradient_whatever_its_cotangent(kernels):
+    inputs = attention_inputs((40,), 9, 9, (2, 2), (16, 16), np.float32)
+    dout, dlse = cotangents_for(*inputs)
+    _, (dq, _, _), _ = both_passes(
+        dot_product_attention,
+        inputs,
+        (1e6 * dout, 0 * dlse),
+        implementation=kernels,
+        is_causal=True,
+    )
+    np.testing.assert_array_equal(dq[:, 0], 0)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTION_NAMES[1:] if name != "scores"])

@@ -125,7 +125,7 @@ struct BackwardProblem {
   Splits splits;
   bool clears_dq_accum = false;  // Beforehand, so that no tile need overwrite it.
   bool repeats_dlogits = false;  // Then another launch adds them to the tables' gradients.
-  float log_prob_gain = 0;       // P comes out so much larger: see `HeadUnits::kProbGain`.
+  float log_prob_gain = 0;       // P comes out so much larger: see `HeadScales::kProbGain`.
 
   bool is_part = false;  // Whether `out` is of more keys than the call has.
 
@@ -164,7 +164,7 @@ struct BackwardProblem {
 
   // What turns dS K into `dq`.
   FMHA_HOST_DEVICE float dq_factor(int element, int key_head) const {
-    if (forward.units) return forward.units_of(element, key_head).dq;
+    if (forward.head_scales) return forward.head_scales_of(element, key_head).dq;
     return forward.scales.values ? 1.f : forward.scales.constant;
   }
 

@@ -1,4 +1,4 @@
-// Which of a float32 call's heads the float16 kernels can take, and in what units.
+// Which of a float32 call's heads the float16 kernels can take, and at what scales.
 //
 // float16 has the significand of TF32, but only 30 binades. Each key head's operands are scaled by
 // the largest norm of their rows, so nothing overflows. A head goes to the TF32 kernels instead if
@@ -10,7 +10,7 @@
 
 #include "core/problem/backward_problem.h"
 #include "core/problem/live_tokens.h"
-#include "core/problem/row_levels.h"
+#include "core/problem/row_norms.h"
 
 namespace fmha {
 
@@ -20,7 +20,7 @@ struct Float16Copies {
 
   // The norms that rows are scaled to. P with its gain, times dO, times V must fit dS.
   static constexpr int kQkNorm = 10, kValueNorm = 3, kDoutNorm = 7;
-  static_assert(HeadUnits::kProbGain + kValueNorm + kDoutNorm == 15);
+  static_assert(HeadScales::kProbGain + kValueNorm + kDoutNorm == 15);
   static constexpr int kForwardValueNorm = 15;
   static constexpr int kLeastNormal = -14;
   static constexpr int kLeastNorm = -9;  // Whose subnormal elements still round as well as TF32.
@@ -31,12 +31,12 @@ struct Float16Copies {
     int elements, tokens, size;
     FastDivmod group_heads;
     LiveTokens live;
-    RowLevels* levels;        // [elements, key heads]
+    RowNorms* norms;          // [elements, key heads]
     uint32_t* column_maxima;  // [elements, key heads, size]: magnitudes' bits, if it is copied.
   };
 
   Operand operands[kArrays];
-  HeadUnits* units;
+  HeadScales* head_scales;
   int* heads_left;
   size_t cleared_words;  // From `heads_left` on.
 
@@ -44,9 +44,9 @@ struct Float16Copies {
   bool is_backward;
   float log_pairs;  // Of the most keys that a row sees, times the root of the value size.
 
-  FMHA_HOST_DEVICE RowLevels levels_of(int array, int element, int key_head) const {
+  FMHA_HOST_DEVICE RowNorms norms_of(int array, int element, int key_head) const {
     const Operand& operand = operands[array];
-    return operand.source ? operand.levels[element * problem.key_heads + key_head] : RowLevels{};
+    return operand.source ? operand.norms[element * problem.key_heads + key_head] : RowNorms{};
   }
 
   FMHA_HOST_DEVICE int value_norm() const { return is_backward ? kValueNorm : kForwardValueNorm; }
@@ -59,13 +59,13 @@ struct Float16Copies {
   }
 
   // The binary logarithm of what an operand is divided by. `element` counts the operand's own.
-  FMHA_HOST_DEVICE int log_unit(int array, int element, int key_head) const {
-    const RowLevels own = levels_of(array, element, key_head);
+  FMHA_HOST_DEVICE int log_scale(int array, int element, int key_head) const {
+    const RowNorms own = norms_of(array, element, key_head);
     if (array != kDout) return own.bound() - (array == kValue ? value_norm() : kQkNorm);
     // dS is also made of dlse, and of other parts' values, and grows by dropout's factor.
-    const int of_values = levels_of(kValue, element_of(kValue, element), key_head).bound();
-    const RowLevels out = levels_of(kOut, element, key_head);
-    const RowLevels dlse = levels_of(kDlse, element, key_head);
+    const int of_values = norms_of(kValue, element_of(kValue, element), key_head).bound();
+    const RowNorms out = norms_of(kOut, element, key_head);
+    const RowNorms dlse = norms_of(kDlse, element, key_head);
     int bound = own.bound() + int(ceilf(log2f(max(problem.options.dropout.factor, 1.f))));
     if (out.count > 0) bound += max(out.bound() - of_values, 0);
     if (dlse.count > 0) {
@@ -76,67 +76,67 @@ struct Float16Copies {
   }
 
   // `least_columns` are the binary logarithms of the smallest column maxima that are not zero.
-  FMHA_HOST_DEVICE HeadUnits units_of(int element, int key_head,
-                                      const float (&least_columns)[kCopied]) const {
-    RowLevels levels[kArrays];
+  FMHA_HOST_DEVICE HeadScales head_scales_of(int element, int key_head,
+                                             const float (&least_columns)[kCopied]) const {
+    RowNorms norms[kArrays];
     int logs[kCopied];
     uint32_t flags = 0;
 #pragma unroll
     for (int array = 0; array < kArrays; ++array) {
-      levels[array] = levels_of(array, element_of(array, element), key_head);
-      if (array < kCopied) logs[array] = log_unit(array, element_of(array, element), key_head);
-      flags |= levels[array].flags;
+      norms[array] = norms_of(array, element_of(array, element), key_head);
+      if (array < kCopied) logs[array] = log_scale(array, element_of(array, element), key_head);
+      flags |= norms[array].flags;
     }
 
-    bool fits = !(flags & RowLevels::kOutOfRange);
+    bool fits = !(flags & RowNorms::kOutOfRange);
     const auto times = [&](float factor, int exponent) {
       const float product = ldexpf(factor, exponent);
       fits &= factor == 0.f || (fabsf(product) >= FLT_MIN && fabsf(product) <= FLT_MAX);
       return product;
     };
     const float scale = problem.scales.at(element);
-    HeadUnits units = {ldexpf(scale, logs[kQuery] + logs[kKey]), times(1.f, logs[kValue])};
+    HeadScales scales = {ldexpf(scale, logs[kQuery] + logs[kKey]), times(1.f, logs[kValue])};
     // Beyond this bound on the logits, both passes must sum S in the same order.
-    fits &= fabsf(units.scale) <= ldexpf(1.f, 14 - 2 * kQkNorm);
+    fits &= fabsf(scales.scale) <= ldexpf(1.f, 14 - 2 * kQkNorm);
     // The retry could not make a NaN score huge.
-    fits &= !(flags & RowLevels::kNonFinite) || fabsf(units.scale) >= 0x1p-25f;
-    fits &= max(levels[kQuery].depth(), levels[kKey].depth()) <= kQkNorm - kLeastNorm;
-    fits &= levels[kValue].depth() <= value_norm() - kLeastNorm;
+    fits &= !(flags & RowNorms::kNonFinite) || fabsf(scales.scale) >= 0x1p-25f;
+    fits &= max(norms[kQuery].full_range(), norms[kKey].full_range()) <= kQkNorm - kLeastNorm;
+    fits &= norms[kValue].full_range() <= value_norm() - kLeastNorm;
     // Each column makes one of the results', so a small one must keep its bits too.
 #pragma unroll
     for (int array = 0; array < kCopied; ++array) {
       if (is_backward || array == kValue)
-        fits &= least_columns[array] - logs[array] - levels[array].common_depth() >= kLeastNormal;
+        fits &= least_columns[array] - logs[array] - norms[array].common_range() >= kLeastNormal;
     }
     if (is_backward) {
-      const int of_dp = logs[kValue] + logs[kDout], of_ds = of_dp - HeadUnits::kProbGain;
-      units.dlse = times(1.f, -of_dp), units.dlogits = times(1.f, of_ds);
-      fits &= abs(of_ds) <= 80;  // dS itself passes through this unit.
-      units.dq = times(problem.scales.values ? 1.f : scale, of_ds + logs[kKey]);
-      units.dk = times(scale, of_ds + logs[kQuery]);
-      units.dv = times(1.f, logs[kDout] - HeadUnits::kProbGain);
-      fits &= holds_gradients(levels, logs[kDout]);
+      const int of_dp = logs[kValue] + logs[kDout], of_ds = of_dp - HeadScales::kProbGain;
+      scales.dlse = times(1.f, -of_dp), scales.dlogits = times(1.f, of_ds);
+      fits &= abs(of_ds) <= 80;  // dS itself passes through this scale.
+      scales.dq = times(problem.scales.values ? 1.f : scale, of_ds + logs[kKey]);
+      scales.dk = times(scale, of_ds + logs[kQuery]);
+      scales.dv = times(1.f, logs[kDout] - HeadScales::kProbGain);
+      fits &= holds_gradients(norms, logs[kDout]);
     }
-    return fits ? units : HeadUnits{0.f, 1.f, 0.f, 0.f, 0.f, 0.f, 0.f, true};
+    return fits ? scales : HeadScales{0.f, 1.f, 0.f, 0.f, 0.f, 0.f, 0.f, true};
   }
 
  private:
-  FMHA_HOST_DEVICE bool holds_gradients(const RowLevels (&levels)[kArrays], int log_dout) const {
+  FMHA_HOST_DEVICE bool holds_gradients(const RowNorms (&norms)[kArrays], int log_dout) const {
     // A few cotangents are always far below the others, and may keep only some of their bits.
     constexpr int kOutlierBits = 6;
-    const RowLevels &dout = levels[kDout], &dlse = levels[kDlse];
+    const RowNorms &dout = norms[kDout], &dlse = norms[kDlse];
     const float unused = dout.count > 0 ? log_dout + kDoutNorm - dout.bound() : 0;
-    if (unused + dout.depth() > kDoutNorm - kLeastNorm + kOutlierBits) return false;
-    if (unused + dout.common_depth() > kDoutNorm - kLeastNorm) return false;
+    if (unused + dout.full_range() > kDoutNorm - kLeastNorm + kOutlierBits) return false;
+    if (unused + dout.common_range() > kDoutNorm - kLeastNorm) return false;
     // A flat row's dS must not be subnormal, even where large queries or keys multiply it. A rare
     // row's may lose a few bits, and ordinary queries and keys lie a few binades below their bound.
-    constexpr float kBinades = 30, kRareBits = 2, kOrdinaryDepth = 3;
-    const auto depth_of = [](const RowLevels& rows) {
-      return max(rows.common_depth(), rows.rare_depth() - kRareBits);
+    constexpr float kBinades = 30, kRareBits = 2, kOrdinaryRange = 3;
+    const auto range_of = [](const RowNorms& rows) {
+      return max(rows.common_range(), rows.rare_range() - kRareBits);
     };
-    const float of_rows = dout.count > 0 ? unused + depth_of(dout) : depth_of(dlse);
-    const float of_qk = max(levels[kQuery].common_depth(), levels[kKey].common_depth());
-    return of_rows + levels[kValue].common_depth() + max(of_qk - kOrdinaryDepth, 0.f) + log_pairs <=
+    const float of_rows = dout.count > 0 ? unused + range_of(dout) : range_of(dlse);
+    const float of_qk = max(norms[kQuery].common_range(), norms[kKey].common_range());
+    return of_rows + norms[kValue].common_range() + max(of_qk - kOrdinaryRange, 0.f) + log_pairs <=
            kBinades;
   }
 };

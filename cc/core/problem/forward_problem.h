@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/data_type.h"
-#include "core/problem/head_units.h"
+#include "core/problem/head_scales.h"
 #include "core/problem/score_options.h"
 #include "core/problem/sequences.h"
 
@@ -106,9 +106,9 @@ struct ForwardProblem {
   Window window;
   PerElement<int> query_lengths, key_lengths, first_query_positions;
   PerElement<float> scales;
-  const HeadUnits* units;  // [batch, key heads], for float16 copies of float32 inputs; or null.
-  const float* sinks;      // [batch, query heads], or null.
-  ScoreOptions options;    // With a row table, `window` and the lengths only bound it.
+  const HeadScales* head_scales;  // [batch, key heads], of float16 copies; or null.
+  const float* sinks;             // [batch, query heads], or null.
+  ScoreOptions options;           // With a row table, `window` and the lengths only bound it.
 
   // A dense batch element is one sequence. A varlen one has both offsets. A paged one has pages,
   // and query offsets unless it is one sequence.
@@ -133,11 +133,11 @@ struct ForwardProblem {
   void* float16_scratch;  // With it, a float32 call tries the float16 kernels first.
   HeadsLeft heads_left;
 
-  FMHA_HOST_DEVICE const HeadUnits& units_of(int element, int key_head) const {
-    return units[element * key_heads + key_head];
+  FMHA_HOST_DEVICE const HeadScales& head_scales_of(int element, int key_head) const {
+    return head_scales[element * key_heads + key_head];
   }
   FMHA_HOST_DEVICE float scale_of(int element, int key_head) const {
-    return units ? units_of(element, key_head).scale : scales.at(element);
+    return head_scales ? head_scales_of(element, key_head).scale : scales.at(element);
   }
   FMHA_HOST_DEVICE bool is_done(int element, int key_head) const {
     return !heads_left.contains(element * key_heads + key_head);

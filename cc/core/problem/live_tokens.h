@@ -24,7 +24,9 @@ struct LiveTokens {
 };
 
 inline bool may_have_dead_tokens(const ForwardProblem& problem) {
-  if (!problem.has_known_work()) return true;
+  const bool has_bounds = problem.query_lengths.values || problem.key_lengths.values ||
+                          problem.first_query_positions.values || !problem.is_dense();
+  if (has_bounds || problem.options.has_row_masks || problem.options.bias.values) return true;
   const Visibility visibility = problem.assumed_visibility();
   const Range keys = visibility.live_keys(), queries = visibility.transposed().live_keys();
   return keys.end - keys.begin < problem.keys || queries.end - queries.begin < problem.queries;

@@ -81,7 +81,7 @@ struct alignas(16) BackwardTile {
   Range blocks;    // M block b holds the queries from b * block_m.
   Range interior;  // The blocks in which every query sees every key of the tile.
   float scale;
-  float dlogits_unit;  // With a row table: multiplies what goes to dbias and to tables' gradients.
+  float dlogits_scale;  // With a row table: multiplies what goes to dbias and to tables' gradients.
   const Range *keys_of_query, *queries_of_key;  // The batch element's `RowRanges`, or null.
 
   FMHA_HOST_DEVICE bool exists() const { return first_key >= 0; }

@@ -53,9 +53,9 @@ struct MaskedBackwardTile : BackwardTile {
     cells = options.mask.cells + options.mask.cell_shape.first_of(batch_key_head);
     first_bias = options.bias.shape.first_of(batch_key_head);
     first_dbias = problem.dbias.shape.first_of(batch_key_head);
-    dlogits_unit = problem.repeats_dlogits ? 0.f
-                   : forward.units         ? forward.units[batch_key_head].dlogits
-                                           : 1.f;
+    dlogits_scale = problem.repeats_dlogits ? 0.f
+                    : forward.head_scales   ? forward.head_scales[batch_key_head].dlogits
+                                            : 1.f;
     dbias_semaphore = nullptr;
     if (forward.reproducible && problem.dbias.values) {
       find_dbias_ticket(problem, batch_key_head);

@@ -49,10 +49,10 @@ struct LiveTokenParams {
 // Fills in the `LiveTokens`, which start as zeros.
 KernelImage live_tokens_image();
 
-// The same for the `RowLevels` and the columns' maxima.
+// The same for the `RowNorms` and the columns' maxima.
 KernelImage measure_image();
 
-// Writes the copies and the units.
+// Writes the copies and the scales.
 KernelImage copy_image();
 
 }  // namespace fmha::float16_copies

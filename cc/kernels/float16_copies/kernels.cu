@@ -1,4 +1,4 @@
-// Measures a float32 call's operands, and then copies them to float16 in their heads' units.
+// Measures a float32 call's operands, and then copies them to float16 at their heads' scales.
 #include "arch/vectors.cuh"
 #include "kernels/float16_copies/instances.h"
 
@@ -147,52 +147,63 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
     if (own_lane == row) own = sizes[row];
   }
   const bool is_finite = own.largest < __float_as_uint(INFINITY);
-  const bool has_level = is_finite && own.squares >= 0x1p-120f && own.squares <= 0x1p120f;
-  const uint32_t level = has_level ? __float_as_uint(own.squares) >> 23 : 0;
-  const uint32_t flags = !is_finite                  ? RowLevels::kNonFinite
-                         : !has_level && own.largest ? RowLevels::kOutOfRange
-                                                     : 0;
-  const RowLevels found = {__reduce_max_sync(kAllLanes, level),
-                           __reduce_max_sync(kAllLanes, has_level ? RowLevels::kLevels - level : 0),
-                           __reduce_add_sync(kAllLanes, uint32_t{has_level}),
-                           __reduce_or_sync(kAllLanes, flags),
-                           __reduce_add_sync(kAllLanes, level),
-                           __reduce_add_sync(kAllLanes, level * level)};
-  if (lane_index() != 0) return;
-  RowLevels& all = operand.levels[chunk.element * params.key_heads.value() + chunk.key_head];
-  atomicMax(&all.highest, found.highest), atomicMax(&all.lowest_inverted, found.lowest_inverted);
-  atomicAdd(&all.count, found.count);
-  atomicAdd(&all.sum, found.sum), atomicAdd(&all.sum_of_squares, found.sum_of_squares);
-  if (found.flags) atomicOr(&all.flags, found.flags);
+  const bool has_exponent = is_finite && own.squares >= 0x1p-120f && own.squares <= 0x1p120f;
+  const uint32_t exponent = has_exponent ? __float_as_uint(own.squares) >> 23 : 0;
+  const uint32_t flags = !is_finite                     ? RowNorms::kNonFinite
+                         : !has_exponent && own.largest ? RowNorms::kOutOfRange
+                                                        : 0;
+  const RowNorms found = {
+      __reduce_add_sync(kAllLanes, uint32_t{has_exponent}),
+      __reduce_add_sync(kAllLanes, exponent),
+      __reduce_add_sync(kAllLanes, exponent * exponent),
+      __reduce_max_sync(kAllLanes, exponent),
+      __reduce_max_sync(kAllLanes, has_exponent ? RowNorms::kExponents - exponent : 0),
+      __reduce_or_sync(kAllLanes, flags)};
+  // All warps that run at once add to a few cache lines, so each sends as few requests as it can.
+  RowNorms& all = operand.norms[chunk.element * params.key_heads.value() + chunk.key_head];
+  const int lane = lane_index();
+  if (lane < 2) {
+    atomicMax(lane ? &all.highest : &all.lowest_inverted,
+              lane ? found.highest : found.lowest_inverted);
+  }
+  if (lane < 3) {
+    atomicAdd(lane == 0   ? &all.count
+              : lane == 1 ? &all.sum
+                          : &all.sum_of_squares,
+              lane == 0   ? found.count
+              : lane == 1 ? found.sum
+                          : found.sum_of_squares);
+  }
+  if (lane == 0 && found.flags) atomicOr(&all.flags, found.flags);
 }
 
 // One warp for each key head.
-FMHA_DEVICE void choose_units(const Params& params, int element, int key_head) {
+FMHA_DEVICE void choose_scales(const Params& params, int element, int key_head) {
   const Float16Copies& copies = params.copies;
   float least_columns[Float16Copies::kCopied];
 #pragma unroll
   for (int array = 0; array < Float16Copies::kCopied; ++array)
     least_columns[array] = least_column(params, array, element, key_head);
-  const HeadUnits units = copies.units_of(element, key_head, least_columns);
+  const HeadScales scales = copies.head_scales_of(element, key_head, least_columns);
   if (lane_index() != 0) return;
-  copies.units[element * params.key_heads.value() + key_head] = units;
-  if (units.needs_tf32) atomicAdd(copies.heads_left, 1);
+  copies.head_scales[element * params.key_heads.value() + key_head] = scales;
+  if (scales.needs_tf32) atomicAdd(copies.heads_left, 1);
 }
 
-__global__ void __launch_bounds__(Params::kWarps* kWarpSize, 6)
+__global__ void __launch_bounds__(Params::kWarps* kWarpSize, 5)
     copy_rows(const __grid_constant__ Params params) {
   const Float16Copies& copies = params.copies;
   Chunk chunk;
   // What was measured last is still in L2.
   if (!chunk.find(params, gridDim.x - 1 - blockIdx.x)) return;
   if (chunk.array == Float16Copies::kQuery && chunk.index == 0)
-    choose_units(params, chunk.element, chunk.key_head);
+    choose_scales(params, chunk.element, chunk.key_head);
   const Float16Copies::Operand& operand = copies.operands[chunk.array];
-  const int log_unit = copies.log_unit(chunk.array, chunk.element, chunk.key_head);
-  const bool is_out_of_range = (copies.levels_of(chunk.array, chunk.element, chunk.key_head).flags &
-                                RowLevels::kOutOfRange) ||
-                               abs(log_unit) > 126;
-  const float factor = is_out_of_range ? 0.f : __int_as_float((127 - log_unit) << 23);
+  const int log_scale = copies.log_scale(chunk.array, chunk.element, chunk.key_head);
+  const bool is_out_of_range =
+      (copies.norms_of(chunk.array, chunk.element, chunk.key_head).flags & RowNorms::kOutOfRange) ||
+      abs(log_scale) > 126;
+  const float factor = is_out_of_range ? 0.f : __int_as_float((127 - log_scale) << 23);
 
 #pragma unroll 1
   for (int column = lane_index() % kRowLanes * 8; column < operand.size; column += 8 * kRowLanes) {
@@ -201,7 +212,7 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize, 6)
     for (int index = 0; index < 2 * kLaneRows; ++index) {
       const float* const first = operand.source + chunk.firsts[index / 2] + column;
       if (chunk.is_live[index / 2])
-        fours[index / 2][index % 2] = Vector<float, 4>::load(first + index % 2 * 4);
+        fours[index / 2][index % 2] = Vector<float, 4>::load_last(first + index % 2 * 4);
     }
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
@@ -214,7 +225,6 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize, 6)
         store_rounded(static_cast<Float16*>(operand.copy) + chunk.firsts[row] + column, values);
     }
   }
-
 }
 
 }  // namespace

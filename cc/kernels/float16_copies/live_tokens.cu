@@ -10,8 +10,10 @@ namespace {
 
 constexpr int kWordBits = LiveTokens::kWordBits;
 
-// By lengths, offsets, the window and the row table.
-FMHA_DEVICE Range keys_in_reach(const ForwardProblem& problem, int element, int token) {
+// By lengths, offsets, the window and one `KeyInterval` of the row table.
+FMHA_DEVICE Range keys_in_reach(const ForwardProblem& problem, const QueryRow& query,
+                                int interval) {
+  const int element = query.element, token = query.token;
   if (token >= problem.queries) return {};
   Range keys = {};
   if (problem.is_dense()) {
@@ -22,11 +24,9 @@ FMHA_DEVICE Range keys_in_reach(const ForwardProblem& problem, int element, int 
     keys = span.visibility(problem.window).keys_of_live(token - span.first_query);
     keys = keys.from(-span.first_key);
   }
-  if (!problem.options.has_row_masks) return keys;
-  KeyBounds bounds;
-  for (const Range& own : problem.options.rows[int64_t{element} * problem.queries + token].keys)
-    bounds.add(own, false);
-  return keys.within(bounds.any);
+  if (!problem.options.has_row_masks) return interval == kOwnKeys ? keys : Range{};
+  return keys.within(
+      problem.options.rows[int64_t{element} * problem.queries + token].keys[interval]);
 }
 
 // Those of `bits` where the bias is not -inf.
@@ -57,7 +57,7 @@ FMHA_DEVICE uint32_t with_bias(const Float16Copies& copies, const QueryRow& quer
 class Search {
  public:
   FMHA_DEVICE Search(const Float16Copies& copies, int element, int head, int token)
-      : copies_(copies), problem_(copies.problem), reach_(keys_in_reach(problem_, element, token)) {
+      : copies_(copies), problem_(copies.problem) {
     const int key_head = head / problem_.group_heads;
     query_ = {element, element * problem_.key_heads + key_head,
               head - key_head * problem_.group_heads, token};
@@ -70,9 +70,19 @@ class Search {
 
   // Marks keys, and returns a bit for each lane whose query sees one.
   FMHA_DEVICE uint32_t run(int split, int splits) {
+#pragma unroll 1
+    for (int interval = 0; interval < kIntervalCount; ++interval) {
+      reach_ = keys_in_reach(problem_, query_, interval);
+      search_share(split, splits);
+    }
+    return __ballot_sync(kAllLanes, sees_a_key_);
+  }
+
+ private:
+  FMHA_DEVICE void search_share(int split, int splits) {
     const int begin = __reduce_min_sync(kAllLanes, reach_.empty() ? INT_MAX : reach_.begin);
     const int end = __reduce_max_sync(kAllLanes, reach_.empty() ? 0 : reach_.end);
-    if (end <= begin) return 0;
+    if (end <= begin) return;
     const int share = ceil_div(ceil_div(end, kWordBits) - begin / kWordBits, splits);
     const int first = begin / kWordBits + split * share;
     const int last = min(first + share, ceil_div(end, kWordBits));
@@ -80,25 +90,30 @@ class Search {
         min(first + (query_.token / kWordBits + share - first % share) % share, last);
     search({middle, last});
     search({first, middle});
-    return __ballot_sync(kAllLanes, sees_a_key_);
   }
 
- private:
   FMHA_DEVICE uint32_t unmarked(int word) const {
     return ~(__ldcg(of_keys_ + word) & __ldcg(of_values_ + word));
   }
 
+  FMHA_DEVICE void skip_hidden_blocks(Range& words) const {
+    const MaskBits& mask = problem_.options.mask;
+    if (!mask.table) return;
+    const int index = mask.masks_of(query_.batch_head, query_.head_in_group, 1).first;
+    for (int steps = 0; steps == 0 && !words.empty();) {
+      const int block = words.begin / mask.kBlockWords;
+      const int entry = mask.entry(index, query_.token / mask.kBlockSide, block + lane_index());
+      steps = __ffs(__ballot_sync(kAllLanes, entry > 0));
+      words.begin = max(words.begin, (block + (steps ? steps - 1 : kWarpSize)) * mask.kBlockWords);
+    }
+  }
+
   // Each lane rules out a word, and then all lanes look at the first that is left.
   FMHA_DEVICE void search(Range words) {
-    const MaskBits& mask = problem_.options.mask;
-    while (!words.empty()) {
+    while (skip_hidden_blocks(words), !words.empty()) {
       const int word = words.begin + lane_index();
       const bool has_blind_query = any_lane(!sees_a_key_ && !reach_.empty());
-      bool is_open = word < words.end && (has_blind_query || unmarked(word));
-      if (is_open && mask.table) {
-        is_open = mask.entry(mask.masks_of(query_.batch_head, query_.head_in_group, 1).first,
-                             query_.token / mask.kBlockSide, word / mask.kBlockWords) > 0;
-      }
+      const bool is_open = word < words.end && (has_blind_query || unmarked(word));
       const int steps = __ffs(__ballot_sync(kAllLanes, is_open));
       words.begin += steps > 0 ? steps : kWarpSize;
       if (steps > 0) look_at(words.begin - 1);
@@ -120,7 +135,7 @@ class Search {
 
   const Float16Copies& copies_;
   const ForwardProblem& problem_;
-  const Range reach_;
+  Range reach_;
   QueryRow query_;
   uint32_t *of_keys_, *of_values_;
   bool sees_a_key_ = false;

@@ -66,7 +66,7 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   const int thread = (blockIdx.x - params.dq_ctas) * blockDim.x + threadIdx.x;
   const auto [row, in_row] = params.row_threads.divmod(thread);
   if (row >= params.key_rows()) return;
-  if (forward.heads_left.units &&
+  if (forward.heads_left.head_scales &&
       forward.is_done(row / forward.key_heads / forward.keys, row % forward.key_heads))
     return;
   const bool is_key = 8 * in_row < forward.head_size;

@@ -13,7 +13,7 @@ namespace {
 constexpr int kPreprocessThreads = 4 * kChunkSide;  // A quad for each row.
 
 // A lane's columns of the output, as the inputs' type holds them and what that lacks. `load` takes
-// the inverse of the values' unit.
+// the inverse of the values' scale.
 template <class Element, class Output>
 struct OutColumns {
   Vector<Element, 8> high;
@@ -35,11 +35,11 @@ struct OutColumns<Element, float> {
   Vector<float, 4> fours[kPerWord];
   float factor;
 
-  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index, float inverse_unit) {
+  FMHA_DEVICE void load(const ForwardProblem& problem, int64_t index, float inverse_scale) {
     const float* const first = static_cast<const float*>(problem.out) + index;
 #pragma unroll
     for (int each = 0; each < kPerWord; ++each) fours[each] = fours[0].load_once(first + 4 * each);
-    factor = inverse_unit;
+    factor = inverse_scale;
   }
   FMHA_DEVICE uint4 high_part(float unit) const {
     return {word(0, unit), word(1, unit), word(2, unit), word(3, unit)};
@@ -72,7 +72,7 @@ struct OutColumns<Element, float> {
 // round both alike.
 template <class Element, class Output, int kInFlight>
 FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool is_live,
-                              float inverse_unit) {
+                              float inverse_scale) {
   constexpr int kOwn = sizeof(uint4) / sizeof(Element), kStep = 4 * kOwn;  // Columns.
   const int size = problem.forward.value_size;
   const float unit = OutColumns<Element, Output>::unit(problem.forward);
@@ -87,7 +87,7 @@ FMHA_DEVICE float row_product(const BackwardProblem& problem, int64_t row, bool 
       if (!is_live || column >= size) continue;
       dout[index] = Vector<Element, kOwn>::load_once(static_cast<const Element*>(problem.dout) +
                                                      row * size + column);
-      outs[index].load(problem.forward, row * size + column, inverse_unit);
+      outs[index].load(problem.forward, row * size + column, inverse_scale);
     }
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {
@@ -143,22 +143,22 @@ __global__ void __launch_bounds__(kPreprocessThreads)
   const QBlock q_block = q_block_at(params, reversed_cta(gridDim.x));
   const int row = threadIdx.x / 4, token = q_block.first_token + row;
   if (blockIdx.x == 0 && threadIdx.x == 0) *problem.scratch.tile_counter = 0;
-  HeadUnits units = {1.f, 1.f, 1.f};
+  HeadScales scales = {1.f, 1.f, 1.f};
   if constexpr (std::is_same_v<Output, float>) {
     const int key_head = q_block.head / forward.group_heads;
     if (forward.is_done(q_block.batch, key_head)) return;
-    if (forward.units) units = forward.units_of(q_block.batch, key_head);
+    if (forward.head_scales) scales = forward.head_scales_of(q_block.batch, key_head);
   }
   if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index);
 
   // A head that is left for the TF32 kernels adds nothing to gradients that it shares.
   const bool exists = token < problem.live_queries(q_block.batch);
-  const bool is_live = exists && !units.needs_tf32;
+  const bool is_live = exists && !scales.needs_tf32;
   const int64_t index = forward.row_index(q_block.batch, token, q_block.head);
   const float lse = is_live ? forward.lse[index] : -INFINITY;
-  const float dlse = is_live && problem.dlse ? problem.dlse[index] * units.dlse : 0.f;
+  const float dlse = is_live && problem.dlse ? problem.dlse[index] * scales.dlse : 0.f;
   const float product =
-      row_product<Element, Output, kInFlight>(problem, index, is_live, __frcp_rn(units.out));
+      row_product<Element, Output, kInFlight>(problem, index, is_live, __frcp_rn(scales.out));
   const float delta = product - dlse;
 
   // A row that sees nothing has a P of zero, whatever its gradients hold. Its lse may be a sink's.

@@ -1,5 +1,5 @@
-// The short kernels' backward pass. A tile has all of a row's keys, so it repeats the
-// softmax, needs none of the forward pass's results, and finishes all three gradients.
+// The short kernels' backward pass. A tile's keys are an attention of their own, so it repeats the
+// softmax, needs none of the forward pass's results, and finishes its part of all three gradients.
 //
 // Each warp first takes 16 queries, for P and dS and later dQ, and then 16 keys, for dV and dK.
 #include "arch/atomics.cuh"

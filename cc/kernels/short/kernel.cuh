@@ -8,7 +8,8 @@ namespace fmha::short_attention {
 
 template <class Work, class Operand, bool kIsChunked>
 __global__ void __launch_bounds__(kWarpgroupThreads,
-                                  warps_per_sm(sizeof(Operand), Work::kPass, kIsChunked) / kWarpgroupWarps)
+                                  warps_per_sm(sizeof(Operand), Work::kPass, kIsChunked) /
+                                      kWarpgroupWarps)
     attention_short(const __grid_constant__ Params<typename Work::Problem> params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   char* const shared = reinterpret_cast<char*>(shared_bytes);

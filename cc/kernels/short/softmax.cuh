@@ -1,4 +1,4 @@
-// The softmax of a warp's 16 rows over all their keys, with masks, the bias and dropout.
+// The softmax of a warp's 16 rows over a tile's keys, with masks, the bias and dropout.
 #pragma once
 
 #include "kernels/common/row_masks.cuh"

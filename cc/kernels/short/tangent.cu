@@ -1,5 +1,5 @@
 // The short kernels' forward mode, as in kernels/common/tile/forward/tangent_softmax.cuh. A
-// tile has all of a row's keys, so the mean of its logits' tangents is known before P V.
+// tile has one block of keys, so the mean of a row's logits' tangents is known before P V.
 #include "kernels/short/kernel.cuh"
 #include "kernels/short/softmax.cuh"
 

@@ -74,13 +74,13 @@ struct Bias {
     template <class Step>
     FMHA_DEVICE void differentiate(const Step& step, Scores& dlogits) const {
       if (!step.problem.dbias.values) return;
-      // In place, as no registers are left. The unit is a power of two, so it divides out exactly.
+      // In place, as no registers are left. The scale is a power of two, so it divides out exactly.
       constexpr bool kIsHalf = std::is_same_v<typename Config::Element, Float16>;
-      const float& unit = step.tile.dlogits_unit;
-      if (kIsHalf && step.problem.forward.units) dlogits.scale_rows({unit, unit});
+      const float& scale = step.tile.dlogits_scale;
+      if (kIsHalf && step.problem.forward.head_scales) dlogits.scale_rows({scale, scale});
       add_dbias(step, dlogits);
-      if (kIsHalf && step.problem.forward.units) {
-        const float inverse = __uint_as_float(2 * __float_as_uint(1.f) - __float_as_uint(unit));
+      if (kIsHalf && step.problem.forward.head_scales) {
+        const float inverse = __uint_as_float(2 * __float_as_uint(1.f) - __float_as_uint(scale));
         dlogits.scale_rows({inverse, inverse});
       }
     }

@@ -155,7 +155,7 @@ class FunctionBackward : public BackwardHooks {
 
   template <class Step>
   FMHA_DEVICE void differentiate(const Step& step, Scores& gradients) {
-    add_to_tables<false>(step, gradients, step.tile.dlogits_unit);
+    add_to_tables<false>(step, gradients, step.tile.dlogits_scale);
   }
 
  private:

@@ -17,23 +17,23 @@ struct DkvEpilogue {
   template <int kColumns>
   FMHA_DEVICE void store_dk(Fragment<kColumns>& acc, int first_column = 0) const {
     store(acc, scheduler.results.keys, problem.forward.head_size, first_column,
-          has_units() ? units().dk : tile.scale);
+          has_head_scales() ? head_scales().dk : tile.scale);
   }
 
   template <int kColumns>
   FMHA_DEVICE void store_dv(Fragment<kColumns>& acc, int first_column = 0) const {
     const float factor = Config::may_have(kDropout) ? problem.forward.options.dropout.factor : 1.f;
     store(acc, scheduler.results.values, problem.forward.value_size, first_column,
-          has_units() ? units().dv * factor : factor);
+          has_head_scales() ? head_scales().dv * factor : factor);
   }
 
  private:
-  FMHA_DEVICE bool has_units() const {
+  FMHA_DEVICE bool has_head_scales() const {
     return std::is_same_v<typename Config::Element, Float16> && !Config::always_has(kFloat32) &&
-           problem.forward.units;
+           problem.forward.head_scales;
   }
-  FMHA_DEVICE const HeadUnits& units() const {
-    return problem.forward.units_of(tile.batch, tile.key_head);
+  FMHA_DEVICE const HeadScales& head_scales() const {
+    return problem.forward.head_scales_of(tile.batch, tile.key_head);
   }
 
   template <int kColumns>

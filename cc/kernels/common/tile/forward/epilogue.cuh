@@ -62,7 +62,8 @@ FMHA_DEVICE void report_max_logit(const ForwardProblem& problem, bool counts, in
   // A NaN that a mask hides is gone in the retry.
   const Retry& retry = problem.options.retry;
   const bool is_final = !isnan(lse.high) || !retry.is_needed || retry.is_running;
-  const bool is_left = problem.units && problem.units[head / problem.group_heads].needs_tf32;
+  const bool is_left =
+      problem.head_scales && problem.head_scales[head / problem.group_heads].needs_tf32;
   if (counts && is_final && !is_left) atomic_max(problem.max_logits.values + head, lse.high);
   lse = lse + 0.f;
   __syncwarp();
@@ -74,7 +75,7 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
                               const TileRow* warp_rows, RowSummary summary, Fragment<kColumns>& out,
                               int first_column = 0) {
   using Element = typename Config::Element;
-  constexpr bool kMayHaveUnits =
+  constexpr bool kMayHaveHeadScales =
       std::is_same_v<typename Config::Prob, Float16> && Config::kKeepsResiduals;
   if constexpr (Config::may_have(kBias)) restore_nan(problem.options.retry, summary);
   const auto head = [&] {
@@ -135,8 +136,8 @@ FMHA_DEVICE void store_output(const ForwardProblem& problem, const Tile& tile,
 #pragma unroll
         for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot)
           out.at(row, slot) = remainder.quotient(out.at(row, slot));
-        factors[row] = kMayHaveUnits && problem.units
-                           ? problem.units_of(tile.place.batch, tile.place.key_head).out
+        factors[row] = kMayHaveHeadScales && problem.head_scales
+                           ? problem.head_scales_of(tile.place.batch, tile.place.key_head).out
                            : 1.f;
       }
     }
