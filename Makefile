@@ -11,7 +11,8 @@ PYTEST_FLAGS ?=
 # Of the random campaign, with 90 cases each.
 ROUNDS ?= 25
 SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts or bad_offsets or bad_metadata \
-  or ends_inside_a_block or index_out_of_range or share_a_row_of_blocks
+  or ends_inside_a_block or index_out_of_range or share_a_row_of_blocks or size_of_hidden_data \
+  or outside_all_sequences or sequences_in_a_tile or blocks_of_rows
 # How many processes share those tests.
 SHARES ?= 8
 

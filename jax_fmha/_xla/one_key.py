@@ -26,6 +26,7 @@ def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, jax.Array]:
     dtype = working_dtype(inputs.query.dtype)
     key, value = (each[..., None, :].astype(dtype) for each in (inputs.key, inputs.value))
     logits = (inputs.query.astype(dtype) * key).sum(-1) * options.scale
-    out = value * (1 + 0 * logits)[..., None]  # A logit that is not finite gives NaN.
+    # P is 1, but a logit that is not finite must show in the output and the gradients.
+    out = value * jnp.exp(0 * logits)[..., None]
     lse = jnp.broadcast_to(logits, out.shape[:-1])
     return out.astype(options.out_dtype), lse.astype(jnp.float32)

@@ -36,7 +36,7 @@ def test_nan_shows_in_its_row_and_in_the_gradients():
     inputs[0][1, 0, 5] = np.nan
     (out, _), (dq, dk, dv), _ = both_passes(dot_product_attention, inputs, cotangents_for(*inputs))
     np.testing.assert_array_equal(np.isnan(out.astype(float)).any((1, 2)), [False, True, False])
-    assert all(np.isnan(each.astype(float)).any() for each in (dk, dv))
+    assert all(np.isnan(each.astype(float)).all() for each in (dq[1], dk, dv))
     assert not np.isnan(dq[::2].astype(float)).any()
 
 

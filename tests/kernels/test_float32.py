@@ -174,6 +174,25 @@ def test_a_channel_that_is_far_smaller_than_the_others(kernels, route, operand, 
 
 
 @IN_FLOAT16
+@pytest.mark.parametrize("operand", range(4))
+def test_a_channel_that_is_small_in_one_document(kernels, route, operand):
+    inputs = floats((1,), 130, 130, (1, 1), (16, 16))
+    dout, dlse = cotangents_for(*inputs)
+    arrays = [*inputs, dout]
+    arrays[operand][:, :60, :, 3] *= 1e-10
+    parts, ids = [np.s_[:, :60, :, 3]], runs([60, 70])
+    assert_parts_as_accurate(kernels, route, arrays[:3], (arrays[3], dlse), parts, segment_ids=ids)
+
+
+def test_widened_activations_whose_values_have_an_offset(kernels, route):
+    """They are exact in TF32, and so is the baseline's dP."""
+    query, key, value = floats((1,), 40, 150, (1, 1))
+    dout, dlse = cotangents_for(query, key, value)
+    *inputs, dout = (np.float32(x.astype(jnp.bfloat16)) for x in (query, key, value + 100, dout))
+    assert_parts_as_accurate(kernels, route, inputs, (dout, 0 * dlse))
+
+
+@IN_FLOAT16
 def test_heads_and_batch_elements_of_different_sizes(kernels, route):
     query, key, value = floats((2,), 70, 130, (2, 2))
     dout, dlse = cotangents_for(query, key, value)

@@ -105,8 +105,11 @@ struct Float16Copies {
     // Each column makes one of the results', so a small one must keep its bits too.
 #pragma unroll
     for (int array = 0; array < kCopied; ++array) {
-      if (is_backward || array == kValue)
-        fits &= least_columns[array] - logs[array] - norms[array].common_range() >= kLeastNormal;
+      const RowNorms& own = norms[array];
+      if (own.count == 0 || (!is_backward && array != kValue)) continue;
+      const float least =
+          min(least_columns[array] - own.common_range(), own.bound() - own.column_range());
+      fits &= least - logs[array] >= kLeastNormal;
     }
     if (is_backward) {
       const int of_dp = logs[kValue] + logs[kDout], of_ds = of_dp - HeadScales::kProbGain;

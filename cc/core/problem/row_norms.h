@@ -15,7 +15,11 @@ struct RowNorms {
   static constexpr int kExponents = 256;
 
   unsigned long long count, sum, sum_of_squares;
-  uint32_t highest, lowest_inverted, flags;
+  uint32_t highest, lowest_inverted;
+  // In exponents: the most that a column lies below the smallest of 16 neighbouring rows, in all of
+  // them.
+  uint32_t column_gap;
+  uint32_t flags;
 
   // These are binary logarithms of norms.
 
@@ -26,6 +30,9 @@ struct RowNorms {
   FMHA_HOST_DEVICE float full_range() const { return range_of(kExponents - lowest_inverted); }
   FMHA_HOST_DEVICE float common_range() const { return range_of(below_mean(1.f)); }
   FMHA_HOST_DEVICE float rare_range() const { return min(range_of(below_mean(4.f)), full_range()); }
+
+  // Down to a common row's entry in a column that is small, if only in one document.
+  FMHA_HOST_DEVICE float column_range() const { return common_range() + column_gap / 2.f; }
 
  private:
   FMHA_HOST_DEVICE float below_mean(float deviations) const {

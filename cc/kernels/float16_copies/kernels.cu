@@ -59,27 +59,28 @@ struct RowSize {
   }
 };
 
-// Raises the maxima of 32 columns, of which the lane has four from `column` on. All lanes call
-// this.
-FMHA_DEVICE void add_to_columns(uint32_t* maxima, int column, int size,
-                                const Vector<float, 4> (&fours)[kLaneRows]) {
-  float largest[4] = {};
+// Takes four columns of the lane's rows, and gives one of them over all the warp's rows: the
+// largest of `rank(bits of a magnitude)`. All lanes call this.
+template <class Rank>
+FMHA_DEVICE uint32_t column_max(const Vector<float, 4> (&fours)[kLaneRows], Rank rank) {
+  uint32_t largest[4] = {};
 #pragma unroll
-  for (int index = 0; index < 4 * kLaneRows; ++index)
-    largest[index % 4] = fmaxf(largest[index % 4], fabsf(fours[index / 4][index % 4]));
+  for (int index = 0; index < 4 * kLaneRows; ++index) {
+    const uint32_t bits = __float_as_uint(fours[index / 4][index % 4]) & 0x7fffffff;
+    largest[index % 4] = max(largest[index % 4], rank(bits));
+  }
   // Each step halves the columns that a lane has, and doubles their rows.
 #pragma unroll
   for (int half = 2; half > 0; half /= 2) {
     const bool is_upper = lane_index() & half * kRowLanes;
 #pragma unroll
     for (int low = 0; low < half; ++low) {
-      const float given = is_upper ? largest[low] : largest[low + half];
-      largest[low] = fmaxf(is_upper ? largest[low + half] : largest[low],
-                           __shfl_xor_sync(kAllLanes, given, half * kRowLanes));
+      const uint32_t given = is_upper ? largest[low] : largest[low + half];
+      largest[low] = max(is_upper ? largest[low + half] : largest[low],
+                         __shfl_xor_sync(kAllLanes, given, half * kRowLanes));
     }
   }
-  if (column < size)
-    atomicMax(maxima + column + lane_index() / kRowLanes, __float_as_uint(largest[0]));
+  return largest[0];
 }
 
 FMHA_DEVICE uint32_t* column_maxima(const Params& params, int array, int element, int key_head) {
@@ -107,6 +108,7 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
   if (!chunk.find(params, blockIdx.x)) return;
   const Float16Copies::Operand& operand = params.copies.operands[chunk.array];
   RowSize sizes[kLaneRows];
+  uint32_t least_full_column = ~0u;
   const int own_lane = lane_index() % kRowLanes;
   if (chunk.array == Float16Copies::kDlse) {
 #pragma unroll
@@ -133,7 +135,12 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
 #pragma unroll
         for (int index = 0; index < 4 * kLaneRows; ++index)
           sizes[index / 4].add(fours[half][index / 4][index % 4]);
-        add_to_columns(maxima, column_of(half), copied_size, fours[half]);
+        const uint32_t largest = column_max(fours[half], [](uint32_t bits) { return bits; });
+        if (column_of(half) < copied_size)
+          atomicMax(maxima + column_of(half) + lane_index() / kRowLanes, largest);
+        // A zero wraps around, since a column with few entries may be small by chance.
+        least_full_column =
+            min(least_full_column, column_max(fours[half], [](uint32_t bits) { return bits - 1; }));
       }
     }
   }
@@ -152,27 +159,26 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
   const uint32_t flags = !is_finite                     ? RowNorms::kNonFinite
                          : !has_exponent && own.largest ? RowNorms::kOutOfRange
                                                         : 0;
-  const RowNorms found = {
-      __reduce_add_sync(kAllLanes, uint32_t{has_exponent}),
-      __reduce_add_sync(kAllLanes, exponent),
-      __reduce_add_sync(kAllLanes, exponent * exponent),
-      __reduce_max_sync(kAllLanes, exponent),
-      __reduce_max_sync(kAllLanes, has_exponent ? RowNorms::kExponents - exponent : 0),
-      __reduce_or_sync(kAllLanes, flags)};
+  const int lowest = __reduce_min_sync(kAllLanes, has_exponent ? exponent : RowNorms::kExponents);
+  const int of_column = __reduce_min_sync(kAllLanes, least_full_column) >> 23;
+  const RowNorms found = {__reduce_add_sync(kAllLanes, uint32_t{has_exponent}),
+                          __reduce_add_sync(kAllLanes, exponent),
+                          __reduce_add_sync(kAllLanes, exponent * exponent),
+                          __reduce_max_sync(kAllLanes, exponent),
+                          uint32_t(RowNorms::kExponents - lowest),
+                          uint32_t(max(lowest + 127 - 2 * of_column, 0)),
+                          __reduce_or_sync(kAllLanes, flags)};
   // All warps that run at once add to a few cache lines, so each sends as few requests as it can.
   RowNorms& all = operand.norms[chunk.element * params.key_heads.value() + chunk.key_head];
   const int lane = lane_index();
-  if (lane < 2) {
-    atomicMax(lane ? &all.highest : &all.lowest_inverted,
-              lane ? found.highest : found.lowest_inverted);
-  }
+  const auto of_lane = [&](auto first, auto second, auto third) {
+    return lane == 0 ? first : lane == 1 ? second : third;
+  };
   if (lane < 3) {
-    atomicAdd(lane == 0   ? &all.count
-              : lane == 1 ? &all.sum
-                          : &all.sum_of_squares,
-              lane == 0   ? found.count
-              : lane == 1 ? found.sum
-                          : found.sum_of_squares);
+    atomicMax(of_lane(&all.highest, &all.lowest_inverted, &all.column_gap),
+              of_lane(found.highest, found.lowest_inverted, found.column_gap));
+    atomicAdd(of_lane(&all.count, &all.sum, &all.sum_of_squares),
+              of_lane(found.count, found.sum, found.sum_of_squares));
   }
   if (lane == 0 && found.flags) atomicOr(&all.flags, found.flags);
 }

@@ -28,11 +28,14 @@ class Forward {
     softmax_.template run<kPass>(scores, problem_.scales.at(tile.batch));
     PackedFragment<Operand, kSide> probs;
     probs.round_from(scores);
-    if (problem_.options.dropout.seeds) softmax_.draw(tile).clear_others(probs);
 
     const Target target =
         softmax_.target(tile, problem_.out_type, problem_.out, problem_.value_size);
     store_lse(tile, softmax_.lse_index(target));
+    // A float32 output may be merged with others. The gradient of that takes their differences, in
+    // which an offset of the values must cancel.
+    if (problem_.out_type == DataType::kFloat32) softmax_.sum_rounded(probs);
+    if (problem_.options.dropout.seeds) softmax_.draw(tile).clear_others(probs);
     const float factor = problem_.options.dropout.factor;
     const float factors[] = {softmax_.inverse_sum(0) * factor, softmax_.inverse_sum(1) * factor};
     stage.along_value([&](const Chunk& chunk) {

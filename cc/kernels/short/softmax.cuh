@@ -99,6 +99,15 @@ class Softmax {
     row_sum[0] = quad_sum(row_sum[0]), row_sum[1] = quad_sum(row_sum[1]);
   }
 
+  // Makes `row_sum` that of P as the GEMM gets it.
+  FMHA_DEVICE void sum_rounded(PackedFragment<Operand, kSide>& probs) {
+    row_sum[0] = row_sum[1] = 0.f;
+    for_each_value(layout_.key_groups, [&](int index, int row) {
+      row_sum[row] += probs.value_at(row, index / 4 * 2 + index % 2);
+    });
+    row_sum[0] = quad_sum(row_sum[0]), row_sum[1] = quad_sum(row_sum[1]);
+  }
+
   // Replaces what stands at hidden pairs.
   FMHA_DEVICE void fill_hidden(Square& square, float filler) const {
 #pragma unroll
