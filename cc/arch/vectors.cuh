@@ -24,11 +24,6 @@ struct Vector {
     return {__ldcg(reinterpret_cast<const Bits*>(first))};
   }
 
-  // L2 evicts it first, for data that nothing reads again.
-  static FMHA_DEVICE Vector load_last(const Element* first) {
-    return {__ldcs(reinterpret_cast<const Bits*>(first))};
-  }
-
   FMHA_DEVICE void clear_if(bool condition) { bits = condition ? Bits{} : bits; }
 
   FMHA_DEVICE float operator[](int index) const {

@@ -41,6 +41,28 @@ struct Chunk {
   }
 };
 
+// Some columns of a chunk, of which a lane has four in each half. Dead rows are zeros.
+struct Columns {
+  static constexpr int kCount = 2 * 4 * kRowLanes;
+
+  int first;
+  Vector<float, 4> fours[2][kLaneRows] = {};
+
+  FMHA_DEVICE Columns(const Float16Copies::Operand& operand, const Chunk& chunk, int first)
+      : first(first) {
+#pragma unroll
+    for (int index = 0; index < 2 * kLaneRows; ++index) {
+      const int half = index % 2, row = index / 2, column = column_of(half);
+      if (chunk.is_live[row] && column < operand.size)
+        fours[half][row] = Vector<float, 4>::load_once(operand.source + chunk.firsts[row] + column);
+    }
+  }
+
+  FMHA_DEVICE int column_of(int half) const {
+    return first + 4 * (half * kRowLanes + lane_index() % kRowLanes);
+  }
+};
+
 struct RowSize {
   float squares = 0.f;
   uint32_t largest = 0;  // The bits of a magnitude.
@@ -119,28 +141,20 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
     uint32_t* const maxima = column_maxima(params, chunk.array, chunk.element, chunk.key_head);
     const int copied_size = chunk.array < Float16Copies::kCopied ? operand.size : 0;
 #pragma unroll 1
-    for (int first = 0; first < operand.size; first += 8 * kRowLanes) {
-      Vector<float, 4> fours[2][kLaneRows] = {};
-      const auto column_of = [&](int half) { return first + 4 * (half * kRowLanes + own_lane); };
-#pragma unroll
-      for (int index = 0; index < 2 * kLaneRows; ++index) {
-        const int half = index % 2, row = index / 2;
-        if (chunk.is_live[row] && column_of(half) < operand.size) {
-          fours[half][row] =
-              Vector<float, 4>::load_once(operand.source + chunk.firsts[row] + column_of(half));
-        }
-      }
+    for (int first = 0; first < operand.size; first += Columns::kCount) {
+      const Columns columns(operand, chunk, first);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        const auto& fours = columns.fours[half];
 #pragma unroll
         for (int index = 0; index < 4 * kLaneRows; ++index)
-          sizes[index / 4].add(fours[half][index / 4][index % 4]);
-        const uint32_t largest = column_max(fours[half], [](uint32_t bits) { return bits; });
-        if (column_of(half) < copied_size)
-          atomicMax(maxima + column_of(half) + lane_index() / kRowLanes, largest);
+          sizes[index / 4].add(fours[index / 4][index % 4]);
+        const uint32_t largest = column_max(fours, [](uint32_t bits) { return bits; });
+        if (const int column = columns.column_of(half); column < copied_size)
+          atomicMax(maxima + column + lane_index() / kRowLanes, largest);
         // A zero wraps around, since a column with few entries may be small by chance.
         least_full_column =
-            min(least_full_column, column_max(fours[half], [](uint32_t bits) { return bits - 1; }));
+            min(least_full_column, column_max(fours, [](uint32_t bits) { return bits - 1; }));
       }
     }
   }
@@ -183,6 +197,14 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize)
   if (lane == 0 && found.flags) atomicOr(&all.flags, found.flags);
 }
 
+// It is zero for a head that no scale brings into range.
+FMHA_DEVICE float inverse_scale(const Float16Copies& copies, const Chunk& chunk) {
+  const int log_scale = copies.log_scale(chunk.array, chunk.element, chunk.key_head);
+  const uint32_t flags = copies.norms_of(chunk.array, chunk.element, chunk.key_head).flags;
+  const bool is_out_of_range = (flags & RowNorms::kOutOfRange) || abs(log_scale) > 126;
+  return is_out_of_range ? 0.f : __int_as_float((127 - log_scale) << 23);
+}
+
 // One warp for each key head.
 FMHA_DEVICE void choose_scales(const Params& params, int element, int key_head) {
   const Float16Copies& copies = params.copies;
@@ -205,29 +227,20 @@ __global__ void __launch_bounds__(Params::kWarps* kWarpSize, 5)
   if (chunk.array == Float16Copies::kQuery && chunk.index == 0)
     choose_scales(params, chunk.element, chunk.key_head);
   const Float16Copies::Operand& operand = copies.operands[chunk.array];
-  const int log_scale = copies.log_scale(chunk.array, chunk.element, chunk.key_head);
-  const bool is_out_of_range =
-      (copies.norms_of(chunk.array, chunk.element, chunk.key_head).flags & RowNorms::kOutOfRange) ||
-      abs(log_scale) > 126;
-  const float factor = is_out_of_range ? 0.f : __int_as_float((127 - log_scale) << 23);
-
 #pragma unroll 1
-  for (int column = lane_index() % kRowLanes * 8; column < operand.size; column += 8 * kRowLanes) {
-    Vector<float, 4> fours[kLaneRows][2] = {};
+  for (int first = 0; first < operand.size; first += Columns::kCount) {
+    const Columns columns(operand, chunk, first);
+    asm volatile("" ::: "memory");  // The loads must not wait for those of the factor.
+    const float factor = inverse_scale(copies, chunk);
 #pragma unroll
     for (int index = 0; index < 2 * kLaneRows; ++index) {
-      const float* const first = operand.source + chunk.firsts[index / 2] + column;
-      if (chunk.is_live[index / 2])
-        fours[index / 2][index % 2] = Vector<float, 4>::load_last(first + index % 2 * 4);
-    }
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      float values[8];
+      const int half = index % 2, row = index / 2, column = columns.column_of(half);
+      float values[4];
       // Ties must go as they do in the TF32 kernels, which the other pass may run.
 #pragma unroll
-      for (int index = 0; index < 8; ++index)
-        values[index] = __uint_as_float(round_to_tf32(fours[row][index / 4][index % 4] * factor));
-      if (chunk.firsts[row] >= 0)
+      for (int each = 0; each < 4; ++each)
+        values[each] = __uint_as_float(round_to_tf32(columns.fours[half][row][each] * factor));
+      if (chunk.firsts[row] >= 0 && column < operand.size)
         store_rounded(static_cast<Float16*>(operand.copy) + chunk.firsts[row] + column, values);
     }
   }
