@@ -93,7 +93,7 @@ def launched_variants():
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_the_largest_problem_of_each_kernel_fits_each_gpu(
-    cpu_handlers, emulator, monkeypatch, capability
+    cpu_handlers, never_short, emulator, monkeypatch, capability
 ):
     """The emulator refuses too much shared memory, and Hopper's instructions."""
     monkeypatch.delenv("JAX_FMHA_KERNELS")

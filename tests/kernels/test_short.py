@@ -67,7 +67,8 @@ def test_shapes(kernels, queries, keys, heads, sizes):
 
 @DTYPES
 @pytest.mark.parametrize("sizes", [(512, 512), (328, 72), (24, 496)], ids=str)
-def test_every_variant_for_rows_that_come_in_chunks(kernels, sizes, dtype):
+def test_every_variant_for_rows_that_come_in_chunks(kernels, emulator, sizes, dtype):
+    emulator(num_sms=1, capability=86)  # It has the least shared memory.
     inputs = attention_inputs((3,), 30, 55, (2, 1), sizes, dtype, 1.5)
     mask = random_mask((3, 1, 1, 55)) & random_mask((3, 1, 30, 1), seed=1)
     programmable_checks.check(kernels, inputs, with_nan=True, mask=mask, **tf32(dtype))

@@ -87,7 +87,7 @@ def test_kernel_families_keep_apart():
 def test_attention_kernels_include_no_host_code():
     """A compiler at run time has neither the standard containers nor the launches."""
     graph = cc_includes()
-    pending = [name for name in graph if name.endswith("/kernel.cuh")]
+    pending = [name for name in graph if re.fullmatch(r"kernels/sm.*/kernel\.cuh", name)]
     assert len(pending) == 5
     seen = set()
     while pending:
