@@ -105,6 +105,19 @@ def test_the_visited_blocks_follow_the_visible_pairs(monkeypatch):
     np.testing.assert_array_equal(blocks_for(ordinary), [2 + 18 * 19 // 2] * 2)
 
 
+@pytest.mark.usefixtures("emulated")
+@pytest.mark.parametrize(("tokens", "sorts"), [(2**16, False), (2**17, False), (2**18, True)])
+def test_few_heads_are_sorted_too_once_keys_are_many(tokens, sorts):
+    """Even the longest has only half of `_MIN_ELEMENTS`."""
+
+    def attend(query, ids):
+        return dot_product_attention(query, query, query, segment_ids=ids, implementation="cuda")
+
+    query = jax.ShapeDtypeStruct((tokens, 8, 64), jnp.bfloat16)
+    program = jax.jit(attend).lower(query, jax.ShapeDtypeStruct((tokens,), jnp.int32))
+    assert ("stablehlo.case" in program.as_text()) == sorts
+
+
 @needs_kernels
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
