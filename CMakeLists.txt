@@ -26,7 +26,8 @@ add_library(
   cc/ffi/decode_quantize.cc
   cc/ffi/decode_scales.cc
   cc/ffi/decode_score_function.cc
-  cc/ffi/decode_score_options.cc)
+  cc/ffi/decode_score_options.cc
+  cc/ffi/decode_serving.cc)
 target_include_directories(decoding PUBLIC cc)
 target_compile_options(decoding PUBLIC -Wno-unknown-pragmas) # cc/core/ has nvcc's.
 target_include_directories(decoding SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
@@ -64,6 +65,7 @@ if(CMAKE_CUDA_COMPILER)
     cc/runtime/quantize.cc
     cc/runtime/registry.cc
     cc/runtime/score_function.cc
+    cc/runtime/serving_step.cc
     cc/runtime/short_attention.cc
     cc/runtime/sm80_backward.cc
     cc/runtime/sm80_forward.cc

@@ -74,12 +74,12 @@ def chained(function: Callable[..., Any], arguments: Any, copies: Sequence[dict[
             (_with_copy(arguments, copies[index % len(copies)]), results)
         )
         if index:
-            _keep(results)
+            keep(results)
         results = function(*inputs)
     return results
 
 
-def _keep(results: Any) -> None:
+def keep(results: Any) -> None:
     """XLA drops what a barrier passes to nobody. This target is a user that launches nothing."""
     unused = jax.ShapeDtypeStruct((1,), jnp.int32)
     jax.ffi.ffi_call("AllocateBuffer", unused, has_side_effect=True)(*jax.tree.leaves(results))

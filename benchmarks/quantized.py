@@ -89,13 +89,17 @@ class MLA:
     sequences: int
     keys: int
     unit: str
+    is_fp8: bool = False  # Then it is measured beside 16 bits.
 
     @property
     def name(self) -> str:
-        return f"mla/{self.heads}-heads"
+        return "cache/fp8-mla" if self.is_fp8 else f"mla/{self.heads}-heads"
 
     def describe(self) -> str:
-        return f"{self.sequences} x {self.keys} keys, 1 new, {self.heads}/1, d576/512, page 64"
+        return (
+            f"{self.sequences} x {self.keys} keys, 1 new, {self.heads}/1, d576/512, page 64"
+            + ", e4m3 KV cache" * self.is_fp8
+        )
 
     def prepare(self) -> Case:
         pages = self.sequences * self.keys // 64
@@ -105,13 +109,20 @@ class MLA:
             normal((pages, 64, LATENT_SIZE), 1),
         )
         attend = functools.partial(jax_fmha.paged_mla_attention, scale=LATENT_SIZE**-0.5, **OPTIONS)
-        call = Call(attend, query, pool, table, jnp.full(len(table), self.keys))
+        metadata = table, jnp.full(len(table), self.keys)
+        calls: dict[str, Call | TorchCall] = {OURS: Call(attend, query, pool, *metadata)}
+        moved = query.nbytes * (1 + LATENT_VALUE_SIZE / LATENT_SIZE) + pool.nbytes
+        if self.is_fp8:
+            stored = jax_fmha.quantize(pool, head_axis=None)
+            calls = {OURS: Call(attend, query, stored, *metadata), WITHOUT_OPTION: calls[OURS]}
+            pool = stored.dequantize()
 
         def reference() -> jax.Array:
             rows = pool[table[0]].reshape(-1, 1, LATENT_SIZE)
             return compiled_quickly(in_float32)(query[:1], rows, rows[..., :LATENT_VALUE_SIZE])
 
         operations = 2 * (LATENT_SIZE + LATENT_VALUE_SIZE) * self.heads * self.sequences * self.keys
-        moved = query.nbytes * (1 + LATENT_VALUE_SIZE / LATENT_SIZE) + pool.nbytes
         work = moved / 1e9 if self.unit == "GB/s" else operations / 1e12
-        return Case(work, {OURS: call}, against(reference, lambda arrays: arrays[0][:1]))
+        return Case(
+            work, calls, against(reference, lambda arrays: arrays[0][:1]), (WITHOUT_OPTION,)
+        )

@@ -22,7 +22,7 @@ CEILINGS = {
 
 
 def _is_option(workload: Workload) -> bool:
-    return workload.name.startswith("feature/")
+    return workload.name.startswith(("feature/", "cache/", "step/reproducible"))
 
 
 def _rivals(workload: Workload) -> tuple[str, ...]:

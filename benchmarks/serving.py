@@ -71,13 +71,17 @@ class Paged:
     page_size: int
     beside_cudnn: bool = False
     capacity: int = 1  # So many times the slots, rows and table entries that are needed.
+    # It is measured beside the call without it: "reproducible" or "e4m3 KV cache".
+    option: str | None = None
 
     @property
     def unit(self) -> str:
         return "GB/s" if max(self.queries) <= 4 else "TFLOP/s"
 
     def describe(self) -> str:
-        return f"{self.shape}, 32/8, d128, page {self.page_size}"
+        return f"{self.shape}, 32/8, d128, page {self.page_size}" + f", {self.option}" * bool(
+            self.option
+        )
 
     def prepare(self) -> Case:
         *pools, table = shuffled_pages(self.keys, self.page_size)
@@ -90,6 +94,14 @@ class Paged:
             calls = {OURS: Call(_paged, *arguments, _offsets(self.queries))}
         if self.capacity > 1:
             calls = {OURS: self._with_spare_capacity(*arguments), WITHOUT_OPTION: calls[OURS]}
+        unchecked: tuple[str, ...] = ()
+        if self.option is not None:
+            plain, own = calls[OURS], list(calls[OURS].arguments)
+            if self.option != "reproducible":
+                own[1:3] = map(jax_fmha.quantize, pools)
+                pools, unchecked = [pool.dequantize() for pool in own[1:3]], (WITHOUT_OPTION,)
+            attend = functools.partial(_paged, reproducible=self.option == "reproducible")
+            calls = {OURS: Call(attend, *own), WITHOUT_OPTION: plain}
         if self.beside_cudnn:
             calls["cuDNN"] = Call(_cudnn_decoding, *arguments, jnp.ones_like(arguments[-1]))
 
@@ -102,7 +114,7 @@ class Paged:
         )
         moved = 2 * query.nbytes + 4 * sum(self.keys) * KV_HEADS * SIZE
         work = moved / 1e9 if is_decoding else _operations(self.queries, self.keys) / 1e12
-        return Case(work, calls, check)
+        return Case(work, calls, check, unchecked)
 
     def _with_spare_capacity(
         self, query: Any, key: Any, value: Any, table: Any, lengths: Any
@@ -118,9 +130,11 @@ class Paged:
         return Call(_paged, grown(query), key, value, grown(table, 2), grown(lengths), offsets)
 
 
-def _paged(query: Any, key: Any, value: Any, table: Any, lengths: Any, offsets: Any = None) -> Any:
+def _paged(
+    query: Any, key: Any, value: Any, table: Any, lengths: Any, offsets: Any = None, **options: Any
+) -> Any:
     return jax_fmha.paged_attention(
-        query, key, value, table, lengths, query_offsets=offsets, **OPTIONS
+        query, key, value, table, lengths, query_offsets=offsets, **OPTIONS, **options
     )
 
 

@@ -1,6 +1,8 @@
 """The workloads."""
 
-from benchmarks import drop_in, programmable
+import dataclasses
+
+from benchmarks import drop_in, programmable, step
 from benchmarks.attention import Attention
 from benchmarks.merge import Merge
 from benchmarks.options import PairBias, costs
@@ -85,12 +87,16 @@ WORKLOADS: tuple[Workload, ...] = (
         16,
         capacity=20,
     ),
+    *step.ROWS,
+    Paged("step/reproducible", "1 x 32768 keys, 1 new", (1,), (32768,), 16, option="reproducible"),
+    dataclasses.replace(_chunk(16), name="cache/fp8-prefill", option="e4m3 KV cache"),
     Cascade("cascade/128x16k", 128, 16384, 256),
     *(_dense("fp8", size, 16, causal) for size in (128, 256) for causal in (False, True)),
     Sage("feature/sage", 2, 16384, (16, 16), (128, 128)),
     Float8Cache("decode/fp8-cache", 64, 8192),
     MLA(16, 64, 8192, "GB/s"),
     MLA(128, 64, 8192, "TFLOP/s"),
+    MLA(128, 64, 8192, "TFLOP/s", is_fp8=True),
     Merge(2, 16384),
     Merge(8, 4096),
     Merge(128, 64),

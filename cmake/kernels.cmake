@@ -26,21 +26,20 @@ function(add_family library arch pass)
   endforeach()
 endfunction()
 
-add_library(hopper_kernels STATIC)
+add_library(hopper_kernels STATIC cc/kernels/decode/hopper.cu)
 add_family(hopper_kernels sm90 forward)
 add_family(hopper_kernels sm90 backward)
 add_family(hopper_kernels sm90 wide_backward)
 
 add_library(
   kernels STATIC
+  cc/kernels/decode/portable.cu
   cc/kernels/float16_copies/kernels.cu
   cc/kernels/float16_copies/live_tokens.cu
-  cc/kernels/merge/split_kv_combine.cu
   cc/kernels/merge/kernel.cu
   cc/kernels/prepare/backward_block_bounds.cu
   cc/kernels/prepare/backward_postprocess.cu
   cc/kernels/prepare/block_lists.cu
-  cc/kernels/prepare/split_kv_plan.cu
   cc/kernels/prepare/backward_row_ranges.cu
   cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/quantize/kernel.cu
@@ -51,13 +50,22 @@ add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)
 
+# Kernels for every GPU whose launches overlap on Hopper, which takes instructions of its own.
+add_library(overlapping_kernels OBJECT cc/kernels/append/kernel.cu
+                                       cc/kernels/merge/split_kv_combine.cu
+                                       cc/kernels/prepare/split_kv_plan.cu)
+target_sources(kernels PRIVATE $<TARGET_OBJECTS:overlapping_kernels>)
+
 # Machine code also runs on later chips of its major version. Driver 580 cannot compile this
 # compiler's PTX, so every chip that it knows gets machine code. The PTX is for chips after those.
-set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+set_target_properties(kernels overlapping_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(kernels PRIVATE -arch=compute_80
                                        -code=sm_80,sm_90,sm_100,sm_110,sm_120,compute_80)
+target_compile_options(
+  overlapping_kernels PRIVATE -gencode=arch=compute_90,code=sm_90
+                              -gencode=arch=compute_80,code=[sm_80,sm_100,sm_110,sm_120,compute_80])
 
-foreach(library kernels hopper_kernels)
+foreach(library kernels overlapping_kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)
   target_include_directories(${library} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
   # cc/runtime/nvrtc/compiler.cc repeats these options.

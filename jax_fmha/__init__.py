@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jax_fmha._extension import EXPORT_DISABLED_CHECKS
 from jax_fmha._jax.operation import FallbackWarning
 from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME
+from jax_fmha._problem import Rotary
 from jax_fmha._quantized import Quantized
 from jax_fmha.attention import dot_product_attention
 from jax_fmha.block_mask import BlockMask, and_masks, create_block_mask, or_masks
@@ -19,7 +20,9 @@ from jax_fmha.positions import alibi_slopes, multi_item_ranges
 from jax_fmha.quantized import quantize, sage_attention
 from jax_fmha.ragged import ragged_attention
 from jax_fmha.ring import from_zigzag, ring_attention, to_zigzag
+from jax_fmha.rotary import apply_rotary
 from jax_fmha.states import merge_state, merge_states, merge_states_across, sum_states
+from jax_fmha.step import append_and_attend
 
 __version__ = "0.1.0"
 
@@ -30,8 +33,11 @@ __all__ = [
     "CascadeLevel",
     "FallbackWarning",
     "Quantized",
+    "Rotary",
     "alibi_slopes",
     "and_masks",
+    "append_and_attend",
+    "apply_rotary",
     "cascade_attention",
     "check_metadata",
     "create_block_mask",

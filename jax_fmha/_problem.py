@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._graph import Graph, acts_as_bias, is_narrow_float
+from jax_fmha._layouts import NHD, Layout
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 
@@ -17,10 +18,41 @@ Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scales:
-    """What an 8-bit array stands to be multiplied by. A single block covers all tokens."""
+    """What an 8-bit array stands to be multiplied by. A single block covers all tokens.
+
+    With blocks of no tokens, there is one for each row of a pool, in the pool's shape.
+    """
 
     values: jax.Array
     block_tokens: int = dataclasses.field(metadata={"static": True})
+
+
+def is_by_row(scales: Scales | None) -> TypeGuard[Scales]:
+    return scales is not None and scales.block_tokens == 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """The tables of a rotary position embedding (RoPE), which turns a head's first `R` entries.
+
+    Attributes:
+      cos, sin: `[max positions, R / 2]`.
+      interleaved: Whether neighbouring entries are paired, or else entry `i` with `i + R / 2`.
+    """
+
+    cos: Any
+    sin: Any
+    interleaved: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+class NewTokens(NamedTuple):
+    """What a step appends to the pools before it attends, one for each query token."""
+
+    key: jax.Array  # [*b, T, D]
+    value: jax.Array  # [*b, T, Dv]
+    rotary: Rotary | None = None  # float32[*b, max positions, R / 2]; it turns the query too.
+    positions: jax.Array | None = None  # int32[*b, T], unless they are the tokens' own.
 
 
 class Blocks(NamedTuple):
@@ -43,8 +75,8 @@ class Inputs(NamedTuple):
     """
 
     query: jax.Array  # [*b, T, G, D]
-    key: jax.Array  # [*b, S, D], or with a table [*b, P, page, D]
-    value: jax.Array  # [*b, S, Dv]
+    key: jax.Array  # [*b, S, D], or a pool [*b, P, page, D]
+    value: jax.Array  # [*b, S, Dv]. A joint pool [*b, P, 2, page, D] is both of these.
     query_lengths: jax.Array | None = None  # int32[*b]
     key_lengths: jax.Array | None = None  # int32[*b]
     first_query_position: jax.Array | None = None  # int32[*b]; replaces the option.
@@ -53,6 +85,9 @@ class Inputs(NamedTuple):
     key_offsets: jax.Array | None = None  # int32[*b, Q + 1]
     page_table: jax.Array | None = None  # int32[*b, Q, M]
     page_lengths: jax.Array | None = None  # int32[*b, Q]
+    new_tokens: NewTokens | None = None
+    # int32[*b, T], or -1 for a token of no tree. The mask says what drafts see of each other.
+    draft_depths: jax.Array | None = None
 
     query_segments: jax.Array | None = None  # int32[*b, T]
     key_segments: jax.Array | None = None  # int32[*b, S]
@@ -184,7 +219,7 @@ class Options:
     scale: float
     out_dtype: np.dtype[np.generic]
     reproducible: bool
-    pages_have_heads_first: bool  # In memory.
+    page_layout: Layout = NHD
     score_mod: ScoreMod = ScoreMod()
     dropout: Dropout | None = None
     packing: Packing = None
@@ -198,6 +233,11 @@ class Options:
     @property
     def has_out_low(self) -> bool:
         return self.has_low_parts and self.out_dtype.itemsize == 2
+
+    @property
+    def has_one_pool(self) -> bool:
+        """For keys and values."""
+        return self.packing == "latent" or self.page_layout.is_joint
 
     def without_max_logit(self, results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Parts the forward pass's results into those of rows, and any of heads."""

@@ -11,7 +11,7 @@ from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import describe
 from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Scales
-from jax_fmha._xla.quantization import E4M3, LARGEST, by_token, rounded
+from jax_fmha._xla.quantization import E4M3, E5M2, LARGEST, by_token, rounded
 
 _ALL_TOKENS = 2**30
 
@@ -22,10 +22,11 @@ class Quantized:
     """Stands for `values * scale` as a query, key, value or pool of pages.
 
     Attributes:
-      values: float8_e4m3fn or int8.
+      values: float8_e4m3fn or int8; in a pool also float8_e5m2.
       scale: A scalar or `[heads]`; with `block_size`, `[*B, blocks, heads]`. It may be traced.
-      block_size: The tokens that share a scale, for values `[*B, tokens, heads, size]`.
-      head_axis: -3 for a pool in the "HND" layout.
+      block_size: The tokens that share a scale, for values `[*B, tokens, heads, size]`. A pool in
+        any layout may have 1, and then `scale.shape == values.shape[:-1]`.
+      head_axis: The axis that a scale `[heads]` runs along, such as -3 in the "HND" layout.
     """
 
     values: Any
@@ -43,7 +44,7 @@ class Quantized:
 
     def dequantize(self) -> jax.Array:
         """`values * scale`, in float32."""
-        values, scale = _checked("Quantized", self)
+        values, scale = checked("Quantized", self)
         return values.astype(jnp.float32) * spread(self, scale, values.shape)
 
 
@@ -70,25 +71,27 @@ def check_layout(name: str, shape: tuple[int, ...], block_size: Any, head_axis: 
         raise ValueError(
             f"{name}block_size must be a positive int or None, but is {describe(block_size)}"
         )
-    if len(shape) < 3 or head_axis % len(shape) != len(shape) - 2:
+    if len(shape) < 3 or (block_size != 1 and head_axis % len(shape) != len(shape) - 2):
         raise ValueError(
             f"{name}block_size needs values [*B, tokens, heads, size] and head_axis=-2, but they "
             f"have shape {shape} and head_axis is {head_axis}"
         )
 
 
-def _checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
+def checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
     values = arguments.as_array(f"{name}.values", array.values)
     scale = arguments.real_array(f"{name}.scale", array.scale).astype(jnp.float32)
     if values.dtype not in LARGEST:
-        raise TypeError(f"{name}.values must be float8_e4m3fn or int8, but is {values.dtype}")
+        raise TypeError(
+            f"{name}.values must be float8_e4m3fn, float8_e5m2 or int8, but is {values.dtype}"
+        )
     if scale.ndim == 0 and array.block_size is None:
         return values, scale
     check_layout(f"{name}.", values.shape, array.block_size, array.head_axis)
     shape: tuple[int, ...] = (values.shape[array.head_axis],)
     accepted = "be a scalar or have one for each head"
     if array.block_size is not None:
-        shape = (*values.shape[:-3], ceil_div(values.shape[-3], array.block_size), *shape)
+        shape = (*values.shape[:-3], ceil_div(values.shape[-3], array.block_size), values.shape[-2])
         accepted = "have shape [*B, blocks, heads]"
     if scale.shape != shape:
         raise ValueError(f"{name}.scale must {accepted}, {shape}, but has shape {scale.shape}")
@@ -100,36 +103,52 @@ def operand(
 ) -> tuple[jax.Array, Scales | None]:
     """A floating array or a `Quantized`, whose scales become `[*B, blocks, heads]` or `[1, heads]`.
 
-    `axes` names the last axes, among them the heads as "N" or "K".
+    `axes` names the last axes, which end with the heads and their size.
     """
     if not isinstance(value, Quantized):
         return arguments.floating_array(name, value, axes, batched=batched, also=(E4M3,)), None
-    values, scale = _checked(name, value)
+    values, scale = checked(name, value)
     arguments.floating_array(name, values, axes, batched=batched, also=tuple(LARGEST))
     if value.block_size is not None and not has_blocks:
         raise ValueError(f"{name}.block_size must be None here, but is {value.block_size}")
-    heads_axes = [index - len(axes) for index, axis in enumerate(axes) if axis in ("N", "K")]
-    if scale.ndim > 0 and not heads_axes:
-        raise ValueError(f"{name}.scale must be a scalar, but has shape {scale.shape}")
-    if scale.ndim > 0 and (value.head_axis - heads_axes[0]) % values.ndim:
-        raise ValueError(f"{name}.head_axis must be {heads_axes[0]}, but is {value.head_axis}")
-    if value.block_size is None:
-        return values, Scales(scale.reshape(1, -1) if scale.size else scale[None], _ALL_TOKENS)
-    return values, Scales(scale, int(value.block_size))
+    if scale.ndim > 0 and (value.head_axis + 2) % values.ndim:
+        raise ValueError(f"{name}.head_axis must be -2, but is {value.head_axis}")
+    return values, by_head(scale) if value.block_size is None else Scales(
+        scale, int(value.block_size)
+    )
 
 
-def check_types(query: jax.Array, key: jax.Array, value: jax.Array, names: tuple[str, str]) -> None:
+def by_head(scale: jax.Array) -> Scales:
+    """From a scalar or `[heads]`."""
+    return Scales(scale.reshape(1, -1) if scale.size else scale[None], _ALL_TOKENS)
+
+
+def check_types(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    names: tuple[str, str],
+    *,
+    are_pools: bool = False,
+) -> None:
     """`names` are those of the key and the value."""
     types = query.dtype, key.dtype, value.dtype
+    if are_pools and [each in LARGEST for each in types] == [False, True, True]:
+        return
     if all(each not in LARGEST for each in types):
         for name, dtype in zip(names, types[1:], strict=True):
             if dtype != query.dtype:
                 raise TypeError(f"{name} must have query's dtype {query.dtype}, but is {dtype}")
-    elif value.dtype != E4M3 or key.dtype != (query.dtype if query.dtype in LARGEST else E4M3):
+    elif (
+        value.dtype != E4M3
+        or key.dtype == E5M2
+        or key.dtype != (query.dtype if query.dtype in LARGEST else E4M3)
+    ):
         raise TypeError(
             "query, {} and {} are {}, {} and {}".format(*names, *types)
             + ", but with 8 bits they must be all float8_e4m3fn; int8, int8 and float8_e4m3fn; "
-            "or a wider query with float8_e4m3fn for the other two"
+            f"or a wider query with {'any 8-bit types' if are_pools else 'float8_e4m3fn'} for the "
+            "other two"
         )
 
 

@@ -1,37 +1,25 @@
 """Writing to a paged KV cache, and checking its metadata."""
 
-import dataclasses
 import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import checkify
 
-from jax_fmha import _quantized
-from jax_fmha._frontend import arguments
+from jax_fmha._frontend import arguments, pools
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Window
 from jax_fmha._frontend.options import KeyRanges
-from jax_fmha._frontend.paging import (
-    MaskOptions,
-    Metadata,
-    PageLayout,
-    Pool,
-    broken_rules,
-    checked_latents,
-    checked_metadata,
-    checked_pool,
-)
+from jax_fmha._frontend.paging import MaskOptions, broken_rules, checked_metadata
+from jax_fmha._frontend.pools import CheckedPool
 from jax_fmha._jax import sharding
-from jax_fmha._problem import Scales
-from jax_fmha._quantized import Quantized
-from jax_fmha._varying import vary_together
-from jax_fmha._xla.offsets import sequence_of
+from jax_fmha._layouts import Layout, PageLayout
+from jax_fmha._problem import Scales, is_by_row
+from jax_fmha._xla.cache import Metadata, written
 
 
 def write_pages(
@@ -49,15 +37,22 @@ def write_pages(
     position, outside the offsets, past the table's end, or on a page outside the pool are dropped.
 
     Args:
-      pages: A pool, or a tuple of pools such as `(key_pages, value_pages)`. An FP8 pool gets the
-        tokens over its scale, with saturation.
+      pages: A pool, or a tuple of pools such as `(key_pages, value_pages)`. An 8-bit pool gets
+        the tokens over its scale, with saturation. Scales by token are worked out and stored.
       tokens: For each pool, `[B, K, D]` or `[B, T, K, D]`; with `query_offsets`, `[Tq, K, D]`.
-        A pool of MLA latents `[P, page, D]` has no `K`, and nor do its tokens.
+        A pool of MLA latents `[P, page, D]` has no `K`, and nor do its tokens. A joint pool takes
+        `(key, value)`.
 
     Returns:
       The pool, or the tuple of them.
     """
+    layout = pools.checked_layout(page_layout)
     if isinstance(pages, tuple | list):
+        if layout.is_joint:
+            raise TypeError(
+                f"pages must be one pool for keys and values in the layout {layout.name!r}, but is "
+                f"{arguments.describe(pages)}"
+            )
         if not isinstance(tokens, tuple | list) or len(tokens) != len(pages):
             raise ValueError(
                 f"tokens must be a tuple of {len(pages)} arrays, one for each of pages"
@@ -68,50 +63,35 @@ def write_pages(
             for pair in zip(pages, tokens, strict=True)
         )
 
-    given = pages
-    pages, scales, pool = _checked_pages(pages, page_layout)
-    is_latent = _is_latent(given)
-    axes = ("B", "D") if is_latent else ("B", "K", "D")
-    tokens = arguments.floating_array(
-        "tokens", tokens, axes, also=(pages.dtype,) * (pages.dtype.itemsize == 1)
-    )
-    tokens = tokens[..., None, :] if is_latent else tokens
-    if tokens.dtype != pages.dtype and pages.dtype.itemsize > 1:
+    pool = _checked_pages(pages, layout)
+    if layout.is_joint and not (isinstance(tokens, tuple | list) and len(tokens) == 2):
         raise TypeError(
-            f"tokens must have the dtype of pages, {pages.dtype}, but is {tokens.dtype}"
+            f"tokens must be (key, value) in the layout {layout.name!r}, but is "
+            f"{arguments.describe(tokens)}"
         )
-    row_shape = (1 if is_latent else pages.shape[pool.heads_axis], pages.shape[-1])
-    if tokens.shape[-2:] != row_shape:
+    named = (
+        {"tokens[0]": tokens[0], "tokens[1]": tokens[1]} if layout.is_joint else {"tokens": tokens}
+    )
+    arrays = [pools.checked_tokens(*each, pool, "pages") for each in named.items()]
+    if arrays[-1].shape != arrays[0].shape:
         raise ValueError(
-            f"tokens must end with the heads and size of pages, {row_shape}, "
-            f"but has shape {tokens.shape}"
+            f"tokens[1] must have the shape of tokens[0], {arrays[0].shape}, but has "
+            f"{arrays[-1].shape}"
         )
     metadata = checked_metadata(
-        pool,
+        pool.sizes,
         page_table,
         key_value_seq_lengths,
         query_offsets,
-        rows=tokens.shape[:-2],
+        rows=arrays[0].shape[: -1 if pool.array.ndim == 3 else -2],
         masks=MaskOptions((0, 0)),
         rows_name="tokens",
     )
-    if 0 not in (pages.size, tokens.size, metadata.table.size):
-        if tokens.dtype != pages.dtype or scales is not None:
-            tokens = _quantized.scaled_down(
-                tokens, None if scales is None else scales.values[0], pages.dtype
-            )
-        pages = _write(pages, tokens, metadata, pool)
-    return dataclasses.replace(given, values=pages) if isinstance(given, Quantized) else pages
+    return pools.rebuilt(pages, _write(pool.array, pool.scales, arrays, metadata, layout))
 
 
-def _checked_pages(pages: Any, page_layout: Any) -> tuple[jax.Array, Scales | None, Pool]:
-    if _is_latent(pages) and page_layout == "NHD":
-        return checked_latents("pages", pages)
-    return checked_pool("pages", pages, page_layout)
-
-
-def _is_latent(pages: Any) -> bool:
-    return np.ndim(pages.values if isinstance(pages, Quantized) else pages) == 3
+def _checked_pages(pages: Any, layout: Layout) -> CheckedPool:
+    return pools.checked_pool("pages", pages, layout, holds_latents=pools.is_latent(pages, layout))
 
 
 def check_metadata(
@@ -137,7 +117,7 @@ def check_metadata(
         is a query row for each entry of `key_ranges`, or else `T` is 1.
     """
     pages = pages[0] if isinstance(pages, tuple | list) and pages else pages
-    *_, pool = _checked_pages(pages, page_layout)
+    pool = _checked_pages(pages, pools.checked_layout(page_layout)).sizes
     window = arguments.window(local_window_size, arguments.flag("is_causal", is_causal))
     masks = MaskOptions(window, key_ranges, global_keys)
     sequences = arguments.saturated("page_table", page_table).shape[:1]
@@ -145,17 +125,10 @@ def check_metadata(
     metadata = checked_metadata(
         pool, page_table, key_value_seq_lengths, query_offsets, rows=rows, masks=masks
     )
-    metadata, masks = jax.tree.map(_unsharded, (metadata, masks))
+    metadata, masks = sharding.replicated((jax.tree.map(jnp.asarray, metadata), masks))
     for is_broken, message in broken_rules(metadata, pool, rows, masks):
         if is_broken.size:
             checkify.check(~is_broken.any(), message, is_broken.argmax())
-
-
-def _unsharded(value: Any) -> Any:
-    """The rules gather across sequences, for which Explicit axes have no rule."""
-    if not isinstance(value, jax.Array):
-        return value
-    return sharding.with_spec(value, (None,) * value.ndim)
 
 
 def _query_rows(
@@ -183,50 +156,34 @@ def _query_rows(
     raise ValueError(f"query_tokens must be given with key_ranges of shape {shape}, but is None")
 
 
-@functools.partial(jax.jit, static_argnames="pool")
-def _write(pages: jax.Array, tokens: jax.Array, metadata: Metadata, pool: Pool) -> jax.Array:
-    if _is_latent(pages):
-        return _write(jnp.expand_dims(pages, 2), tokens, metadata, pool).squeeze(2)
-    scatter = functools.partial(_scatter, pool=pool)
-    operands = (pages, tokens, metadata)
+@functools.partial(jax.jit, static_argnames="layout")
+def _write(
+    pages: jax.Array,
+    scales: tuple[Scales | None, ...],
+    tokens: list[jax.Array],
+    metadata: Metadata,
+    layout: Layout,
+) -> list[jax.Array]:
+    """Gives the pool, and any scales by row."""
+    holds_latents = pages.ndim == 3
+
+    def write(
+        pages: jax.Array, scales: Any, tokens: list[jax.Array], metadata: Metadata
+    ) -> list[jax.Array]:
+        arrange = functools.partial(pools.with_axes_of, layout, holds_latents=holds_latents)
+        scales = [jax.tree.map(arrange, each) if is_by_row(each) else each for each in scales]
+        rows = [
+            lax.collapse(each[..., None, :] if holds_latents else each, 0, -2) for each in tokens
+        ]
+        arrays = written(arrange(pages), scales, rows, metadata, layout)
+        return [each.squeeze(2) if holds_latents else layout.merged(each) for each in arrays]
+
+    operands = (pages, scales, tokens, metadata)
     mesh = sharding.mesh_of([jax.typeof(array) for array in jax.tree.leaves(operands)])
     if not mesh.explicit_axes:
-        return scatter(*operands)
+        return write(*operands)
     # XLA keeps a scatter with the pool's shards, for which JAX's own types have no rule.
     with jax.sharding.use_abstract_mesh(mesh):
-        spec = jax.sharding.PartitionSpec(*sharding.spec_of(pages))
-        return jax.sharding.auto_axes(scatter, axes=mesh.explicit_axes, out_sharding=spec)(
-            *operands
-        )
-
-
-def _scatter(pages: jax.Array, tokens: jax.Array, metadata: Metadata, pool: Pool) -> jax.Array:
-    tokens = lax.collapse(tokens, 0, -2)
-    page, slot = _places(metadata, tokens.shape[0], pool)
-
-    # XLA transposes the pool unless the indices are those of its first axes. So "HND" gets one
-    # for its heads too, where the token's window starts at 0.
-    indices = jnp.stack((page, jnp.zeros_like(page), slot) if pool.heads_first else (page, slot), 1)
-    axes = lax.ScatterDimensionNumbers(
-        update_window_dims=(1, 2),
-        inserted_window_dims=(0, 2) if pool.heads_first else (0, 1),
-        scatter_dims_to_operand_dims=tuple(range(indices.shape[1])),
-    )
-    pages, indices, tokens = vary_together(pages, indices, tokens)
-    return lax.scatter(pages, indices, tokens, axes, mode="drop")
-
-
-def _places(metadata: Metadata, tokens: int, pool: Pool) -> tuple[jax.Array, jax.Array]:
-    """Each token's page and slot. A token to be dropped gets a page outside the pool."""
-    table, lengths, offsets = metadata
-    rows = jnp.arange(tokens, dtype=jnp.int32)
-    if offsets is None:
-        each = tokens // table.shape[0]
-        sequence, to_end = rows // each, each - rows % each
-    else:
-        sequence = sequence_of(offsets, rows)
-        to_end = jnp.where(rows < offsets[0], 0, offsets[sequence + 1] - rows)
-    position = jnp.maximum(lengths[sequence], 0) - to_end
-    is_kept = (to_end > 0) & (position >= 0) & (position < table.shape[1] * pool.page_size)
-    page = table.at[sequence, position // pool.page_size].get(mode="clip")
-    return jnp.where(is_kept, page, -1), position % pool.page_size
+        updated = [pages, *(each.values for each in scales[:1] if is_by_row(each))]
+        specs = [jax.P(*sharding.spec_of(each)) for each in updated]
+        return jax.sharding.auto_axes(write, axes=mesh.explicit_axes, out_sharding=specs)(*operands)

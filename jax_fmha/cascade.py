@@ -10,8 +10,9 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.options import Given
-from jax_fmha._frontend.paging import PageLayout, attend_to_pools
+from jax_fmha._frontend.paged_call import attend_to_pools
 from jax_fmha._jax.operation import Implementation
+from jax_fmha._layouts import PageLayout
 from jax_fmha._problem import working_dtype
 from jax_fmha._quantized import Quantized
 from jax_fmha.states import merge_states
@@ -30,7 +31,7 @@ class CascadeLevel(NamedTuple):
 def cascade_attention(
     query: ArrayLike | Quantized,
     key_pages: ArrayLike | Quantized,
-    value_pages: ArrayLike | Quantized,
+    value_pages: ArrayLike | Quantized | None,
     levels: Sequence[CascadeLevel],
     *,
     is_causal: bool = True,

@@ -64,7 +64,7 @@ def packed_kv_attention(query: ArrayLike, key_value: ArrayLike, **options: Any) 
             f"{query.shape}, but has {key_value.shape}"
         )
     key, value = jnp.unstack(key_value, axis=-3)
-    check_agreement(query, key, value, ("key_value", "key_value"), -2)
+    check_agreement(query, key, value, ("key_value", "key_value"))
     return dense_attention(
         Inputs(query, key, value, packed=key_value),
         Form(packing="key_value"),

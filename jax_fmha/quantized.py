@@ -29,10 +29,11 @@ def quantize(
 
     Args:
       x: `[*B, tokens, heads, size]`, or any array with heads along `head_axis`.
-      dtype: float8_e4m3fn or int8.
+      dtype: float8_e4m3fn or int8, or for a pool float8_e5m2.
       head_axis: With None there is one scale in all, as a pool of MLA latents needs.
       block_size: With None there is one scale for each head, which is 1 if it holds only zeros.
-        Otherwise there is one for each head of so many tokens of each batch element.
+        Otherwise there is one for each head of so many tokens of each batch element. For a pool in
+        any layout, 1 gives each token and head its own.
     """
     array = arguments.floating_array("x", x, ())
     try:
@@ -40,7 +41,9 @@ def quantize(
     except TypeError:
         is_known = False
     if not is_known:
-        raise TypeError(f"dtype must be float8_e4m3fn or int8, but is {arguments.describe(dtype)}")
+        raise TypeError(
+            f"dtype must be float8_e4m3fn, float8_e5m2 or int8, but is {arguments.describe(dtype)}"
+        )
     if head_axis is None:
         if block_size is not None:
             raise ValueError(f"block_size must be None with head_axis=None, but is {block_size}")

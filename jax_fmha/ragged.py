@@ -81,7 +81,7 @@ def ragged_attention(
     query, query_scales = _quantized.operand("query", query, ("Tq", "N", "D"), batched=False)
     key, key_scales = _quantized.operand("key", key, ("Tk", "K", "D"), batched=False)
     value, value_scales = _quantized.operand("value", value, ("Tk", "K", "Dv"), batched=False)
-    check_agreement(query, key, value, ("key", "value"), -2)
+    check_agreement(query, key, value, ("key", "value"))
     return_lse = arguments.flag("return_lse", return_lse)
     queries, keys = query.shape[0], key.shape[0]
     row_offsets = jnp.asarray(arguments.offsets("query_offsets", query_offsets, queries))

@@ -30,6 +30,19 @@ FMHA_DEVICE void cp_async(void* target, const void* source, bool is_read) {
       : "memory");
 }
 
+FMHA_DEVICE void cp_async_float(float& target, const float* source, bool is_read) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" ::"r"(
+          cute::cast_smem_ptr_to_uint(&target)),
+      "l"(source), "r"(int{is_read})
+      : "memory");
+}
+
+// Brings a cache line into L2.
+FMHA_DEVICE void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 FMHA_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns when no more than the thread's last `kRunning` groups are unfinished.

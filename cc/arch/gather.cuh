@@ -63,6 +63,16 @@ FMHA_DEVICE void gather_rows(Target& target, const void* source, int size, int f
   }
 }
 
+// The same for a float of each row.
+template <int kRows>
+FMHA_DEVICE void gather_floats(float (&target)[kRows], const float* source,
+                               const int (&source_rows)[kRows / kWarpSize]) {
+#pragma unroll
+  for (int index = 0; index < kRows / kWarpSize; ++index)
+    cp_async_float(target[gathered_row(index)], source + source_rows[index],
+                   source_rows[index] >= 0);
+}
+
 // Each lane arrives at `full` once its copies so far are done.
 FMHA_DEVICE void arrive_after_gathers(Barrier& full) {
   cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));

@@ -34,6 +34,23 @@ FMHA_DEVICE void stmatrix(uint32_t row, const uint32_t (&words)[4]) {
                : "memory");
 }
 
+// 16 bytes for each lane, at such an address.
+
+FMHA_DEVICE uint4 load_shared(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+FMHA_DEVICE void store_shared(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 // A lane's address in a `SmemTile`, from which its others take at most one instruction to find.
 template <class Matrix>
 class LanePlace {

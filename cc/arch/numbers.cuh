@@ -14,6 +14,7 @@ using Float16 = __half;
 using Bfloat16 = __nv_bfloat16;
 // These only ever come four to a register.
 struct E4m3;
+struct E5m2;
 struct Int8;
 // A float of which the tensor cores read the upper 19 bits.
 using Tf32 = float;
@@ -102,6 +103,10 @@ template <class Element>
 FMHA_DEVICE uint32_t non_finite_bits(uint32_t word) {
   if constexpr (std::is_same_v<Element, E4m3>) {
     return (word & 0x7f7f7f7f) + 0x01010101 & 0x80808080;
+  } else if constexpr (std::is_same_v<Element, E5m2>) {
+    return (word & 0x7c7c7c7c) + 0x04040404 & 0x80808080;
+  } else if constexpr (std::is_same_v<Element, Int8>) {
+    return 0;
   } else if constexpr (std::is_same_v<Element, Tf32>) {
     return (word & 0x7fffffff) + 0x00800000 & 0x80000000;
   } else {
@@ -122,6 +127,10 @@ FMHA_DEVICE uint32_t widen_bytes(uint32_t word, bool odd) {
   if constexpr (std::is_same_v<Byte, Int8>) {
     return pack<Element>(static_cast<int8_t>(word >> 8 * odd),
                          static_cast<int8_t>(word >> (16 + 8 * odd)));
+  } else if constexpr (std::is_same_v<Byte, E5m2>) {
+    const uint32_t halves = (odd ? word : word << 8) & 0xff00ff00;  // It is float16, cut short.
+    if constexpr (std::is_same_v<Element, Float16>) return halves;
+    return pack<Element>(unpack<Float16>(halves, false), unpack<Float16>(halves, true));
   } else {
     // The fields move into place, and a multiplication makes up for the exponent's larger bias.
     constexpr bool kIsHalf = std::is_same_v<Element, Float16>;

@@ -63,6 +63,9 @@ class Pipeline {
     return full_[at.stage()];
   }
 
+  // For a warp that finishes a buffer which another has acquired.
+  FMHA_DEVICE Barrier& full(PipelineState<kStages> at) { return full_[at.stage()]; }
+
   // Passes a buffer on with nothing in it. A whole producer warp calls this.
   FMHA_DEVICE void skip(PipelineState<kStages> at) {
     Barrier& full = acquire(at);

@@ -73,12 +73,15 @@ class SmemDescriptor {
       : low_word_((first->address() >> 4) + (kAtomStride << 16) + index * (sizeof(Matrix) >> 4) +
                   atom * (Matrix::kAtomBytes >> 4) + row * (SwizzleAtom::kRowBytes >> 4)) {}
 
-  FMHA_DEVICE uint64_t step(int index, int row = 0) const {
+  // `first` is where an MMA starts along N.
+  FMHA_DEVICE uint64_t step(int index, int first = 0) const {
     const int column = index * kDepth;
     const int bytes = kMajor == kMajorK ? column / SwizzleAtom::kColumns * Matrix::kAtomBytes +
                                               column % SwizzleAtom::kColumns * 2
                                         : index * kDepth * SwizzleAtom::kRowBytes;
-    return uint64_t{kHighWord} << 32 | (low_word_ + ((bytes + row * SwizzleAtom::kRowBytes) >> 4));
+    const int skipped = kMajor == kMajorK ? first * SwizzleAtom::kRowBytes
+                                          : first / SwizzleAtom::kColumns * Matrix::kAtomBytes;
+    return uint64_t{kHighWord} << 32 | (low_word_ + ((bytes + skipped) >> 4));
   }
 
  private:
@@ -153,11 +156,11 @@ FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& righ
 // Issues acc += left * right as one commit group, with the left operand in registers. Without
 // `accumulate` it overwrites `acc`. K runs backwards: the first keys are often attention sinks, and
 // each step after them would truncate a little of their large terms. `also` adds MMAs to each step.
-template <class Element, int kCount, int kWords, class Right, class... Also>
+// An instruction must fit the registers that a thread starts with, which `kMaxWidth` sees to.
+template <class Element, int kMaxWidth = 256, int kCount, int kWords, class Right, class... Also>
 FMHA_DEVICE void gemm_rs(float (&acc)[kCount], uint32_t (&left)[kWords], const Right& right,
                          bool accumulate = true, Also... also) {
-  // An instruction must fit the registers that a thread starts with: 128 in the 8-bit kernels.
-  constexpr int kWidth = std::is_same_v<Element, E4m3> && kCount > 64 ? 128 : 2 * kCount;
+  constexpr int kWidth = min(2 * kCount, kMaxWidth);
   using Mma = typename Instruction<Element, kWidth, kMajorK, Right::kOrder>::RS;
   static_assert(kWords == 4 * Right::kSteps);
   fence_operands(acc), fence_operands(left);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem/backward_problem.h"
+#include "core/problem/serving_step.h"
 #include "ffi/call.h"
 
 namespace fmha {
@@ -37,11 +38,21 @@ enum class Optional {
   kTangents,   // Of query, key and value. They come last, and make the results tangents too.
   kMaxLogits,  // A result, after the low parts.
   kShort,      // No operand, and no scratch. The backward pass takes no results of the forward one.
+  kServing,    // A paged call with the attributes and operands of ffi/decode_serving.cc.
   kCount
 };
 
 inline bool has(Call& call, Optional operand) {
   return (call.attribute<uint32_t>("optional_operands") >> int(operand) & 1) != 0;
+}
+
+inline PageLayout page_layout_of(Call& call) {
+  if (!has(call, Optional::kServing))
+    return call.attribute<bool>("pages_have_heads_first") ? PageLayout::kHND : PageLayout::kNHD;
+  const int layout = call.attribute<int32_t>("page_layout");
+  call.require(has(call, Optional::kPages) && is_below(layout, int(PageLayout::kCount)),
+               "page_layout is unknown, or the call has no pages");
+  return call.ok() ? PageLayout(layout) : PageLayout::kNHD;
 }
 
 // The axes of an attention call. XLA partitions the `split` ones, which come first in every shape
@@ -51,6 +62,9 @@ struct Axes {
   int64_t shared, queries, group_heads;
   // The `ShortBlocks` of a short call. Their partials follow each other along the shared axis.
   int64_t key_blocks = 1, row_blocks = 1;
+  // Of a paged call. A joint pool has its values `value_rows` after their keys.
+  Buffer key_pool, value_pool;
+  int value_rows = 0;
 
   // In memory the shared axis is outermost, and the key heads follow the tokens.
   int64_t split_batch() const { return element_count(split) / split.back(); }
@@ -91,6 +105,9 @@ void decode_block_lists(Call& call, const Axes& axes, bool is_backward, ForwardP
 void decode_score_function(Call& call, const Axes& axes, ForwardProblem* problem);
 void require_dscore(Call& call);
 void decode_table_gradients(Call& call, const Axes& axes, BackwardProblem* problem);
+
+// The last operands and results of a paged call.
+void decode_serving_step(Call& call, const Axes& axes, ForwardProblem* problem, ServingStep* step);
 
 // The gradients of the bias and the slopes, where the call has them.
 void decode_option_gradients(Call& call, const Axes& axes, BackwardProblem* problem);

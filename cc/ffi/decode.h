@@ -4,11 +4,12 @@
 #include "core/problem/backward_problem.h"
 #include "core/problem/merge_problem.h"
 #include "core/problem/quantize_problem.h"
+#include "core/problem/serving_step.h"
 #include "ffi/call.h"
 
 namespace fmha {
 
-Status decode(Call& call, ForwardProblem* problem);
+Status decode(Call& call, ForwardCall* whole);
 Status decode(Call& call, BackwardProblem* problem);
 Status decode(Call& call, MergeProblem* problem);
 Status decode(Call& call, QuantizeProblem* problem);

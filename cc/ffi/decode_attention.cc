@@ -85,6 +85,19 @@ void decode_float16_scratch(Call& call, const Axes& axes, bool is_backward,
     problem->float16_scratch = buffer.data;
 }
 
+int64_t fixed_split_parts(Call& call, const Axes& axes, const ForwardProblem& problem) {
+  if (!problem.reproducible || !has(call, Optional::kServing)) return 0;
+  const bool has_offsets = problem.query_offsets.values;
+  if (!has_offsets && problem.queries <= problem.max_decode_queries) return 0;
+  const int64_t parts =
+      scratch::fixed_split_parts(axes.shared * problem.sequences.value(),
+                                 has_offsets ? problem.max_decode_queries + 1 : problem.queries,
+                                 problem.queries, problem.keys, problem.group_heads);
+  call.require(parts * element_count(axes.split) * axes.group_heads <= kMaxRows,
+               "the fixed KV splits have over ", kMaxRows, " rows");
+  return parts;
+}
+
 // Each element of the split axes brings its share of the scratch, and they are pooled. With room
 // for fewer partials than the attribute says, the plan splits less.
 void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
@@ -99,10 +112,12 @@ void decode_plan(Call& call, const Axes& axes, ForwardProblem* problem) {
                                   problem->value_size);
   };
   const Buffer scratch = call.next_result("scratch");
-  const int64_t words = call.require_scratch(scratch, ffi::S32, axes.split, words_for(0));
+  const int64_t fixed_parts = fixed_split_parts(call, axes, *problem);
+  const int64_t words = call.require_scratch(scratch, ffi::S32, axes.split, words_for(fixed_parts));
   const int64_t room = (words - words_for(0)) / (words_for(1) - words_for(0));
   const bool may_split = !problem->reproducible && !problem->tangents.query;
-  problem->parts = !may_split ? 0 : min(max<int64_t>(parts, 0), room) * axes.split_batch();
+  problem->parts =
+      (may_split ? min(max<int64_t>(parts, 0), room) : fixed_parts) * axes.split_batch();
   problem->scratch = static_cast<int*>(scratch.data);
 }
 
@@ -141,7 +156,8 @@ void decode_dkv_partials(Call& call, const Axes& axes, BackwardProblem* problem)
 
 }  // namespace
 
-Status decode(Call& call, ForwardProblem* problem) {
+Status decode(Call& call, ForwardCall* whole) {
+  ForwardProblem* const problem = &whole->problem;
   const Axes axes = decode_inputs(call, problem);
   const Buffer out = call.next_result("out");
   if (is_8_bit(problem->query_type) && out.type == ffi::F16)
@@ -166,6 +182,8 @@ Status decode(Call& call, ForwardProblem* problem) {
         min<int64_t>(element_count(axes.split) * words / scratch::kOAccumSlotWords, INT_MAX);
   }
   decode_block_lists(call, axes, false, problem);
+  if (call.ok() && has(call, Optional::kServing))
+    decode_serving_step(call, axes, problem, &whole->step);
   return call.finish();
 }
 

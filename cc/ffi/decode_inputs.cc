@@ -35,7 +35,7 @@ void decode_options(Call& call, const Axes& axes, ForwardProblem* problem) {
 }
 
 // `pool` is a pool's pages and their size.
-void decode_pages(Call& call, const Axes& axes, const Shape& pool, ForwardProblem* problem) {
+void decode_pages(Call& call, Axes& axes, const Shape& pool, ForwardProblem* problem) {
   const int sequences = problem->sequences.value();
   const Buffer table = call.next_operand("page_table");
   const int64_t width = table.size(-1), count = pool[0], size = pool[1];
@@ -45,22 +45,26 @@ void decode_pages(Call& call, const Axes& axes, const Shape& pool, ForwardProble
   call.require(width > 0 && width <= kMaxTokens / size, "page_table must hold from 1 to ",
                kMaxTokens, " tokens for each sequence");
   const int64_t pools = max(problem->key_batch.count, problem->value_batch.count);
-  call.require(pools * count * size * problem->key_heads <= kMaxRows, "a pool has over ", kMaxRows,
-               " rows");
+  const PageLayout layout = page_layout_of(call);
+  call.require(pools * count * size * problem->key_heads * (1 + is_joint(layout)) <= kMaxRows,
+               "a pool has over ", kMaxRows, " rows");
   if (!call.ok()) return;
 
-  const bool heads_first = call.attribute<bool>("pages_have_heads_first");
   problem->keys = width * size;
   pages.table_width = width, pages.count = count, pages.size = FastDivmod(size);
   pages.spoils_bad_sequences = has(call, Optional::kStrictMetadata);
-  pages.box_rows = Pages::box_rows_for(size);
-  pages.page_rows = size * problem->key_heads;
-  pages.slot_rows = heads_first ? 1 : problem->key_heads;
-  pages.head_rows = heads_first ? size : 1;
+  // TMA counts through the pages of all pools with one stride.
+  pages.box_rows = layout == PageLayout::kHPND && pools > 1 ? 1 : Pages::box_rows_for(size);
+  axes.value_rows = pages.lay_out(layout, problem->key_heads);
+  const int row_bytes = problem->head_size * bytes_of(problem->key_type);
+  problem->value = static_cast<const char*>(problem->value) + int64_t{axes.value_rows} * row_bytes;
+  if (!has(call, Optional::kServing)) return;
+  // A failed attempt has an entry of P above 2^10.
+  if (problem->reproducible) problem->row_max_slack = 10.01f;
+  problem->max_decode_queries = call.attribute<int32_t>("decode_queries");
 }
 
-void decode_sequences(Call& call, const Axes& axes, const Shape& key_axes,
-                      ForwardProblem* problem) {
+void decode_sequences(Call& call, Axes& axes, const Shape& key_axes, ForwardProblem* problem) {
   call.require(has(call, Optional::kKeyOffsets) ==
                    (has(call, Optional::kQueryOffsets) && !has(call, Optional::kPages)),
                "query_offsets need either key_offsets or pages");
@@ -90,6 +94,7 @@ struct Arrays {
   Buffer query, key, value;
   RowSteps query_steps, key_steps;
   int query_gap = 0;
+  Buffer joint_pool;
 };
 
 // Describes a packed array `[*split, shared, tokens, slots, size]` as if its parts were operands of
@@ -103,8 +108,16 @@ Arrays take_arrays(Call& call) {
     arrays.key = arrays.value = call.next_operand("latent_pages");
     arrays.value.shape =
         joined(arrays.key.leading_axes(1), {call.attribute<int32_t>("value_size")});
-    call.require(has(call, Optional::kPages) && arrays.value.size(-1) <= arrays.key.size(-1),
-                 "latent_pages need a table, and rows of at least value_size");
+    call.require(has(call, Optional::kPages) && page_layout_of(call) < PageLayout::kHPND &&
+                     arrays.value.size(-1) <= arrays.key.size(-1),
+                 "latent_pages need a table, the layout NHD, and rows of at least value_size");
+    return arrays;
+  }
+  if (packed == kApart && is_joint(page_layout_of(call))) {
+    const Buffer pool = arrays.key = arrays.joint_pool = call.next_operand("pool");
+    call.require(pool.size(-3) == 2, "a joint pool must have an axis for keys and values");
+    arrays.key.shape = joined(pool.leading_axes(3), {pool.size(-2), pool.size(-1)});
+    arrays.value = arrays.key;
     return arrays;
   }
   if (packed == kApart) {
@@ -227,6 +240,8 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
       BatchSharing::of(value_shared, axes.shared / value_shared, axes.split_batch());
   problem->is_short = has(call, Optional::kShort);
   if (problem->is_short && call.ok()) decode_short_blocks(call, *problem, &axes);
+  axes.key_pool = arrays.joint_pool.shape.empty() ? key : arrays.joint_pool,
+  axes.value_pool = value;
   decode_options(call, axes, problem);
   decode_sequences(call, axes, key_axes, problem);
   if (call.ok()) decode_score_options(call, axes, problem);

@@ -17,8 +17,10 @@ ffi::Error decode_and_launch(cudaStream_t stream, ffi::RemainingArgs operands,
   Call call(operands, results, attributes);
   Staging staging(stream);
   Problem problem{};
-  const bool allows_in_place = std::is_same_v<Problem, MergeProblem>;
-  Status status = staging.begin(&call.operand_regions, &call.result_regions, allows_in_place);
+  const int in_place = std::is_same_v<Problem, MergeProblem>
+                           ? results.size()
+                           : call.attribute_or<int32_t>("updated_pools", 0);
+  Status status = staging.begin(&call.operand_regions, &call.result_regions, in_place);
   if (status.ok()) status = decode(call, &problem);
   if (status.ok()) status = kLaunch(problem, stream);
   return to_ffi_error(status.ok() ? staging.end() : status);
@@ -48,7 +50,7 @@ Target target(std::string_view name) {
 }  // namespace
 
 std::vector<Target> cuda_targets() {
-  return {target<ForwardProblem, launch_forward, forward_images>("jax_fmha_forward_v1"),
+  return {target<ForwardCall, launch_forward, forward_images>("jax_fmha_forward_v1"),
           target<BackwardProblem, launch_backward, backward_images>("jax_fmha_backward_v1"),
           target<MergeProblem, launch_merge, merge_images>("jax_fmha_merge_v1"),
           target<QuantizeProblem, launch_quantize, quantize_images>("jax_fmha_quantize_v1")};

@@ -12,8 +12,7 @@ template <class Problem>
 Status prepare_call(ListImages list, xla::ffi::RemainingArgs operands,
                     xla::ffi::RemainingRets results, xla::ffi::Dictionary attributes) {
   FMHA_RETURN_IF_FAILED(load_kernels(list, kernel_type(operands, results)));
-  if constexpr (std::is_same_v<Problem, ForwardProblem> ||
-                std::is_same_v<Problem, BackwardProblem>) {
+  if constexpr (std::is_same_v<Problem, ForwardCall> || std::is_same_v<Problem, BackwardProblem>) {
     if (attributes.contains("score_function")) {
       Call call(operands, results, attributes);
       call.assume_addresses();

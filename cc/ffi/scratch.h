@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "core/problem/float16_copies.h"
+#include "core/scheduler/decode_schedule.h"
 #include "core/scheduler/split_kv_plan.h"
 
 namespace fmha::scratch {
@@ -18,6 +19,20 @@ inline int64_t forward_words(int64_t sequences, int64_t parts, int64_t group_hea
                              int64_t value_size) {
   static_assert(sizeof(PlanHeader) == 32 && sizeof(PlanEntry) == 32 && sizeof(SplitToken) == 16);
   return 8 * (1 + sequences + PlanEntry::kEndMarks) + parts * (4 + group_heads * (value_size + 2));
+}
+
+// The parts that `FixedSplits` may need, if a sequence has from `min_queries` to `max_queries`.
+inline int64_t fixed_split_parts(int64_t sequences, int min_queries, int max_queries, int keys,
+                                 int group_heads) {
+  if (FixedSplits::count(min_queries, keys, group_heads) == 1) return 0;
+  return sequences * min<int64_t>(FixedSplits::max_parts(group_heads),
+                                  int64_t{max_queries} * (keys / FixedSplits::kMinKeys));
+}
+
+// A `DecodeScratch` with room for one CTA. With less than all need, fewer run.
+inline int64_t decode_words(int64_t rows, int keys, int value_size, bool reproducible) {
+  return DecodeScratch::kMaxCtas +
+         DecodeScratch::cta_splits(keys, reproducible) * rows * (value_size + 2);
 }
 
 inline constexpr int64_t kOAccumSlotWords = ForwardProblem::kOAccumWords;

@@ -59,7 +59,8 @@ Status load_kernels(ListImages list, DataType type) {
   return {};
 }
 
-Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream) {
+Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream,
+              bool overlaps) {
   // The limit is kept for each GPU. Setting it again costs less than remembering where it was set.
   // Threads that launch a short kernel with different sizes must all set the same.
   if (image.shared_bytes > 0) {
@@ -69,9 +70,11 @@ Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStrea
         "reserve shared memory"));
   }
   void* arguments[] = {const_cast<void*>(params)};
-  return check_cuda(
-      cudaLaunchKernel(image.function, grid, image.threads, arguments, image.shared_bytes, stream),
-      "launch a kernel");
+  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = true;
+  const cudaLaunchConfig_t config = {
+      grid, dim3(image.threads), image.shared_bytes, stream, &overlap, overlaps};
+  return check_cuda(cudaLaunchKernelExC(&config, image.function, arguments), "launch a kernel");
 }
 
 }  // namespace fmha

@@ -16,6 +16,9 @@ struct Device {
   int num_sms, shared_bytes;   // The latter of one SM.
   bool uses_portable_kernels;  // Even if it has its own: JAX_FMHA_KERNELS.
 
+  // Only those, and the ones built to go with them, may start before the last has ended (PDL).
+  bool runs_hopper_kernels() const { return capability == 90 && !uses_portable_kernels; }
+
   // The CTAs of a kernel that run at once, if registers allow each SM `ctas_per_sm`.
   int resident_ctas(const KernelImage& image, int ctas_per_sm) const {
     constexpr size_t kReservedBytes = 1024;
@@ -36,7 +39,9 @@ Status current_device(Device* device);
 using ListImages = Images (*)(DataType type, const Device& device);
 Status load_kernels(ListImages list, DataType type);
 
-// `params` points at the kernel's only argument.
-Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream);
+// `params` points at the kernel's only argument. One that `overlaps` must follow a kernel of the
+// same call: arch/dependent_launch.cuh.
+Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream,
+              bool overlaps = false);
 
 }  // namespace fmha

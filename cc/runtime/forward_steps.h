@@ -17,15 +17,16 @@ inline const KernelImage& image_for(const ForwardProblem& problem, const Instanc
   return is_inference ? kernel.inference_image : kernel.image;
 }
 
-// Runs a kernel, and maybe its retry, between the plan and the combine.
+// Runs a kernel, and maybe its retry, between the plan and the combine. One of Hopper's `overlaps`.
 template <class Params>
 Status launch_with_plan(const Instance& kernel, const Params& given, const Device& device,
-                        cudaStream_t stream) {
+                        cudaStream_t stream, bool overlaps) {
   Params params = given;
   const prepare::PlanParams plan = {params.problem, params.scheduler};
   const merge::CombineParams combine(plan.problem, plan.scheduler);
+  const bool follows_decode = plan.problem.max_decode_queries > 0 && device.runs_hopper_kernels();
   FMHA_RETURN_IF_FAILED(
-      launch(prepare::plan_image(plan.problem.sequence_count()), 1, &plan, stream));
+      launch(prepare::plan_image(plan.problem.sequence_count()), 1, &plan, stream, follows_decode));
 
   PlanHeader* const header = plan.scheduler.scratch.header;
   const bool may_retry = plan.problem.options.masks_pairs();
@@ -35,10 +36,10 @@ Status launch_with_plan(const Instance& kernel, const Params& given, const Devic
     params.problem.options.retry = {may_retry ? &header->needs_retry : nullptr, attempt > 0};
     FMHA_RETURN_IF_FAILED(launch_with_tables(image_for(params.problem, kernel),
                                              plan.scheduler.num_ctas, params, plan.problem.options,
-                                             stream));
+                                             stream, overlaps && attempt == 0));
   }
   if (!plan.scheduler.needs_combine(plan.problem)) return {};
-  return launch(merge::combine_image(), 2 * device.num_sms, &combine, stream);
+  return launch(merge::combine_image(), 2 * device.num_sms, &combine, stream, overlaps);
 }
 
 }  // namespace fmha

@@ -11,17 +11,18 @@
 #include "core/problem/backward_problem.h"
 #include "core/problem/merge_problem.h"
 #include "core/problem/quantize_problem.h"
+#include "core/problem/serving_step.h"
 #include "runtime/device.h"
 
 namespace fmha {
 
-Status launch_forward(const ForwardProblem& problem, cudaStream_t stream);
+Status launch_forward(const ForwardCall& call, cudaStream_t stream);
 Status launch_backward(const BackwardProblem& problem, cudaStream_t stream);
 Status launch_merge(const MergeProblem& problem, cudaStream_t stream);
 Status launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
 
 // Compiles and loads the kernels of a call with a score function. It reads no buffer's address.
-Status load_function_kernels(const ForwardProblem& problem);
+Status load_function_kernels(const ForwardCall& call);
 Status load_function_kernels(const BackwardProblem& problem);
 
 // All else that each may launch for a call that works in the 16-bit `type`.

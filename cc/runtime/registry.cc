@@ -17,6 +17,7 @@
 #include "runtime/forward_steps.h"
 #include "runtime/launches.h"
 #include "runtime/score_function.h"
+#include "runtime/serving_step.h"
 #include "runtime/short_attention.h"
 
 namespace fmha {
@@ -167,7 +168,10 @@ Images with_images_for(DataType type,
 
 }  // namespace
 
-Status launch_forward(const ForwardProblem& problem, cudaStream_t stream) {
+Status launch_forward(const ForwardCall& call, cudaStream_t stream) {
+  const ForwardProblem& problem = call.problem;
+  if (problem.is_paged()) FMHA_RETURN_IF_FAILED(launch_serving_step(call, stream));
+  if (call.step.decodes_all) return {};
   if (float* const values = problem.max_logits.values) {
     const size_t bytes = sizeof(float) * problem.batch * problem.query_heads;
     FMHA_RETURN_IF_FAILED(check_cuda(
@@ -181,8 +185,8 @@ Status launch_backward(const BackwardProblem& problem, cudaStream_t stream) {
   return run_passes(problem, problem.forward, stream);
 }
 
-Status load_function_kernels(const ForwardProblem& problem) {
-  return run_passes(problem, problem, std::nullopt);
+Status load_function_kernels(const ForwardCall& call) {
+  return run_passes(call.problem, call.problem, std::nullopt);
 }
 
 Status load_function_kernels(const BackwardProblem& problem) {
@@ -193,7 +197,7 @@ Images forward_images(DataType type, const Device& device) {
   return with_images_of(
       kForwardFamilies, type, device,
       with_images_for(type, {short_attention::forward_image, short_attention::tangent_image},
-                      forward_step_images()));
+                      with_serving_images(device, forward_step_images())));
 }
 
 Images backward_images(DataType type, const Device& device) {

@@ -17,10 +17,10 @@ Status compile_in(const BackwardProblem& problem, const char* folder, const Devi
 // Launches an attention kernel, with the tables of any score function after its parameters.
 template <class Params>
 Status launch_with_tables(const KernelImage& image, dim3 grid, const Params& params,
-                          const ScoreOptions& options, cudaStream_t stream) {
-  if (!options.function) return launch(image, grid, &params, stream);
+                          const ScoreOptions& options, cudaStream_t stream, bool overlaps = false) {
+  if (!options.function) return launch(image, grid, &params, stream, overlaps);
   const WithTables<Params> both = {params, options.function->tables};
-  return launch(image, grid, &both, stream);
+  return launch(image, grid, &both, stream, overlaps);
 }
 
 }  // namespace fmha

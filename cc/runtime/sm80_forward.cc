@@ -16,7 +16,7 @@ Status launch_sm80_forward(ForwardProblem problem, const Kernels& kernels, const
   const sm80_forward::Params params = {
       problem, PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, num_ctas,
                                         variant.wg_tile_rows())};
-  return launch_with_plan(kernel, params, device, stream);
+  return launch_with_plan(kernel, params, device, stream, false);
 }
 
 }  // namespace fmha

@@ -20,8 +20,8 @@ Status encode_tensor_maps(const Sm90ForwardVariant& variant, Params* params) {
   FMHA_RETURN_IF_FAILED(encode_tensor_map(query_array(problem), wg_tile, &params->query));
   if (problem.is_paged() && problem.pages.box_rows == 1) return {};
   FMHA_RETURN_IF_FAILED(encode_tensor_map(key_array(problem), block, &params->key));
-  if (problem.is_mla) return {};
-  return encode_tensor_map(value_array(problem), block, &params->value);
+  return encode_tensor_map(problem.is_mla ? key_array(problem) : value_array(problem), block,
+                           &params->value);
 }
 
 using PlannedParams = sm90_forward::Params<PlannedTileScheduler>;
@@ -35,7 +35,7 @@ Status launch_with_tangents(const Instance& kernel, const PlannedParams& primals
   FMHA_RETURN_IF_FAILED(encode_tensor_maps(variant_of(kernel), &tangents));
   const sm90_forward::TangentParams<PlannedTileScheduler> params = {
       primals, {tangents.query, tangents.key, tangents.value}};
-  return launch_with_plan(kernel, params, device, stream);
+  return launch_with_plan(kernel, params, device, stream, true);
 }
 
 Status launch_dense(const ForwardProblem& problem, const Instance& kernel, const Device& device,
@@ -73,7 +73,7 @@ Status launch_planned(const ForwardProblem& problem, const Instance& kernel, con
     FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
   }
   if (problem.tangents.query) return launch_with_tangents(kernel, params, device, stream);
-  return launch_with_plan(kernel, params, device, stream);
+  return launch_with_plan(kernel, params, device, stream, true);
 }
 
 }  // namespace

@@ -51,14 +51,14 @@ size_t room_for(const Region& region) { return ceil_div<size_t>(region.bytes, 25
 
 }  // namespace
 
-Status Staging::begin(std::vector<Region>* operands, std::vector<Region>* results,
-                      bool allows_in_place) {
+Status Staging::begin(std::vector<Region>* operands, std::vector<Region>* results, int in_place) {
   std::vector<Region*> staged;
   for (Region& operand : *operands) {
     if (!operand.is_aligned()) staged.push_back(&operand);
   }
   const size_t staged_operands = staged.size();
   for (Region& result : *results) {
+    const bool allows_in_place = &results->back() - &result < in_place;
     const auto clashes = [&](const Region& operand) {
       return result.overlaps(operand) && !(allows_in_place && result == operand);
     };

@@ -21,8 +21,8 @@ class Staging {
   Staging(const Staging&) = delete;
   ~Staging();
 
-  // Points the regions that need it at copies. With `allows_in_place`, a result may be an operand.
-  Status begin(std::vector<Region>* operands, std::vector<Region>* results, bool allows_in_place);
+  // Points the regions that need it at copies. The last `in_place` results may be operands.
+  Status begin(std::vector<Region>* operands, std::vector<Region>* results, int in_place);
   // After the kernels: moves the results to where they belong.
   Status end();
 

@@ -13,9 +13,10 @@ struct HeadArray {
   const void* data;
   int batch, tokens, heads, size;
   RowSteps steps;
+  int page_rows = 0;  // Of a pool, whose pages take the place of the batch.
 
   int64_t element_rows() const {
-    return max(int64_t{tokens} * steps.token, int64_t{heads} * steps.head);
+    return page_rows ? page_rows : max(int64_t{tokens} * steps.token, int64_t{heads} * steps.head);
   }
 };
 
@@ -30,7 +31,6 @@ inline HeadArray query_array(const ForwardProblem& problem) {
           problem.query_steps};
 }
 
-// Pages take the place of the batch.
 inline HeadArray keys_or_values(const ForwardProblem& problem, const void* data, int count,
                                 int size) {
   if (!problem.is_paged()) {
@@ -38,7 +38,8 @@ inline HeadArray keys_or_values(const ForwardProblem& problem, const void* data,
   }
   const Pages& pages = problem.pages;
   const RowSteps steps = {pages.slot_rows, pages.head_rows};
-  return {data, count * pages.count, pages.size.value(), problem.key_heads, size, steps};
+  return {data,  count * pages.count, pages.size.value(), problem.key_heads, size,
+          steps, pages.page_rows};
 }
 
 inline HeadArray key_array(const ForwardProblem& problem) {

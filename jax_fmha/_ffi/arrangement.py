@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fmha._ffi.custom_call import Operand, Order, Result
+from jax_fmha._layouts import Layout
 from jax_fmha._problem import Inputs
 
 
@@ -43,6 +44,32 @@ class Arrangement:
         """Keys or values, which are never copied for the elements that share them."""
         inner_rank = array.ndim - len(self._batch_shape)
         return Operand(self._arranged(array), self._order(inner_rank, axes_before_heads))
+
+    def pool(self, array: jax.Array, layout: Layout) -> Operand:
+        """The same for a pool, or its scales by row."""
+        array = self._arranged(array)
+        *batch, heads, shared = range(self.split_rank + 1)
+        own = heads, *range(shared + 1, array.ndim)
+        return Operand(
+            array,
+            (shared, *batch, *(own[axis] for axis in layout.order), *own[len(layout.order) :]),
+        )
+
+    def restore_pool(self, array: jax.Array) -> jax.Array:
+        """Of a pool that the whole of `R` shares."""
+        return jnp.expand_dims(array.squeeze(self.split_rank), sorted(self._shared))
+
+    def compact(self, array: jax.Array, *, is_large: bool = False) -> Operand:
+        """A `Compact` of cc/core/problem/serving_step.h, broadcast as little as that allows."""
+        shape = list(array.shape)
+        for axes in (self._shared, self._split[:-1]):
+            if any(size != 1 for size in (shape[axis] for axis in axes)):
+                for axis in (*axes, *self._split[:-1]):
+                    shape[axis] = self._batch_shape[axis]
+        inner_rank = array.ndim - len(self._batch_shape)
+        return Operand(
+            self._arranged(jnp.broadcast_to(array, shape)), self._order(inner_rank, 0), is_large
+        )
 
     def shared_size_of(self, array: jax.Array) -> int:
         """The size of `R` in keys or values."""

@@ -17,7 +17,7 @@ from jax_fmha._ffi.mask_operands import packed_mask, row_table
 from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._ffi.slope_program import SlopeProgram
 from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum
-from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales
+from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales, is_by_row
 from jax_fmha._xla.resizing import in_whole_groups
 
 Program = ScoreProgram | SlopeProgram | WithLogitSums | None
@@ -168,13 +168,13 @@ def arguments(
     has_table = needs_row_table(inputs, options) or tangents is not None
     has_table = options.has_row_masks(inputs) if is_short else has_table
     table = row_table(inputs, options) if has_table else None
-    optional = _optional_operands(inputs, arrangement, table, blocks, is_backward)
+    optional = _optional_operands(inputs, options, arrangement, table, blocks, is_backward)
     of_mask = [] if blocks is None else _block_arrays(blocks)
     tables = [] if program is None else program.tables
     has_strict_metadata = not inputs.is_dense
     bits = [*optional, has_lse_low, has_out_low, has_strict_metadata]
     bits += [blocks is not None, program is not None, tangents is not None]
-    bits += [options.has_max_logit, is_short]
+    bits += [options.has_max_logit, is_short, inputs.page_table is not None]
     present = sum(1 << bit for bit, is_set in enumerate(bits) if is_set)
     attributes: dict[str, Any] = {
         "optional_operands": np.uint32(present),
@@ -185,7 +185,7 @@ def arguments(
         "soft_cap": np.float32(options.score_mod.soft_cap or 0),
         "has_row_masks": options.has_row_masks(inputs),
         "reproducible": options.reproducible,
-        "pages_have_heads_first": options.pages_have_heads_first,
+        "pages_have_heads_first": False,  # `page_layout` takes its place.
         "packing": np.int32(_PACKINGS.index(packing)),
     }
     if options.dropout is not None:
@@ -296,16 +296,15 @@ def _query_key_value(
     if packing is not None and inputs.packed is not None:
         packed = arrangement.keys(inputs.packed, 1 if packing == "grouped" else 2)
         return [query, packed] if packing == "key_value" else [packed]
-    axes_before_heads = 1 if inputs.page_table is None or options.pages_have_heads_first else 2
-    arrays = (inputs.key,) if packing == "latent" else (inputs.key, inputs.value)
-    return [
-        query,
-        *(arrangement.keys(padded(array, inputs), axes_before_heads) for array in arrays),
-    ]
+    arrays = (inputs.key, inputs.value)[: 2 - options.has_one_pool]
+    if inputs.page_table is not None:
+        return [query, *(arrangement.pool(array, options.page_layout) for array in arrays)]
+    return [query, *(arrangement.keys(padded(array, inputs), 1) for array in arrays)]
 
 
 def _optional_operands(
     inputs: Inputs,
+    options: Options,
     arrangement: Arrangement,
     table: jax.Array | None,
     blocks: Blocks | None,
@@ -323,6 +322,8 @@ def _optional_operands(
     def scales(given: Scales | None, *heads: int) -> list[Operand]:
         if given is None:
             return []
+        if is_by_row(given):
+            return [arrangement.pool(given.values, options.page_layout)]
         shape = given.values.shape[: inputs.batch_rank + 1]
         return [arrangement.operand(jnp.broadcast_to(given.values, shape + heads))]
 
@@ -347,6 +348,8 @@ def _optional_operands(
         per_head(inputs.dropout_seeds),
         scales(inputs.query_scales, inputs.query.shape[-2]),
         scales(inputs.key_scales),
-        scales(inputs.value_scales),
+        []
+        if options.has_one_pool and is_by_row(inputs.value_scales)
+        else scales(inputs.value_scales),
         per_head(inputs.out_scales),
     ]

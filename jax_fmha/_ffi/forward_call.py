@@ -13,6 +13,7 @@ from jax_fmha._extension import FORWARD_TARGET
 from jax_fmha._ffi import attention_call, forward_results, routes, score_tables, scratch, short_call
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
+from jax_fmha._ffi.serving_call import ServingCall
 from jax_fmha._ffi.size_switch import switch_on
 from jax_fmha._integers import is_symbolic
 from jax_fmha._jax.sharding import ResultType
@@ -24,8 +25,13 @@ def call_forward(
 ) -> list[jax.Array]:
     if routes.is_short(inputs, options, "training" if options.has_low_parts else "inference"):
         return short_call.forward(inputs, options, blocks)
-    parts = _split_kv_parts(inputs, options, Arrangement(inputs, inputs.batch_shape))
-    call = functools.partial(_call, inputs, options, blocks, types)
+    arrangement, serving = Arrangement(inputs, inputs.batch_shape), None
+    parts = _split_kv_parts(inputs, options, arrangement)
+    if inputs.page_table is not None:
+        serving = ServingCall(inputs, options, arrangement)
+        inputs, options = serving.for_families()
+        parts = 0 if serving.decodes_all else parts
+    call = functools.partial(_call, inputs, options, arrangement, serving, blocks, types)
     if parts is None or not is_symbolic(parts):
         return call(parts)
     unsplit = None if inputs.is_dense else 0
@@ -75,11 +81,13 @@ def _plan(inputs: Inputs, options: Options, arrangement: Arrangement, parts: int
 def _call(
     inputs: Inputs,
     options: Options,
+    arrangement: Arrangement,
+    serving: ServingCall | None,
     blocks: Blocks | None,
     types: Sequence[ResultType],
     parts: int | None,
 ) -> list[jax.Array]:
-    arrangement = Arrangement(inputs, inputs.batch_shape)
+    """`types` leave out the pools that it updates, which it gives last."""
     needs_plan = parts is not None or attention_call.needs_row_table(inputs, options)
     out, lse = results = forward_results.state(inputs, options, arrangement)
     out_low = [out._replace(dtype=jnp.bfloat16)] * options.has_out_low
@@ -89,7 +97,8 @@ def _call(
         + forward_results.max_logit(inputs, options, arrangement)
     )
     # The portable kernels make a plan in any case.
-    buffers = [_plan(inputs, options, arrangement, parts or 0)]
+    fixed_parts = 0 if serving is None else serving.fixed_split_parts()
+    buffers = [_plan(inputs, options, arrangement, parts or fixed_parts)]
     if tries_float16 := routes.tries_float16(inputs, options):
         buffers.append(attention_call.float16_scratch(inputs, arrangement, is_backward=False))
     o_accum = _o_accum(inputs, options, arrangement)
@@ -111,11 +120,14 @@ def _call(
         parts = scratch.max_split_kv_parts(
             partitionable=partitionable, group_heads=inputs.query.shape[-2]
         )
+    results += [*buffers, *o_accum, *lists]
+    aliases = None if serving is None else serving.extend(arrays, results, attributes)
     values = custom_call(
         FORWARD_TARGET,
         arrays,
-        [*results, *buffers, *o_accum, *lists],
+        results,
         arrangement.split_rank,
+        aliases,
         **attributes,
         parts=np.int32((parts or 0) if needs_plan else -1),
         has_totals=bool(o_accum),
@@ -125,7 +137,8 @@ def _call(
         for array, result in zip(values, types, strict=False)
     ]
     of_rows, max_logit = options.without_max_logit(restored)
-    return [*of_rows, *map(forward_results.decoded_max_logit, max_logit)]
+    pools = [] if serving is None else serving.updated_pools(values)
+    return [*of_rows, *map(forward_results.decoded_max_logit, max_logit), *pools]
 
 
 def _split_kv_parts(inputs: Inputs, options: Options, arrangement: Arrangement) -> int | None:

@@ -24,6 +24,10 @@ _MIN_COPIED_ROWS = 128
 _MIN_COPIED_PRODUCTS = 2**29
 
 
+_DECODE_ROWS = (128, 64), (256, 32)  # `max_decode_rows`, by head size.
+_MIN_DECODE_ROWS = 16
+
+
 class ShortBlocks(NamedTuple):
     """How many the short kernels cut a key head's sequence into."""
 
@@ -92,6 +96,22 @@ def _sees_all_keys(inputs: Inputs, options: Options) -> bool:
         return False
     end = options.first_query_position + inputs.query.shape[-3]
     return options.right is None or end + options.right >= inputs.keys
+
+
+def decode_queries(inputs: Inputs, options: Options) -> int:
+    """Paged sequences with at most so many queries are for cc/kernels/decode/.
+
+    It follows from nothing that the rest of a batch could change.
+    """
+    if inputs.page_table is None or inputs.query.dtype.itemsize != 2 or options.has_functions:
+        return 0
+    if inputs.range_starts is not None or inputs.global_keys is not None:
+        return 0
+    queries, group_heads, head_size = inputs.query.shape[-3:]
+    size = max(head_size, inputs.value.shape[-1])
+    fitting = (rows for limit, rows in _DECODE_ROWS if size <= limit and options.packing is None)
+    most = next(fitting, _MIN_DECODE_ROWS) // group_heads
+    return 0 if inputs.query_offsets is None and exceeds(queries, most) else most
 
 
 def tries_float16(inputs: Inputs, options: Options) -> bool:

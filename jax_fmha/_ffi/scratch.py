@@ -24,6 +24,10 @@ _MAX_SMS = 160
 _MAX_KEYS_WITHOUT_O_ACCUM = 256
 O_ACCUM_SLOT_WORDS = _TILE_ROWS * 256
 
+_FIXED_SPLIT_KEYS, _MAX_FIXED_PARTS, _MAX_FIXED_PART_ROWS = 2048, 16, 1024  # FixedSplits
+_DECODE_COUNTERS, _DECODE_SPLIT_KEYS, _MAX_DECODE_SPLITS = 256, 512, 32  # DecodeScratch
+_MAX_DECODE_WORDS, _MAX_REPRODUCIBLE_DECODE_WORDS = 3 * 2**22, 2**25
+
 _TILE_KEYS, _Q_BLOCK_ROWS = 128, 64
 _ENOUGH_BACKWARD_TILES, _FEW_BACKWARD_TILES = 512, 288  # A few waves, and two.
 _MAX_PER_HEAD_WORDS = 2**30
@@ -71,6 +75,29 @@ def forward_words(
 ) -> int:
     """The plan's header, entries and 32 end marks, and then split-KV's parts."""
     return 8 * (1 + shared * sequences + 32) + parts * (4 + group_heads * (value_size + 2))
+
+
+def fixed_split_parts(
+    *, sequences: int, min_queries: int, max_queries: int, keys: int, group_heads: int
+) -> int:
+    """For a reproducible paged call, whose splits must not depend on the room that they find."""
+    most, splits = (
+        min(_MAX_FIXED_PARTS, _MAX_FIXED_PART_ROWS // group_heads),
+        keys // _FIXED_SPLIT_KEYS,
+    )
+    may_split = one_if_at_most(2, splits) * one_if_at_most(min_queries, most // 2)
+    return may_split * sequences * minimum(most, minimum(max_queries, most) * splits)
+
+
+def decode_words(
+    *, partitionable: int, sequences: int, rows: int, keys: int, value_size: int, reproducible: bool
+) -> int:
+    """Counters, and each CTA's partials. A device with few of the heads may run fewer CTAs."""
+    splits = minimum(ceil_div(keys, _DECODE_SPLIT_KEYS), _MAX_DECODE_SPLITS) if reproducible else 2
+    of_cta = splits * rows * (value_size + 2)
+    ctas = minimum(minimum(sequences, _MAX_SMS) * minimum(ceil_div(keys, 16), _MAX_SMS), _MAX_SMS)
+    most = _MAX_REPRODUCIBLE_DECODE_WORDS if reproducible else _MAX_DECODE_WORDS
+    return _DECODE_COUNTERS + maximum(of_cta, minimum(ctas * of_cta, most // partitionable))
 
 
 def o_accum_slots(

@@ -17,27 +17,41 @@ from jax_fmha._frontend.precision import exceeds_tf32
 from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
-from jax_fmha._ops.forward import forward
-from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales, working_dtype
+from jax_fmha._layouts import NHD, Layout
+from jax_fmha._ops.forward import Forward, forward
+from jax_fmha._problem import (
+    Blocks,
+    Inputs,
+    NewTokens,
+    Options,
+    Packing,
+    Scales,
+    is_by_row,
+    working_dtype,
+)
 from jax_fmha._xla import one_key
 from jax_fmha._xla.dropout import head_seeds
 from jax_fmha._xla.quantization import E4M3
 from jax_fmha._xla.visibility import indices
 
 Window = int | Sequence[int | None] | None
+Bind = Callable[[Inputs], list[jax.Array]]
+_NO_DERIVATIVE = "attention with 8-bit inputs or outputs cannot be differentiated"
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """What sets the public functions apart. The fields but the last two are those of `Options`."""
+    """What sets the public functions apart. All fields but the last three are `Options`'s."""
 
     first_query_position: int = 0
-    pages_have_heads_first: bool = False
+    page_layout: Layout = NHD
     packing: Packing = None
     latent_value_size: int | None = None
     has_equal_offsets: bool = False
     operation: Callable[..., Sequence[jax.Array]] = forward
     refusal: str | None = None  # Why it cannot be differentiated.
+    # Calls `bind`, between changes to the arrays, which under `jit` cost the host nothing.
+    frame: Callable[[Bind, Inputs, Options], list[jax.Array]] | None = None
 
 
 def check_head_size(query: jax.Array, key: jax.Array, name: str) -> None:
@@ -48,10 +62,14 @@ def check_head_size(query: jax.Array, key: jax.Array, name: str) -> None:
 
 
 def check_agreement(
-    query: jax.Array, key: jax.Array, value: jax.Array, names: tuple[str, str], heads_axis: int
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    names: tuple[str, str],
+    pool_heads: int | None = None,
 ) -> None:
-    """`names` are those of the key and the value."""
-    _quantized.check_types(query, key, value, names)
+    """`names` are those of the key and the value. Pools come with their number of heads."""
+    _quantized.check_types(query, key, value, names, are_pools=pool_heads is not None)
     key_name, value_name = names
     check_head_size(query, key, key_name)
     if value.shape[:-1] != key.shape[:-1]:
@@ -59,7 +77,7 @@ def check_agreement(
             f"{value_name} must match {key_name} {key.shape} in all but the last axis, "
             f"but has shape {value.shape}"
         )
-    query_heads, key_heads = query.shape[-2], key.shape[heads_axis]
+    query_heads, key_heads = query.shape[-2], key.shape[-2] if pool_heads is None else pool_heads
     if query_heads % key_heads if key_heads else query_heads:
         raise ValueError(
             f"the heads of {key_name} must divide those of query, but {key_name} has {key_heads} "
@@ -68,9 +86,10 @@ def check_agreement(
 
 
 def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
-    """Gives `out`, `lse` and any `max_logit`.
+    """Gives `out`, `lse`, and any `max_logit` or updated pools.
 
-    `inputs` are checked and laid out as the caller's, with no batch axes on pools.
+    `inputs` are checked and laid out as the caller's. Pools have no batch axes, and the frame
+    puts their heads first.
     """
     heads, head_size = inputs.query.shape[-2:]
     scale: float | jax.Array = max(head_size, 1) ** -0.5
@@ -84,7 +103,9 @@ def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
         _quantized.out_scale(given.out_scale, heads),
     )
     # Only the kernels for 8-bit keys can write e4m3.
-    writes_bytes = out_dtype == E4M3 and inputs.has_8_bit_keys and form.operation is forward
+    writes_bytes = (
+        out_dtype == E4M3 and inputs.has_8_bit_keys and isinstance(form.operation, Forward)
+    )
     rounds_later = not writes_bytes and (out_dtype == E4M3 or out_scale is not None)
     options = Options(
         *arguments.window(given.local_window_size, arguments.flag("is_causal", given.is_causal)),
@@ -92,7 +113,7 @@ def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
         constant_scale,
         working_dtype(out_dtype) if rounds_later else out_dtype,
         arguments.flag("reproducible", given.reproducible),
-        form.pages_have_heads_first,
+        form.page_layout,
         option_checks.score_mod(given),
         dropout,
         form.packing,
@@ -109,12 +130,16 @@ def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
         options = dataclasses.replace(options, has_equal_offsets=form.has_equal_offsets)
     if options.left is None and inputs.range_starts is None:
         inputs = inputs._replace(global_keys=None)  # Nothing hides them anyway.
-    if form.refusal or inputs.has_8_bit_keys or out_dtype == E4M3:
-        refusal = form.refusal or "attention with 8-bit inputs or outputs cannot be differentiated"
-        inputs, out_scale = without_derivative(refusal, (inputs, out_scale))
+    refusal = form.refusal or (
+        _NO_DERIVATIVE if inputs.has_8_bit_keys or out_dtype == E4M3 else None
+    )
+    if refusal and out_scale is not None:
+        out_scale = without_derivative(refusal, out_scale)
     if writes_bytes and out_scale is not None:
         inputs = inputs._replace(out_scales=jnp.broadcast_to(out_scale, (heads,)))
-    out, *others = _bind(inputs, rng, options, _implementation(inputs, given), form.operation)
+    out, *others = _run(
+        inputs, rng, options, _implementation(inputs, given), form.operation, refusal, form.frame
+    )
     return [_quantized.scaled_down(out, out_scale, out_dtype) if rounds_later else out, *others]
 
 
@@ -136,7 +161,24 @@ def _implementation(inputs: Inputs, given: Given) -> Implementation:
     return "xla"
 
 
-@functools.partial(jax.jit, static_argnames=("options", "implementation", "operation"))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+def _run(
+    inputs: Inputs,
+    rng: jax.Array | None,
+    options: Options,
+    implementation: Implementation,
+    operation: Callable[..., Sequence[jax.Array]],
+    refusal: str | None,
+    frame: Any,
+) -> list[jax.Array]:
+    if refusal:
+        inputs = without_derivative(refusal, inputs)
+    bind = functools.partial(
+        _bind, rng=rng, options=options, implementation=implementation, operation=operation
+    )
+    return bind(inputs) if frame is None else frame(bind, inputs, options)
+
+
 def _bind(
     inputs: Inputs,
     rng: jax.Array | None,
@@ -148,24 +190,21 @@ def _bind(
     query = inputs.query
     row_spec, mesh = sharding.spec_of(query)[:-1], jax.typeof(query).sharding.mesh
     *batch, queries, query_heads, head_size = query.shape
-    rank, heads_axis = len(batch), -3 if options.pages_have_heads_first else -2
-    key, value = inputs.key, inputs.value
-    if options.packing == "latent":
-        key = value = jnp.expand_dims(key, heads_axis)
-    if inputs.page_table is not None:
-        key, value = (jnp.expand_dims(pool, range(rank)) for pool in (key, value))
-        query = _following_heads_of(key, heads_axis, query)
+    rank, is_paged = len(batch), inputs.page_table is not None
+    if is_paged:
+        query = _following_heads_of(inputs.key, query)
     # On an Explicit mesh, each device needs a KV head of its own.
-    key_heads = math.lcm(key.shape[heads_axis], sharding.shard_count(query, -2))
-    key, value = (
-        _with_heads(key_heads, jnp.moveaxis(array, heads_axis, rank), rank)
-        for array in (key, value)
-    )
+    key_heads = math.lcm(inputs.key.shape[0 if is_paged else -2], sharding.shard_count(query, -2))
+
+    def by_key_head(array: jax.Array, is_pool: bool = is_paged) -> jax.Array:
+        array = jnp.expand_dims(array, range(rank)) if is_pool else jnp.moveaxis(array, -2, rank)
+        return _with_heads(key_heads, array, rank)
+
     groups = key_heads, query_heads // max(key_heads, 1)
     arranged: dict[str, Any] = {
         "query": jnp.swapaxes(query.reshape(*batch, queries, *groups, head_size), -4, -3),
-        "key": key,
-        "value": value,
+        "key": by_key_head(inputs.key),
+        "value": by_key_head(inputs.value),
         "packed": _packed_by_head(inputs.packed, options.packing, rank, groups[0]),
     }
     for name, array in _with_an_axis_of_heads(inputs, rng, options).items():
@@ -178,11 +217,20 @@ def _bind(
         arranged[name] = tuple(
             jnp.expand_dims(array, range(rank + 1)) for array in getattr(inputs, name)
         )
+    if (new := inputs.new_tokens) is not None:
+        arranged["new_tokens"] = NewTokens(
+            by_key_head(new.key, False),
+            by_key_head(new.value, False),
+            jax.tree.map(lambda table: jnp.expand_dims(table, range(rank + 1)), new.rotary),
+            None if new.positions is None else jnp.expand_dims(new.positions, rank),
+        )
     if programmable.reads(options, "b"):
         elements = jnp.arange(math.prod(batch), dtype=jnp.int32)
         inputs = inputs._replace(batch_index=elements.reshape(batch))
     for name in ("query_scales", "key_scales", "value_scales"):
-        if (scales := getattr(inputs, name)) is not None:
+        if is_by_row(scales := getattr(inputs, name)):
+            arranged[name] = jax.tree.map(by_key_head, scales)
+        elif scales is not None:
             values = jnp.expand_dims(scales.values, range(rank + 2 - scales.values.ndim)).mT
             if name == "query_scales":
                 values = _in_groups(values, rank, groups, query).mT
@@ -198,7 +246,10 @@ def _bind(
     inputs = jax.tree.map(lambda array: jnp.expand_dims(array, rank), metadata)._replace(**arranged)
     if implementation is None and operation is forward and one_key.applies(inputs, options):
         implementation = "xla"
-    out, lse, *max_logit = operation(inputs, options, inputs.batch_rank, implementation)
+    results, max_logit = options.without_max_logit(
+        operation(inputs, options, inputs.batch_rank, implementation)
+    )
+    out, lse, *pools = results
 
     out = jnp.swapaxes(out, -4, -3).reshape(*query.shape[:-1], out.shape[-1])
     lse = jnp.swapaxes(lse, -3, -2).reshape(query.shape[:-1])
@@ -208,6 +259,7 @@ def _bind(
         sharding.with_spec(out, (*row_spec, None), mesh),
         sharding.with_spec(lse, row_spec, mesh),
         *(sharding.with_spec(x.reshape(*batch, query_heads), head_spec, mesh) for x in max_logit),
+        *(pool.squeeze(tuple(range(rank))) for pool in pools),
     ]
 
 
@@ -246,9 +298,9 @@ def _packed_by_head(
     return packed if packed.shape[axis] == key_heads else None  # Unless they were repeated.
 
 
-def _following_heads_of(pool: jax.Array, axis: int, query: jax.Array) -> jax.Array:
+def _following_heads_of(pool: jax.Array, query: jax.Array) -> jax.Array:
     """Sharded pools are too large to move, so queries that are not sharded go to them."""
-    heads = sharding.spec_of(pool)[axis]
+    heads = sharding.spec_of(pool)[0]
     if heads is None or any(sharding.spec_of(query)):
         return query
     spec = (*[None] * (query.ndim - 2), heads, None)

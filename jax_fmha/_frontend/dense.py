@@ -22,7 +22,7 @@ def checked_inputs(query: Any, key: Any, value: Any) -> Inputs:
             f"key [*B, S, K, D] must have the batch axes of query {query.shape}, "
             f"but has shape {key.shape}"
         )
-    check_agreement(query, key, value, ("key", "value"), -2)
+    check_agreement(query, key, value, ("key", "value"))
     return Inputs(
         query,
         key,

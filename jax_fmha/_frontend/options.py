@@ -65,7 +65,7 @@ class Given(NamedTuple):
         return cls(**keywords)
 
 
-def _with_shape(name: str, array: Array, shape: Shape, axes: str) -> Array:
+def with_shape(name: str, array: Array, shape: Shape, axes: str) -> Array:
     """Gives `array` the rank of `shape`, to which it must broadcast."""
     extra = max(array.ndim - len(shape), 0)  # jax.nn takes a batch of 1 for inputs without one.
     own = (1,) * (len(shape) - array.ndim) + array.shape
@@ -93,13 +93,13 @@ def dense_bias(bias: Any, shape: Shape) -> jax.Array | None:
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.integer):
         array = array.astype(float)  # As in jax.nn, True adds 1 and hides nothing.
     array = arguments.floating_array("bias", array, ())
-    return _with_shape("bias", array, shape, "[*B, N, T, S]")
+    return with_shape("bias", array, shape, "[*B, N, T, S]")
 
 
 def dense_mask(mask: Any, shape: Shape) -> jax.Array | None:
     if mask is None:
         return None
-    return _with_shape("mask", _booleans("mask", mask), shape, "[*B, N, T, S]")
+    return with_shape("mask", _booleans("mask", mask), shape, "[*B, N, T, S]")
 
 
 def _last_keys_mask(mask: Any, rows: Shape) -> jax.Array | None:
@@ -111,13 +111,13 @@ def _last_keys_mask(mask: Any, rows: Shape) -> jax.Array | None:
     shape = (*rows, array.shape[-1])
     if array.shape[:-1] == (math.prod(rows),):
         array = array.reshape(shape)
-    array = _with_shape("mask", array, shape, "[query rows, W]")
+    array = with_shape("mask", array, shape, "[query rows, W]")
     array = jnp.broadcast_to(array, (*array.shape[:-2], *shape[-2:]))
     return array[..., None, :, :] if shape[-1] else None
 
 
 def _per_token(name: str, array: jax.Array, shape: Shape) -> jax.Array:
-    array = _with_shape(name, array, shape, "the tokens' shape")
+    array = with_shape(name, array, shape, "the tokens' shape")
     if array.shape[-1] != shape[-1]:
         raise ValueError(f"{name} must have {shape[-1]} tokens, but has shape {array.shape}")
     return array
@@ -134,7 +134,7 @@ def per_row(name: str, array: Array, rows: Shape) -> Array:
     """Takes one axis of all rows too. The result has the rank of `rows`, and broadcasts to it."""
     if array.shape == (math.prod(rows),):
         return array.reshape(rows)
-    return _with_shape(name, array, rows, "the query rows' shape")
+    return with_shape(name, array, rows, "the query rows' shape")
 
 
 def key_ranges(ranges: Any, rows: Shape) -> tuple[jax.Array | None, jax.Array | None]:

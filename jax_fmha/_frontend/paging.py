@@ -1,69 +1,25 @@
-"""The arguments of attention over a paged KV cache, and the rules that its metadata must follow."""
+"""The metadata of a paged KV cache, and the rules that it must follow."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
-from jax_fmha._frontend.attend import Form, attend, check_agreement
-from jax_fmha._frontend.options import Given
-from jax_fmha._integers import exceeds, is_symbolic
-from jax_fmha._problem import Inputs, Scales
+from jax_fmha._frontend.pools import Pool
+from jax_fmha._integers import exceeds
+from jax_fmha._xla.cache import Metadata
 from jax_fmha._xla.offsets import sequence_of
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
-from jax_fmha._xla.quantization import by_token
 
-PageLayout = Literal["NHD", "HND"]
 MAX_TABLE_TOKENS = 10**9
 _FAR = 2**30  # Further than any key, and safe to add.
-_NO_DERIVATIVE = (
-    "attention over pages cannot be differentiated; use ragged_attention, or stop the gradients of "
-    "its inputs"
-)
 GivenMetadata = tuple[Integers, Integers, Integers | None]  # Table, lengths and query offsets.
-
-
-class Pool(NamedTuple):
-    """The sizes of a pool of pages."""
-
-    pages: int
-    page_size: int
-    heads_first: bool
-
-    @property
-    def heads_axis(self) -> int:
-        return -3 if self.heads_first else -2
-
-
-def checked_pool(name: str, pages: Any, page_layout: Any) -> tuple[jax.Array, Scales | None, Pool]:
-    if not (isinstance(page_layout, str) and page_layout in ("NHD", "HND")):
-        raise ValueError(f"page_layout must be 'NHD' or 'HND', but is {page_layout!r}")
-    heads_first = page_layout == "HND"
-    axes = ("P", "K", "page", "D") if heads_first else ("P", "page", "K", "D")
-    array, scales = _quantized.operand(name, pages, axes, batched=False, has_blocks=False)
-    return array, scales, Pool(array.shape[0], array.shape[axes.index("page")], heads_first)
-
-
-def checked_latents(name: str, pages: Any) -> tuple[jax.Array, Scales | None, Pool]:
-    """They get their axis of one head only under `jit`: an eager reshape would copy the pool."""
-    array, scales = _quantized.operand(
-        name, pages, ("P", "page", "D"), batched=False, has_blocks=False
-    )
-    return array, scales, Pool(array.shape[0], array.shape[1], False)
-
-
-class Metadata(NamedTuple):
-    table: jax.Array  # int32[B, M]
-    lengths: jax.Array  # int32[B]
-    offsets: jax.Array | None  # int32[B + 1]
 
 
 class MaskOptions(NamedTuple):
@@ -84,7 +40,7 @@ def checked_metadata(
     masks: MaskOptions,
     rows_name: str = "query",
 ) -> Metadata:
-    """Checks the shapes, and those values that are on the host.
+    """Checks the shapes, and those values that are on the host, where they stay.
 
     `rows` are the axes of the queries before their heads, if those are known.
     """
@@ -122,12 +78,12 @@ def checked_metadata(
             f"with page_table's B = {sequences}, but has {rows} before its heads"
         )
 
-    metadata = Metadata(*cast(Any, (table, lengths, offsets)))
+    metadata = Metadata(table, lengths, offsets)
     if not arguments.is_on_device((metadata, masks.key_ranges, masks.global_keys, pool, rows)):
         for is_broken, message in broken_rules(metadata, pool, rows, masks):
             if is_broken.any():
                 raise ValueError(message.format(int(is_broken.argmax())))
-    return jax.tree.map(jnp.asarray, metadata)
+    return metadata
 
 
 def broken_rules(
@@ -194,81 +150,3 @@ def _has_bad_pages(
     begin = xp.maximum(xp.maximum(position, 0) - left, start)
     limit = xp.clip(position + right + 1, 0, keys)
     return any_in_runs(reach(sequence, begin, end, limit), offsets)
-
-
-def attend_to_pools(
-    query: Any,
-    key_pages: Any,
-    value_pages: Any,
-    page_layout: Any,
-    metadata: GivenMetadata,
-    given: Given,
-) -> Any:
-    key, key_scales, pool = checked_pool("key_pages", key_pages, page_layout)
-    value, value_scales, _ = checked_pool("value_pages", value_pages, page_layout)
-    inputs = with_query(query, metadata[2], key, value, key_scales, value_scales)
-    check_agreement(inputs.query, key, value, ("key_pages", "value_pages"), pool.heads_axis)
-    form = Form(pages_have_heads_first=pool.heads_first)
-    return attend_to_pages(inputs, form, pool, metadata, given)
-
-
-def with_query(
-    query: Any, offsets: Any, key: jax.Array, value: jax.Array, *scales: Scales | None
-) -> Inputs:
-    has_tokens = offsets is not None or np.ndim(getattr(query, "values", query)) > 3
-    query, own = _quantized.operand("query", query, ("B", "N", "D"), has_blocks=has_tokens)
-    return Inputs(query, key, value, query_scales=own, key_scales=scales[0], value_scales=scales[1])
-
-
-def attend_to_pages(
-    inputs: Inputs, form: Form, pool: Pool, metadata: GivenMetadata, given: Given
-) -> Any:
-    return_lse = arguments.flag("return_lse", given.return_lse)
-    window = arguments.window(given.local_window_size, arguments.flag("is_causal", given.is_causal))
-    query, rows = inputs.query, inputs.query.shape[:-2]
-    table, lengths, offsets = checked_metadata(
-        pool,
-        *metadata,
-        rows=rows,
-        masks=MaskOptions(window, given.key_ranges, given.global_keys),
-    )
-
-    if offsets is None:
-        # Sequences are then a batch axis that shares the pools, which Explicit axes can shard.
-        query = jnp.expand_dims(query, 1) if query.ndim == 3 else query
-        table, lengths = jnp.expand_dims(table, 1), jnp.expand_dims(lengths, 1)
-    masks = option_checks.of_sequences(given, query.shape[:-2], table.shape[0])
-    inputs = inputs._replace(
-        query=query, query_offsets=offsets, page_table=table, page_lengths=lengths, **masks
-    )
-
-    reads_pairs = any(each is not None for each in (given.mask, given.score_mod, given.mask_mod))
-    if offsets is None and reads_pairs and is_symbolic(query.shape[0]):
-        inputs = _with_offsets(inputs)
-
-    out, lse = attend(inputs, dataclasses.replace(form, refusal=_NO_DERIVATIVE), given)
-    if out.shape[:-2] != rows:
-        out, lse = (each.reshape(*rows, *each.shape[out.ndim - 2 :]) for each in (out, lse))
-    return (out, lse) if return_lse else out
-
-
-def _with_offsets(inputs: Inputs) -> Inputs:
-    """Joins the sequences. Beside a mask, the kernels cannot share pools along a symbolic axis."""
-    sequences, tokens = rows = inputs.query.shape[:2]
-
-    def joined(array: jax.Array) -> jax.Array:
-        return jax.lax.collapse(jnp.broadcast_to(array, rows + array.shape[2:]), 0, 2)
-
-    scales, mask, counts = inputs.query_scales, inputs.mask, inputs.global_keys
-    if scales is not None and scales.values.ndim == 3:
-        scales = Scales(joined(by_token(scales, 1, tokens)), 1)
-    of_rows = {name: getattr(inputs, name) for name in ("query", "range_starts", "range_ends")}
-    of_sequences = {name: getattr(inputs, name)[:, 0] for name in ("page_table", "page_lengths")}
-    return inputs._replace(
-        **jax.tree.map(joined, of_rows),
-        **of_sequences,
-        query_offsets=jnp.arange(sequences + 1, dtype=jnp.int32) * tokens,
-        query_scales=scales,
-        mask=None if mask is None else joined(mask[:, 0])[None],
-        global_keys=None if counts is None else counts[:, 0],
-    )

@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_fmha._frontend.arguments import describe
 from jax_fmha._frontend.functions import Function, checked_mask_mod, checked_score_mod
-from jax_fmha._frontend.options import Given
+from jax_fmha._frontend.options import Given, per_head
 from jax_fmha._graph import MASK_ROLES, SCORE_ROLES, trace
 from jax_fmha._jax import sharding
 from jax_fmha._problem import Inputs, Options, working_dtype
@@ -26,6 +26,28 @@ def with_functions(inputs: Inputs, options: Options, given: Given) -> tuple[Inpu
     if given.mask_mod is not None or given.block_mask is not None:
         inputs, options = _with_masks(inputs, options, given.mask_mod, given.block_mask)
     return inputs, options
+
+
+def at_positions(given: Given, position_of: Function, query: jax.Array) -> Given:
+    """The functions and ALiBi get `position_of(b, index)` for a query's or a key's index."""
+
+    def moved(function: Function) -> Function:
+        def at(*arguments: jax.Array) -> Any:
+            *score, b, h, q, kv = arguments
+            return function(*score, b, h, position_of(b, q), position_of(b, kv))
+
+        return at
+
+    dtype, function = working_dtype(query.dtype), given.score_mod
+    if function is not None:
+        function = checked_score_mod(function, dtype)
+    if (slopes := per_head("alibi_slopes", given.alibi_slopes, query.shape[-2])) is not None:
+        function = _after_alibi(function or (lambda score, *_: score), slopes.astype(dtype))
+    return given._replace(
+        score_mod=function and moved(function),
+        mask_mod=None if given.mask_mod is None else moved(checked_mask_mod(given.mask_mod)),
+        alibi_slopes=None,
+    )
 
 
 def reads(options: Options, index: str) -> bool:

@@ -69,6 +69,15 @@ def with_spec(array: jax.Array, spec: Sequence[Any], mesh: Any = None) -> jax.Ar
         return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
+def replicated(tree: Any) -> Any:
+    """For small arrays that are gathered from, for which Explicit axes have no rule."""
+
+    def whole(leaf: Any) -> Any:
+        return with_spec(leaf, (None,) * leaf.ndim) if isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(whole, tree)
+
+
 def _batch_shape(avals: Sequence[Any], batch_rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(aval.shape[:batch_rank] for aval in avals))
 

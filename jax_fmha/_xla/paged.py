@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_fmha._integers import maximum, minimum
-from jax_fmha._problem import Inputs, Options
+from jax_fmha._layouts import Layout
+from jax_fmha._problem import Inputs, Options, Scales, is_by_row
 from jax_fmha._varying import vary_together
 from jax_fmha._xla import scores, softmax, visibility
 from jax_fmha._xla.coordinates import Coordinates, coordinates_of
@@ -34,10 +35,10 @@ def paged_attention(inputs: Inputs, options: Options) -> State:
     """Returns `out [*b, T, G, Dv]` and `lse [*b, T, G]`."""
     rank = inputs.batch_rank - 1
     # Undoes the caller's transposition, which XLA then drops instead of making a copy.
-    heads_axis = rank + (1 if options.pages_have_heads_first else 2)
-    pools: dict[str, Any] = {
-        name: jnp.moveaxis(getattr(inputs, name), rank, heads_axis) for name in ("key", "value")
-    }
+    restore = functools.partial(options.page_layout.as_in_memory, rank=rank)
+    names = ["key", "value"]
+    names += [f"{name}_scales" for name in names if is_by_row(getattr(inputs, f"{name}_scales"))]
+    pools: dict[str, Any] = {name: jax.tree.map(restore, getattr(inputs, name)) for name in names}
     elements = maximum(math.prod(inputs.batch_shape[:-1]), 1)
     block_keys = maximum(minimum(BLOCK_KEYS, inputs.keys, GATHERED_KEYS // elements), 4)
     attend = functools.partial(_one_element, options=options, block_keys=block_keys)
@@ -45,15 +46,16 @@ def paged_attention(inputs: Inputs, options: Options) -> State:
     if options.has_functions:
         # Each block's columns stand for the keys', of which a table may have room for very many.
         coordinates = coordinates_of(inputs, options)._replace(key=visibility.indices(1, rank + 2))
-    return _map_batch(attend, rank, inputs._replace(**pools), rows, coordinates)
+    return map_batch(attend, rank, inputs._replace(**pools), rows, coordinates)
 
 
-def _map_batch(attend: Callable[..., State], rank: int, *arrays: Any) -> State:
+def map_batch(attend: Callable[..., State], rank: int, *arrays: Any) -> State:
+    """Maps over `rank` axes, along which an array may have size 1."""
     if rank == 0:
         return attend(*arrays)
     axes = jax.tree.map(lambda array: None if array.shape[0] == 1 else 0, arrays)
     arrays = jax.tree.map(lambda array: array[0] if array.shape[0] == 1 else array, arrays)
-    inner = functools.partial(_map_batch, attend, rank - 1)
+    inner = functools.partial(map_batch, attend, rank - 1)
     if not jax.tree.leaves(axes):
         return jax.tree.map(lambda array: array[None], inner(*arrays))
     return jax.vmap(inner, axes)(*arrays)
@@ -69,7 +71,8 @@ def _one_element(
     query = widened(inputs.query, inputs.query_scales, 1, input_dtype)
     heads, queries, group_heads, _ = query.shape
     value_size = options.value_size(inputs)
-    page_size = inputs.key.shape[2 if options.pages_have_heads_first else 1]
+    layout = options.page_layout
+    pages, page_size = (inputs.key.shape[layout.axes.index(axis)] for axis in ("P", "page"))
     nothing = softmax.empty_state((heads, queries, group_heads), value_size, query)
     results = softmax.finalize(nothing, options, scores.sinks(inputs, rows))
     if 0 in (queries, *table.shape, page_size):
@@ -80,16 +83,14 @@ def _one_element(
         if inputs.query_offsets is None
         else inputs.query_offsets[0]
     )
-    has_bad_page = _rows_with_bad_pages(table, inputs.key.shape[0], page_size, rows, offsets)[
-        None, :, None
-    ]
+    has_bad_page = _rows_with_bad_pages(table, pages, page_size, rows, offsets)[None, :, None]
 
     def with_nan_for_bad_pages(out: jax.Array, lse: jax.Array) -> State:
         return jnp.where(has_bad_page[..., None], jnp.nan, out), jnp.where(
             has_bad_page, jnp.nan, lse
         )
 
-    if 0 in inputs.key.shape[:3]:
+    if 0 in inputs.key.shape[:-1]:
         return with_nan_for_bad_pages(*results)
 
     lengths = jnp.clip(inputs.page_lengths[0], 0, table.shape[1] * page_size)
@@ -119,12 +120,10 @@ def _one_element(
             columns = jnp.where(columns < global_end, columns, columns + skipped)
             pages = table.at[sequence, columns // page_size].get(mode="clip")
             pages = jnp.where(columns < end_key, pages, -1)
+            read = functools.partial(_read, pages, columns % page_size, layout, input_dtype)
             key, value = (
-                widened(_gather(pool, pages, columns % page_size, options), scales, 1, input_dtype)
-                for pool, scales in (
-                    (inputs.key, inputs.key_scales),
-                    (inputs.value, inputs.value_scales),
-                )
+                read(inputs.key, inputs.key_scales, 0),
+                read(inputs.value, inputs.value_scales, 1),
             )
             value = value if options.latent_value_size is None else key[..., :value_size]
             places = None
@@ -160,7 +159,23 @@ def _rows_with_bad_pages(
     return rows.is_live & any_in_runs(needs_one, offsets)[rows.sequence]
 
 
-def _gather(pool: jax.Array, pages: jax.Array, slots: jax.Array, options: Options) -> jax.Array:
-    """Gives `[K, keys, D]`, with zeros for pages outside the pool."""
-    place = pool.at[pages, :, slots] if options.pages_have_heads_first else pool.at[pages, slots]
-    return jnp.swapaxes(place.get(mode="fill", fill_value=0, wrap_negative_indices=False), 0, 1)
+def _read(
+    pages: jax.Array,
+    slots: jax.Array,
+    layout: Layout,
+    dtype: Any,
+    pool: jax.Array,
+    scales: Scales | None,
+    half: int,
+) -> jax.Array:
+    """Gives `[K, keys, D]`, with zeros for pages outside the pool. `half` is 1 for values."""
+    places = {"P": pages, "page": slots, "2": half, "K": slice(None)}
+
+    def gather(array: jax.Array) -> jax.Array:
+        place = array.at[tuple(places[axis] for axis in layout.axes)]
+        rows = place.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return rows if layout.axes[0] == "K" else jnp.swapaxes(rows, 0, 1)
+
+    if is_by_row(scales):
+        scales = Scales(gather(scales.values), 1)
+    return widened(gather(pool), scales, 1, dtype)

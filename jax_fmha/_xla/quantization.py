@@ -11,7 +11,8 @@ from jax_fmha._problem import Scales
 from jax_fmha._xla.resizing import padded_to, truncated_to
 
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
-LARGEST: dict[Any, float] = {E4M3: 448.0, jnp.dtype(jnp.int8): 127.0}
+E5M2 = jnp.dtype(jnp.float8_e5m2)
+LARGEST: dict[Any, float] = {E4M3: 448.0, E5M2: 57344.0, jnp.dtype(jnp.int8): 127.0}
 
 
 class Unrounded(NamedTuple):

@@ -105,9 +105,14 @@ def _rows_of_sequences(inputs: Inputs, options: Options) -> Rows:
     left, right = (
         far if side is None else min(side, far) for side in (options.left, options.right)
     )
+    begin, end = position - left, position + right + 1
+    if (depths := inputs.draft_depths) is not None:
+        cached = position - index
+        begin = jnp.where(depths < 0, begin, cached + jnp.minimum(depths - left, 0))
+        end = jnp.where(depths < 0, end, keys)
     return Rows(
-        jnp.clip(position - left, 0, keys),
-        jnp.clip(position + right + 1, 0, keys),
+        jnp.clip(begin, 0, keys),
+        jnp.clip(end, 0, keys),
         first_key,
         jnp.zeros_like(keys),
         first_key + position,

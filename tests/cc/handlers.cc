@@ -60,7 +60,7 @@ nanobind::capsule handler() {
 
 nanobind::dict cpu_handlers() {
   nanobind::dict capsules;
-  capsules["jax_fmha_forward_v1"] = handler<ForwardProblem, launch_forward, forward_images>();
+  capsules["jax_fmha_forward_v1"] = handler<ForwardCall, launch_forward, forward_images>();
   capsules["jax_fmha_backward_v1"] = handler<BackwardProblem, launch_backward, backward_images>();
   capsules["jax_fmha_merge_v1"] = handler<MergeProblem, launch_merge, merge_images>();
   capsules["jax_fmha_quantize_v1"] = handler<QuantizeProblem, launch_quantize, quantize_images>();

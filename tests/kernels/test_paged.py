@@ -274,7 +274,7 @@ def test_a_cascade_equals_its_levels_keys_in_order(implementation, is_causal):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"page_layout": "NDH"}, "page_layout must be 'NHD' or 'HND'"),
+        ({"page_layout": "NDH"}, "page_layout must be 'NHD', 'HND', .* or 'NH2D'"),
         ({"page_layout": "HND"}, "heads of key_pages must divide"),
         (
             {"key_pages": np.ones((8, 2, 64), jnp.bfloat16)},

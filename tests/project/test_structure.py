@@ -10,14 +10,25 @@ from tests.support.programs import ROOT
 PYTHON_LAYERS = [
     ["__main__", "flax"],
     ["__init__"],
-    ["cascade"],
-    ["attention", "packed", "ragged", "paged", "ring", "quantized", "cache", "states", "positions"],
+    ["cascade", "step"],
+    [
+        "attention",
+        "packed",
+        "ragged",
+        "paged",
+        "ring",
+        "quantized",
+        "cache",
+        "states",
+        "positions",
+        "rotary",
+    ],
     ["_frontend", "_quantized", "block_mask"],
     ["_ops"],
     ["_ffi"],
     ["_jax"],
     ["_xla"],
-    ["_problem", "_graph", "_varying", "_extension", "_integers"],
+    ["_problem", "_graph", "_varying", "_extension", "_integers", "_layouts"],
 ]
 CC_LAYERS = [
     ["module"],

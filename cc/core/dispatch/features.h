@@ -35,7 +35,9 @@ enum Feature : Features {
   kMaxLogits = 1 << 19,          // Neither this nor the next two need a row table.
   kFloat32 = 1 << 20,
   kTangents = 1 << 21,
-  kEndOfFeatures = 1 << 22,
+  kOtherCaches = 1 << 22,  // e5m2 or int8 keys or values, beside a wider query.
+  kPoolScales = 1 << 23,   // One for each token and head of a pool.
+  kEndOfFeatures = 1 << 24,
 };
 
 // For errors, in the order of the bits.
@@ -60,7 +62,9 @@ inline constexpr const char* kFeatureNames[] = {"a plan",
                                                 "a nonlinear score function's gradient",
                                                 "max logits",
                                                 "float32 inputs",
-                                                "tangents"};
+                                                "tangents",
+                                                "an e5m2 or int8 cache",
+                                                "a cache with scales by token"};
 static_assert(1 << sizeof(kFeatureNames) / sizeof(char*) == kEndOfFeatures);
 
 // The score mods of kernels/common/score_mod/score_mod.cuh.
@@ -86,8 +90,11 @@ FMHA_HOST_DEVICE Features features_of(const ScoreOptions& options) {
 }
 
 FMHA_HOST_DEVICE Features features_of(const ForwardProblem& problem) {
-  return features_of(problem.options) | feature_if(problem.is_planned, kPlan) |
-         feature_if(problem.query_offsets.values, kVarlen) |
+  const bool is_e4m3 = problem.key_type == DataType::kE4m3 && problem.value_type == DataType::kE4m3;
+  const bool has_wider_query = is_8_bit(problem.key_type) && !is_8_bit(problem.query_type);
+  return features_of(problem.options) | feature_if(has_wider_query && !is_e4m3, kOtherCaches) |
+         feature_if(problem.key_scales.is_by_row || problem.value_scales.is_by_row, kPoolScales) |
+         feature_if(problem.is_planned, kPlan) | feature_if(problem.query_offsets.values, kVarlen) |
          feature_if(problem.is_paged(), kPagedKv) | feature_if(problem.is_mla, kMla) |
          feature_if(is_8_bit(problem.key_type), k8BitKv) |
          feature_if(problem.query_type == DataType::kE4m3, kE4m3Query) |

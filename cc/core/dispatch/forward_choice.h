@@ -52,6 +52,12 @@ inline double estimate_planned_time(const ForwardProblem& problem,
   return tiles * variant.wg_tiles * (variant.head_size + variant.value_size) / variant.speed;
 }
 
+// Whether a typical sequence has so few rows. Those that the decode kernel leaves have more.
+inline bool has_at_most(int rows, const ForwardProblem& problem) {
+  return problem.max_decode_queries == 0 &&
+         int64_t{problem.typical_queries()} * problem.group_heads <= rows;
+}
+
 // Each of these gets its family's variants that serve the problem, in the table's order. Null
 // leaves the problem to the next family.
 
@@ -59,8 +65,7 @@ inline const Variant* choose_sm90_forward(const ForwardProblem& problem,
                                           const std::vector<const Variant*>& candidates,
                                           int num_sms) {
   // Up to 16 rows of MLA are bound by memory, and a warpgroup's tile would be mostly padding.
-  if (problem.is_mla && int64_t{problem.typical_queries()} * problem.group_heads <= 16)
-    return nullptr;
+  if (problem.is_mla && has_at_most(16, problem)) return nullptr;
   if (is_8_bit(problem.query_type)) {
     // Shared memory holds the `o_accum` of small heads, and few keys never need one.
     const bool has_o_accum = max(problem.head_size, problem.value_size) <= 128 ||
@@ -72,6 +77,10 @@ inline const Variant* choose_sm90_forward(const ForwardProblem& problem,
   for (const Variant* candidate : candidates) {
     if (candidate->always_has(kBlockLists)) return candidate;
   }
+  // ALiBi's own kernel rounds an attempt otherwise than an update, which whole warps choose
+  // between.
+  if (problem.row_max_slack > 0 && candidates.front()->always_has(kAlibi))
+    return candidates[candidates.size() > 1];
   if (problem.reproducible) return candidates.front();
   const auto time = [&](const Variant* candidate) {
     const auto& variant = static_cast<const Sm90ForwardVariant&>(*candidate);
@@ -89,8 +98,7 @@ inline const Variant* choose_sm90_forward(const ForwardProblem& problem,
 inline const Variant* choose_sm80_forward(const ForwardProblem& problem,
                                           const std::vector<const Variant*>& candidates, int) {
   // The rest of a batch must not decide a reproducible sequence's kernel.
-  const bool has_few_rows =
-      !problem.reproducible && int64_t{problem.typical_queries()} * problem.group_heads <= 32;
+  const bool has_few_rows = !problem.reproducible && has_at_most(32, problem);
   for (const Variant* candidate : candidates) {
     const auto shape = static_cast<const Sm80ForwardVariant*>(candidate)->shape;
     if (shape != Sm80ForwardVariant::Shape::kNarrow || has_few_rows) return candidate;

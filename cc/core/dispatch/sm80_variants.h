@@ -55,9 +55,9 @@ inline constexpr Support kPlain = kAnyLayout | takes(kResiduals | kMaxLogits);
 inline constexpr Support kGeneral = kPlain | kAnyOptions;
 inline constexpr Support kJvp = needs(kTangents) | takes(kPlan | kVarlen) | kAnyOptions;
 inline constexpr Support kTf32 = needs(kFloat32);
-inline constexpr Support kLatents = kAnyLayout | needs(kMla);
+inline constexpr Support kLatents = kAnyLayout | needs(kMla) | takes(kRowTable);
 // 8-bit K and V are widened to 16 bits in registers, and Q as it loads.
-inline constexpr Support kWidens = needs(k8BitKv) | takes(kE4m3Query);
+inline constexpr Support kWidens = needs(k8BitKv) | takes(kE4m3Query | kOtherCaches | kPoolScales);
 inline constexpr Support k8Bit = kAnyLayout | kWidens | takes(kInt8Query) | kAnyOptions;
 
 #define FMHA_VARIANT(NAME, HEAD, VALUE, SUPPORT, ...) \

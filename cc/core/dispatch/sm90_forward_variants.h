@@ -17,8 +17,11 @@ struct Sm90ForwardVariant : Variant {
   // mainloop even where it is jumped over. The others have no such code, or gain too little to be
   // built twice.
   constexpr bool has_inference_kernel() const {
-    return !may_have(kMla | kDropout | kTangents) && !is_wide();
+    return !may_have(kMla | kDropout | kTangents) && !is_wide() && !widens();
   }
+
+  // Whether it brings an 8-bit cache to the queries' 16 bits, in shared memory.
+  constexpr bool widens() const { return may_have(kOtherCaches); }
 
   // Then O fills two warpgroups.
   constexpr bool is_wide() const { return value_size > 256 && !may_have(kMla); }
@@ -37,7 +40,12 @@ inline constexpr Support kMasked = kPlanned | needs(kRowTable) | takes(kBlockLis
 inline constexpr Support kListed = kDense | needs(kPlan | kRowTable | kBlockLists);
 inline constexpr Support kFunction = needs(kScoreFunction);
 inline constexpr Support kGeneral = kMasked | takes(kAllOptions | kScoreFunction);
-inline constexpr Support kLatents = kWithPlan | needs(kMla);
+inline constexpr Support kLatents = kWithPlan | needs(kMla) | takes(kSinks);
+inline constexpr Support kByHead =
+    kWithPlan | needs(kPagedKv | k8BitKv) | takes(kSinks | kOtherCaches);
+inline constexpr Support kCache = kByHead | takes(kPoolScales);
+inline constexpr Support kRows = needs(kRowTable);
+inline constexpr Support kGeneralCache = kCache | kRows | takes(kSoftCap | kAlibi | kScoreFunction);
 inline constexpr Support kJvp = needs(kPlan | kRowTable | kTangents) | takes(kVarlen | kBlockLists);
 inline constexpr Support kGeneralJvp = kJvp | takes(kAllOptions | kScoreFunction);
 inline constexpr Support k8Bit =

@@ -44,6 +44,7 @@ struct BlockScales {
   const float* values = nullptr;  // [batch, blocks, heads]
   int blocks = 1, heads;
   FastDivmod block_tokens;
+  int is_by_row = false;  // Then there is one for each row of a pool, and `at` is of no use.
 
   FMHA_HOST_DEVICE bool has_blocks() const { return blocks > 1; }
 
@@ -133,6 +134,12 @@ struct ForwardProblem {
   void* float16_scratch;  // With it, a float32 call tries the float16 kernels first.
   HeadsLeft heads_left;
 
+  // Paged sequences with at most so many queries are left to the decode kernel.
+  int max_decode_queries;
+  // How far a row's max may lag, in base 2. Above zero, each row decides for itself when to update
+  // it, and so owes no bit to the other rows of its warp.
+  float row_max_slack;
+
   FMHA_HOST_DEVICE const HeadScales& head_scales_of(int element, int key_head) const {
     return head_scales[element * key_heads + key_head];
   }
@@ -141,6 +148,18 @@ struct ForwardProblem {
   }
   FMHA_HOST_DEVICE bool is_done(int element, int key_head) const {
     return !heads_left.contains(element * key_heads + key_head);
+  }
+
+  FMHA_HOST_DEVICE bool is_for_decode_kernel(const Span& span) const {
+    return is_below(span.queries - 1, max_decode_queries);
+  }
+
+  // The scale of a paged sequence's key or value, in a pool that has one for each row.
+  FMHA_HOST_DEVICE float scale_in_pool(const BlockScales& of_rows, const BatchSharing& sharing,
+                                       int sequence, int key_head, int key) const {
+    const int first = pages.first_row(sharing.element_for(element_of(sequence)), key_head);
+    const int row = pages.row_of(first, pages.page_of(sequence, key, {0, keys}), key);
+    return row == Pages::kNone ? 0.f : of_rows.values[row];
   }
 
   FMHA_HOST_DEVICE bool is_paged() const { return pages.table != nullptr; }

@@ -48,6 +48,12 @@ struct Span {
   }
 };
 
+// How a pool lies in memory: N is a page's slots, H the KV heads, P the pages, and 2 stands for a
+// key and its value in a joint pool. The attribute `page_layout` has these numbers.
+enum class PageLayout { kNHD, kHND, kHPND, k2NHD, k2HND, kNH2D, kCount };
+
+constexpr bool is_joint(PageLayout layout) { return layout >= PageLayout::k2NHD; }
+
 // A paged KV cache. Its pool is an array of rows, each one token of one head.
 struct Pages {
   static constexpr int kNone = -1, kMaxBoxRows = 32;
@@ -60,11 +66,22 @@ struct Pages {
   int* saw_bad_page;
   bool spoils_bad_sequences;
   FastDivmod size;
-  int page_rows, slot_rows, head_rows;  // The rows from one page, slot or head to the next.
+  int pool_rows, page_rows, slot_rows, head_rows;  // The rows from each of these to the next.
   int box_rows = 1;  // Of a TMA box. Blocks start at a multiple of this. 1 rules out TMA.
 
   // A box lies within a page, and is whole periods of the swizzle.
   static int box_rows_for(int size) { return size % 8 == 0 ? std::gcd(size, kMaxBoxRows) : 1; }
+
+  // Once `count` and `size` are set. Returns the rows from a key to its value in a joint pool.
+  int lay_out(PageLayout layout, int heads) {
+    const int slots = size.value();
+    page_rows = (is_joint(layout) ? 2 : 1) * slots * heads, pool_rows = count * page_rows;
+    const bool has_slots_first = layout == PageLayout::kNHD || layout == PageLayout::k2NHD;
+    slot_rows = has_slots_first ? heads : 1, head_rows = has_slots_first ? 1 : slots;
+    if (layout == PageLayout::kHPND) page_rows = slots, head_rows = count * slots;
+    if (layout == PageLayout::kNH2D) slot_rows = 2 * heads, head_rows = 2;
+    return layout == PageLayout::kNH2D ? 1 : is_joint(layout) ? slots * heads : 0;
+  }
 
   // A key outside `live` gets some entry of the sequence's table.
   FMHA_HOST_DEVICE int page_of(int sequence, int key, Range live) const {
@@ -79,7 +96,7 @@ struct Pages {
   }
 
   FMHA_HOST_DEVICE int first_row(int pool, int head) const {
-    return pool * count * page_rows + head * head_rows;
+    return pool * pool_rows + head * head_rows;
   }
 
   // `first` is the head's `first_row`.

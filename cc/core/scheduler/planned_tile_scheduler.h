@@ -63,7 +63,7 @@ struct PlannedTileScheduler : PackGQA {
 
   FMHA_HOST_DEVICE SequenceLoad load_of(const ForwardProblem& problem, int sequence,
                                         const Span& span) const {
-    if (span.falls()) return {};
+    if (span.falls() || problem.is_for_decode_kernel(span)) return {};
     const Visibility visibility = problem.visibility(sequence, span);
     if (is_idle(span, visibility)) return {};
     const auto blocks_at = [&](int rank) {
@@ -75,9 +75,17 @@ struct PlannedTileScheduler : PackGQA {
     return {span.queries, count * packs, max(blocks_at(0), typical), typical, 0.25f + rows / 64.f};
   }
 
+  FMHA_HOST_DEVICE int num_splits(const ForwardProblem& problem, const Span& span,
+                                  const SequenceLoad& load, int split_blocks) const {
+    if (!problem.reproducible || problem.parts == 0) return load.num_splits(split_blocks);
+    const int keys = min(span.keys, load.longest * block_n.value());
+    return FixedSplits::count(span.queries, keys, problem.group_heads);
+  }
+
   // No splits if the longest tile is a small part of what each SM has to do anyway.
   FMHA_HOST_DEVICE bool may_split(const ForwardProblem& problem, float work, int longest) const {
-    return problem.parts > 0 && longest > 2 && 8.f * longest * num_ctas > work;
+    return problem.parts > 0 && !problem.reproducible && longest > 2 &&
+           8.f * longest * num_ctas > work;
   }
 
   // Candidate 0 splits nothing. The others cut the longest tile into about one SM's share of the

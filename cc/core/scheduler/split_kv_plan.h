@@ -64,6 +64,22 @@ struct PlanScratch {
   }
 };
 
+// A reproducible sequence's KV splits follow from its own sizes alone. Each token of each has a
+// partial, so only sequences with few queries are split.
+struct FixedSplits {
+  static constexpr int kMinKeys = 2048, kMaxParts = 16, kMaxPartRows = 1024;
+
+  // That one sequence may need.
+  static FMHA_HOST_DEVICE int max_parts(int group_heads) {
+    return min(kMaxParts, kMaxPartRows / group_heads);
+  }
+
+  // `keys` are those that its longest tile sees.
+  static FMHA_HOST_DEVICE int count(int queries, int keys, int group_heads) {
+    return max(min(keys / kMinKeys, max_parts(group_heads) / max(queries, 1)), 1);
+  }
+};
+
 // A sequence's work. Time is counted in blocks of keys.
 struct SequenceLoad {
   int queries, tiles;

@@ -1,5 +1,6 @@
 // The split-KV combine kernel. It merges the partials of split sequences, and also writes the rows
 // that had no tile, and those of sequences with a bad page.
+#include "arch/dependent_launch.cuh"
 #include "kernels/merge/bad_pages.cuh"
 #include "kernels/merge/instances.h"
 #include "kernels/merge/partial.cuh"
@@ -100,7 +101,9 @@ FMHA_DEVICE void empty_idle_sequences(const ForwardProblem& problem,
   const int warp = warps - 1 - (blockIdx.x * kMergeThreads + threadIdx.x) / kWarpSize;
   for (int sequence = warp; sequence < problem.sequence_count(); sequence += warps) {
     const Span span = problem.span_of(sequence);
-    if (span.falls() || !scheduler.is_idle(span, problem.visibility(sequence, span))) continue;
+    if (span.falls() || problem.is_for_decode_kernel(span) ||
+        !scheduler.is_idle(span, problem.visibility(sequence, span)))
+      continue;
     write_empty(problem, problem.element_of(sequence),
                 {span.first_query, span.first_query + span.queries}, problem.sinks, lane_index(),
                 kWarpSize);
@@ -123,6 +126,7 @@ FMHA_DEVICE void empty_spare_rows(const ForwardProblem& problem, const PlanHeade
 
 __global__ void __launch_bounds__(kMergeThreads, 3)
     attention_combine(const __grid_constant__ CombineParams params) {
+  wait_for_prior_kernel();
   const PlanHeader header = *params.scheduler.scratch.header;
   empty_idle_sequences(params.problem, params.scheduler);
   if (params.problem.query_offsets.values) empty_spare_rows(params.problem, header);

@@ -1,5 +1,6 @@
 // Makes the split-KV plan, in one CTA. core/scheduler/split_kv_plan.h says what it holds.
 #include "arch/block_scan.cuh"
+#include "arch/dependent_launch.cuh"
 #include "kernels/prepare/instances.h"
 
 namespace fmha::prepare {
@@ -50,8 +51,10 @@ class Planner {
     }
     if (threadIdx.x < PlanEntry::kEndMarks) scheduler_.scratch.entries[entries_ + threadIdx.x] = {};
     if (threadIdx.x == 0) {
-      *scheduler_.scratch.header = {counts_.split_tokens, ceil_div(survey.longest, split_blocks),
-                                    survey.offsets_fall};
+      // It decides the order in which the combine kernel adds.
+      const int max_splits =
+          problem_.reproducible ? FixedSplits::kMaxParts : ceil_div(survey.longest, split_blocks);
+      *scheduler_.scratch.header = {counts_.split_tokens, max_splits, survey.offsets_fall};
     }
   }
 
@@ -113,7 +116,7 @@ class Planner {
     __shared__ Counts sorted[kMaxCtaThreads];
     const SequenceLoad& load = sequence.load;
     const bool is_listed = load.tiles > 0;
-    const int num_splits = load.num_splits(split_blocks),
+    const int num_splits = scheduler_.num_splits(problem_, sequence.span, load, split_blocks),
               split_tokens = num_splits > 1 ? load.queries : 0;
     const Counts own = {load.tiles * num_splits, split_tokens * num_splits, split_tokens};
 
@@ -151,7 +154,9 @@ class Planner {
 
 __global__ void __launch_bounds__(kMaxCtaThreads)
     attention_plan(const __grid_constant__ PlanParams params) {
+  allow_next_kernel();
   Planner(params).run();
+  wait_for_prior_kernel();
 }
 
 }  // namespace

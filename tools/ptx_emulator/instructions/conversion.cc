@@ -106,6 +106,12 @@ Execute convert_half(const std::vector<Operand>& operands, Type to) {
 
 Execute convert(Statement& statement) {
   if (statement.take("e4m3x2")) {
+    if (statement.take("f16x2")) {
+      statement.require_one_of({"rn"});
+      return lanewise<uint32_t, uint32_t>(statement.operands, [](uint32_t pair) {
+        return Float16::round(E4m3::widen(pair >> 8)) << 16 | Float16::round(E4m3::widen(pair));
+      });
+    }
     for (const char* word : {"rn", "satfinite", "f32"}) statement.require_one_of({word});
     return lanewise<uint32_t, float, float>(statement.operands, [](float high, float low) {
       return E4m3::round(high) << 8 | E4m3::round(low);

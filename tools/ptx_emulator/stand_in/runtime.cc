@@ -171,6 +171,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* address) {
 
 cudaError_t cudaFuncSetAttribute(const void* address, cudaFuncAttribute attribute, int value) {
   return catching_faults([&] {
+    if (attribute == cudaFuncAttributePreferredSharedMemoryCarveout) return;
     if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) {
       fail("unknown function attribute ", attribute);
     }
@@ -183,6 +184,15 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t st
   return catching_faults([&] {
     const auto address = reinterpret_cast<uint64_t>(data);
     std::memset(stream->memory.locate(address, bytes, Access::kWrite), value, bytes);
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t stream) {
+  return catching_faults([&] {
+    std::memcpy(stream->memory.locate(reinterpret_cast<uint64_t>(target), bytes, Access::kWrite),
+                stream->memory.locate(reinterpret_cast<uint64_t>(source), bytes, Access::kRead),
+                bytes);
   });
 }
 

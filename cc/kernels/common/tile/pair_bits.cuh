@@ -17,13 +17,15 @@ class PairBits {
  public:
   // With queries as rows, a lane makes the bits of the 32 columns from `32 * word_of_share()` on,
   // for one or both of its rows.
-  static constexpr int kRowShares = kColumns / 64;
+  static constexpr int kRowShares = (kColumns + 32) / 64;
 
   struct RowShares {
     uint32_t words[kRowShares];
   };
 
-  static FMHA_DEVICE int row_of_share(int share) { return share + quad_lane() / kWords; }
+  static FMHA_DEVICE int row_of_share(int share) {
+    return share + (kWords == 1 ? kept_row() : quad_lane() / kWords);
+  }
   static FMHA_DEVICE int word_of_share() { return quad_lane() % kWords; }
 
   template <class Make>
@@ -37,7 +39,7 @@ class PairBits {
   }
 
   static FMHA_DEVICE PairBits of_rows(const RowShares& shares) {
-    static_assert(kWords == 2 || kWords == 4);
+    static_assert(kWords == 1 || kWords == 2 || kWords == 4);
     PairBits bits;
 #pragma unroll
     for (int index = 0; index < kLaneRows * kWords; ++index) {

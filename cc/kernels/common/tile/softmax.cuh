@@ -75,6 +75,10 @@ class OnlineSoftmax {
     log_sum_weight_ = max_logits.log_sum_weight;
   }
 
+  // With `ForwardProblem::row_max_slack`, `update` leaves the max of each row whose own attempt
+  // could have passed, and so gives it the attempt's bits.
+  FMHA_DEVICE void allow_slack(float slack) { slack_ = slack; }
+
   // The scale must be positive.
   FMHA_DEVICE void set_scale(float scale) { scale_log2_ = scale * kLog2OfE; }
 
@@ -92,7 +96,7 @@ class OnlineSoftmax {
   FMHA_DEVICE void start(Fragment<kColumns>& scores) {
     float row_max[kLaneRows];
     spread_rows(row_max_, row_max);
-    update_row_max(scores, row_max);
+    update_row_max(scores, row_max, 0.f);
     exponentiate(scores, row_max, row_sum_);
     rounded_sum() = 0.f;
   }
@@ -240,7 +244,7 @@ class OnlineSoftmax {
     float old_max[kLaneRows], added[kLaneRows], rescale[kLaneRows];
     spread_rows(row_max_, old_max);
     float row_max[] = {old_max[0], old_max[1]};
-    update_row_max(scores, row_max);
+    update_row_max(scores, row_max, slack_ > 0.f ? __fdividef(slack_, scale_log2_) : 0.f);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row)
       rescale[row] = fast_exp2((old_max[row] - row_max[row]) * scale_log2_);
@@ -286,7 +290,8 @@ class OnlineSoftmax {
   }
 
   template <int kColumns>
-  FMHA_DEVICE void update_row_max(Fragment<kColumns>& scores, float (&row_max)[kLaneRows]) {
+  FMHA_DEVICE void update_row_max(Fragment<kColumns>& scores, float (&row_max)[kLaneRows],
+                                  float slack) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       // Two chains a row hide the latency of the comparison.
@@ -299,7 +304,8 @@ class OnlineSoftmax {
       float largest = quad_max(fmaxf(even, odd));
       if constexpr (std::is_same_v<Prob, E4m3>)
         largest += margin_for(even - largest, odd - largest);
-      row_max[row] = largest > row_max[row] ? largest : row_max[row];
+      const float limit = slack > 0.f ? __fadd_rd(row_max[row], slack) : row_max[row];
+      row_max[row] = largest > limit ? largest : row_max[row];
     }
     kept_max() = of_kept_row(row_max);
   }
@@ -348,7 +354,7 @@ class OnlineSoftmax {
     asm volatile("" : "+f"(sums[0]), "+f"(sums[1]));
   }
 
-  float max_prob_ = kMaxProb, log_sum_weight_ = 1.f;
+  float max_prob_ = kMaxProb, log_sum_weight_ = 1.f, slack_ = 0.f;
   float scale_log2_;
   Cell row_max_;              // The kept row's, in units of the raw scores.
   float shift_[kLaneRows];    // The row max in the exponent's units.

@@ -1,6 +1,7 @@
 // Sizes and shared memory of the portable forward kernel.
 #pragma once
 
+#include "arch/cache_bytes.cuh"
 #include "arch/cp_async.cuh"
 #include "core/dispatch/sm80_variants.h"
 #include "kernels/common/tile/forward/block_runs.cuh"
@@ -39,7 +40,16 @@ struct Config : FeaturesOf<kVariant> {
   static FMHA_DEVICE bool is_retry(const ScoreOptions& options) { return options.retry.is_running; }
 
   using Tile = MaskedForwardTile<kWgTiles>;
-  using Stored = std::conditional_t<kKeyBytes == 1, E4m3, Element>;
+  // Calls `visit` with the tag of the type that keys or values have in shared memory.
+  template <class Visit>
+  static FMHA_DEVICE void with_stored_type(DataType type, Visit visit) {
+    if constexpr (kKeyBytes == 1) {
+      with_byte_type(type, visit);
+    } else {
+      visit(TypeTag<Element>{});
+    }
+  }
+
   // A `SmemTile` counts columns in 16 bits.
   using Queries = SmemTile<kWgTiles * kWgTileRows, kHeadSize>;
   using KeyBlock = SmemTile<kBlockN, kHeadSize * kKeyBytes / 2>;

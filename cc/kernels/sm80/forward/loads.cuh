@@ -31,7 +31,7 @@ FMHA_DEVICE RowSource key_source(const ForwardProblem& problem, const Tile& tile
                                  const BatchSharing& sharing, int bytes) {
   const int64_t element = sharing.element_for(tile.place.batch);
   if (problem.is_paged()) {
-    return RowSource::of(array, bytes, element * problem.pages.count * problem.pages.page_rows, 1);
+    return RowSource::of(array, bytes, element * problem.pages.pool_rows, 1);
   }
   const RowSteps steps = problem.key_steps;
   const int64_t token = element * problem.keys + tile.first_key;

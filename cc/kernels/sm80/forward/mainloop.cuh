@@ -42,7 +42,6 @@ class Mainloop {
 
  private:
   using Element = typename Config::Element;
-  using Stored = typename Config::Stored;
   static constexpr int kWgTiles = Config::kWgTiles, kKeys = Config::kBlockN;
   static constexpr int kShares = Config::kIsWide ? 1 : kWarpgroupWarps;
   static constexpr int kOwnKeys = kKeys / kShares, kOwnColumns = Config::kValueSize / kShares;
@@ -143,15 +142,19 @@ class Mainloop {
   FMHA_DEVICE void accumulate_pv(Probs (&probs)[kWgTiles], Block& values) {
     if constexpr (!kIsPlain) {
       if (__builtin_expect(Config::is_retry(problem_.options), false)) {
-        if (warp_ < kKeys / kWarpSize)
-          shared_.tile.cleared_values.template clear<Stored>(values, warp_);
+        Config::with_stored_type(problem_.value_type, [&](auto tag) {
+          if (warp_ < kKeys / kWarpSize)
+            shared_.tile.cleared_values.template clear<typename decltype(tag)::Type>(values, warp_);
+        });
         __syncthreads();
 #pragma unroll
         for (int wg_tile = 0; wg_tile < kWgTiles; ++wg_tile)
           shared_.tile.cleared_values.spoil(probs[wg_tile], out_[wg_tile]);
       }
     }
-    gemm_mn_major<Stored, true>(out_, probs, values, share() * kOwnColumns);
+    Config::with_stored_type(problem_.value_type, [&](auto tag) {
+      gemm_mn_major<typename decltype(tag)::Type, true>(out_, probs, values, share() * kOwnColumns);
+    });
   }
 
   // The widest O leaves no registers to keep the `FastPath` beside options, or beside two wg_tiles'
@@ -171,13 +174,10 @@ class Mainloop {
     if constexpr (kWgTiles > 1) {
       return gemm_k_major_shallow<Element, Config::kHeadSize>(scores, queries, keys);
     }
-    if constexpr (Config::may_have(kInt8Query)) {
-      if (problem_.key_type == DataType::kInt8) {
-        return gemm_k_major<Element, Int8, Config::kHeadSize>(scores, queries, keys,
-                                                              share() * kOwnKeys);
-      }
-    }
-    gemm_k_major<Element, Stored, Config::kHeadSize>(scores, queries, keys, share() * kOwnKeys);
+    Config::with_stored_type(problem_.key_type, [&](auto tag) {
+      gemm_k_major<Element, typename decltype(tag)::Type, Config::kHeadSize>(scores, queries, keys,
+                                                                             share() * kOwnKeys);
+    });
   }
 
   FMHA_DEVICE void put(const Fragment<kOwnKeys>& own) {

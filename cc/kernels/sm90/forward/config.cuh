@@ -32,7 +32,12 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kHasTangents = kVariant.always_has(kTangents);
   // A block fills so many buffers in turn: halves of its columns, or a primal and its tangent.
   static constexpr int kColumnParts = kIsWide ? 2 : 1, kParts = kHasTangents ? 2 : kColumnParts;
-  static constexpr bool kIs8Bit = kVariant.always_has(k8BitKv);
+  static constexpr bool kWidens = kVariant.widens();
+  static constexpr bool kIs8Bit = kVariant.always_has(k8BitKv) && !kWidens;  // Even the GEMMs.
+  static constexpr bool kSplitsOutput = kIsMla || kIsWide;  // O's columns fill two warpgroups.
+  // `Consumer` leaves a cache's scales to the warps before it where it can. The others apply them.
+  static constexpr bool kFoldsScales = kWidens && !kSplitsOutput;
+  static constexpr bool kStagesScales = kFoldsScales && kVariant.may_have(kPoolScales);
   static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
   // Whether an MMA computes the row sums of the rounded P. Dropout changes P before the PV GEMM,
   // and the GEMMs of larger heads hide the lanes' additions. Three warpgroups with a plan have no
@@ -45,22 +50,31 @@ struct Config : FeaturesOf<kVariant> {
                          Element>;
   using Prob = std::conditional_t<kIs8Bit, E4m3, Element>;
 
+  static FMHA_DEVICE bool is_paged(const ForwardProblem& problem) {
+    return kIsMla || kWidens || (Config::may_have(kPagedKv) && problem.is_paged());
+  }
   static FMHA_DEVICE bool is_retry(const ScoreOptions& options) {
     return kMayRetry && options.retry.is_running;
   }
 
   // Copies and `SmemTile` count in 16 bits.
   static FMHA_HOST_DEVICE constexpr int columns_for(int size) { return kIs8Bit ? size / 2 : size; }
+  static FMHA_HOST_DEVICE constexpr int stored_columns(int size) {
+    return kIs8Bit || kWidens ? size / 2 : size;
+  }
 
   // One producer warpgroup, which gives most of its registers to the consumers if there are
-  // several. 8-bit kernels have a last one that transposes values.
-  static constexpr int kConsumerWGs = kIsMla || kIsWide ? 2 : kWgTiles;  // Their O takes two.
-  static constexpr int kThreads = (1 + kConsumerWGs + kIs8Bit) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kIsMla ? 56 : kConsumerWGs == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kIs8Bit             ? 216
+  // several. With 8-bit keys a last one transposes values, or widens keys and values.
+  static constexpr bool kConverts = kIs8Bit || kWidens;
+  static constexpr int kConsumerWGs = kSplitsOutput ? 2 : kWgTiles;
+  static constexpr int kThreads = (1 + kConsumerWGs + kConverts) * kWarpgroupThreads;
+  static constexpr int kProducerRegisters = kIsMla && !kWidens ? 56 : kConsumerWGs == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kConverts           ? 216
                                             : kIsMla            ? 224
                                             : kConsumerWGs == 2 ? 232
                                                                 : 160;
+  static constexpr int kMaxGemmWidth =
+      kConverts ? 128 : 256;  // Their threads start with 128 registers.
 
   using PlainTile =
       std::conditional_t<kIsPlanned, PlannedForwardTile<kWgTiles>, ForwardTile<kWgTiles>>;
@@ -71,8 +85,13 @@ struct Config : FeaturesOf<kVariant> {
   using Params =
       std::conditional_t<kHasTangents, TangentParams<Scheduler>, sm90_forward::Params<Scheduler>>;
   using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize)>;
-  using KeyBlock = SmemTile<kBlockN, columns_for(kHeadSize) / kColumnParts>;
-  using ValueBlock = SmemTile<kBlockN, columns_for(kValueSize) / kColumnParts>;
+  // MLA's latents take both pipelines: V's for their first columns, and K's for the rest.
+  static constexpr int kFirstKeyColumn = kIsMla ? kValueSize / 2 : 0;
+  using KeyBlock = SmemTile<kBlockN, columns_for(kHeadSize) / kColumnParts - kFirstKeyColumn>;
+  using ValueBlock = SmemTile<kBlockN, columns_for(kValueSize) / kColumnParts - kFirstKeyColumn>;
+  // What a load fills of such a buffer.
+  template <class Block>
+  using Loaded = SmemTile<kBlockN, Block::kColumns / (kWidens ? 2 : 1)>;
 
   // Where each part of a block of keys or values, or of Q, is read.
   static FMHA_DEVICE const CUtensorMap& map_of(const Params& params, const CUtensorMap& primal,
@@ -98,17 +117,17 @@ struct Config : FeaturesOf<kVariant> {
 // Slots are never handed back. Every tile has a block, so the producer warp for K is at most
 // kKeyStages + 1 tiles ahead of the slowest warp's GEMMs, and announcements, which wait for
 // `next_tile_wanted`, one more. The slowest warp still needs the tile before, whose output it
-// writes before it releases more keys. That holds for both halves of MLA's output, since either
-// keeps a block of keys from being replaced. A wide head's second half may lag one tile more.
+// writes before it releases more keys. The second half of a split output may lag one tile more.
 template <class Config>
 class TileQueue {
  public:
   using Tile = typename Config::Tile;
   static constexpr int kBarriers = 8;
   static constexpr int kMinSlots =
-      ceil_div(Config::kKeyStages, Config::kParts) + 3 + Config::kIsPlanned + Config::kIsWide;
-  // A power of two counts more cheaply, but the largest tiles must leave room for `row_summer`.
-  static constexpr int kSlots = Config::kHasBlockRuns && Config::kSumsByMma ? kMinSlots : kBarriers;
+      ceil_div(Config::kKeyStages, Config::kParts) + 3 + Config::kIsPlanned + Config::kSplitsOutput;
+  // A power of two counts more cheaply, but the largest tiles must leave room for the rest.
+  static constexpr int kSlots =
+      Config::kHasBlockRuns && (Config::kSumsByMma || Config::kIsMla) ? kMinSlots : kBarriers;
   static_assert(kMinSlots <= kSlots && kSlots <= kBarriers);
   using Position = PipelineState<kBarriers>;
 
@@ -152,7 +171,15 @@ struct SharedStorage8Bit {
 template <class Config>
 struct SharedStorage8Bit<Config, false> {};
 
-template <class Config, bool kIsMla = Config::kIsMla>
+// What lies between the loads of 8-bit keys or values and the warpgroup that widens them.
+template <class Config>
+struct Landing {
+  Barrier landed[Config::kKeyStages];
+  alignas(8) float scales[Config::kKeyStages]
+                         [Config::kStagesScales ? Config::kBlockN : 2];  // By token.
+};
+
+template <class Config>
 struct SharedStorage {
   typename Config::QueryTile queries[Config::kWgTiles][Config::kQueryStages];
   typename Config::KeyBlock keys[Config::kKeyStages];
@@ -173,12 +200,26 @@ struct SharedStorage {
       row_summer;
   std::conditional_t<Config::kHasBlockRuns, typename Config::Finder, char> block_runs;
   SharedStorage8Bit<Config> bytes;
-  std::conditional_t<Config::kIsWide, Handover<typename Config::Element, Config::kBlockN>, char>
+  std::conditional_t<Config::kSplitsOutput, Handover<typename Config::Element, Config::kBlockN>,
+                     char>
       handover;
+  std::conditional_t<Config::kWidens, Landing<Config>, char> key_landing, value_landing;
+
+  // Waits for a free buffer, and returns the barrier for its loads.
+  template <class Ring, class Landed>
+  static FMHA_DEVICE Barrier& acquire(Ring& pipeline, Landed& landing,
+                                      PipelineState<Config::kKeyStages> at) {
+    Barrier& full = pipeline.acquire(at);
+    if constexpr (Config::kWidens) {
+      return landing.landed[at.stage()];
+    } else {
+      return full;
+    }
+  }
 
   // Pages are loaded by all lanes of a warp.
   FMHA_DEVICE void initialize(bool is_paged) {
-    const int producers = is_paged ? kWarpSize : 1;
+    const int producers = Config::kWidens ? kWarpgroupWarps : is_paged ? kWarpSize : 1;
     tiles.initialize();
     for (auto& pipeline : query_pipelines) pipeline.initialize(kWarpgroupWarps);
     key_pipeline.initialize(Config::kWgTiles * kWarpgroupWarps, producers);
@@ -186,32 +227,14 @@ struct SharedStorage {
                               producers);
     if constexpr (Config::kIs8Bit)
       bytes.pipeline.initialize(Config::kWgTiles * kWarpgroupWarps, kWarpgroupWarps);
-    if constexpr (Config::kIsWide) handover.initialize();
+    if constexpr (Config::kWidens) {
+      for (Barrier& landed : key_landing.landed) landed.init(kWarpSize);
+      for (Barrier& landed : value_landing.landed) landed.init(kWarpSize);
+    }
+    if constexpr (Config::kSplitsOutput) handover.initialize();
     unclean_values_loaded.init(1);
     if constexpr (Config::kMayRetry) unchecked_values_loaded.init(producers);
     next_tile_wanted.init(Config::kHasBlockRuns ? 2 : 1);
-    cutlass::arch::fence_barrier_init();
-  }
-};
-
-template <class Config>
-struct SharedStorage<Config, true> {
-  typename Config::QueryTile queries[1][1];
-  typename Config::KeyBlock keys[Config::kKeyStages];
-  Handover<typename Config::Element, Config::kBlockN> handover;
-
-  TileQueue<Config> tiles;
-  TileRow rows[1][kWgTileRows];
-  Pipeline<1> query_pipelines[1];
-  Pipeline<Config::kKeyStages> key_pipeline;
-  Barrier next_tile_wanted;
-
-  FMHA_DEVICE void initialize(bool) {
-    handover.initialize();
-    tiles.initialize();
-    query_pipelines[0].initialize(kWarpgroupWarps);
-    key_pipeline.initialize(Config::kConsumerWGs * kWarpgroupWarps, kWarpSize);
-    next_tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
   }
 };

@@ -18,6 +18,7 @@ class Consumer {
         mainloop_(problem, shared, warp),
         options_(problem.options, shared, warp) {
     if constexpr (Config::kKeepsResiduals) softmax_.follow(problem.max_logits);
+    if constexpr (Config::may_have(kPagedKv)) softmax_.allow_slack(problem.row_max_slack);
   }
 
   FMHA_DEVICE void run() { mainloop_.run(*this); }
@@ -56,7 +57,7 @@ class Consumer {
   FMHA_DEVICE void switch_tile(const Tile& finished) {
     // On a diagonal, or at the end of the keys, half of the first block is often enough.
     RowSummary summary;
-    constexpr bool kMayHalve = !kHasOptions && !kHasBlockLists;
+    constexpr bool kMayHalve = !kHasOptions && !kHasBlockLists && !Config::kWidens;
     if (kMayHalve && tile().last_block_keys[mainloop_.wg_tile()] <= kBlockN / 2) {
       run_first_block<kMayHalve ? kBlockN / 2 : kBlockN>(finished, summary);
     } else {
@@ -218,6 +219,8 @@ class Consumer {
 
   FMHA_DEVICE void store(const Tile& tile, RowSummary summary) {
     if constexpr (Config::may_have(kDropout)) summary.scale_output(problem_.options.dropout.factor);
+    if (Config::kFoldsScales && !problem_.value_scales.is_by_row)
+      summary.scale_output(problem_.value_scales.at(tile.place.batch, 0, tile.place.key_head));
     store_output<Config>(problem_, tile, mainloop_.warp_rows(), summary, out_);
   }
 

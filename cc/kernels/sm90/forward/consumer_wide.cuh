@@ -1,4 +1,4 @@
-// The consumers of the Hopper forward kernel for head sizes over 256.
+// The consumers of the Hopper forward kernel for head sizes over 256, and for MLA.
 //
 // A 64-row tile's O fills two warpgroups, which keep half of its columns each. The leader also
 // computes P. The follower holds each PV GEMM back until the next QK is under way, so that it runs
@@ -7,7 +7,9 @@
 //   leader     | QK(n)  | softmax(n) | PV(n) | QK(n-1) | softmax(n-1) | PV(n-1) |
 //   follower   |        | PV(n+1)    |                 | PV(n)        |
 //
-// Shared memory holds one block of K and one of V, in halves that are refilled one by one.
+// Shared memory holds one block of K and one of V, in halves that are refilled one by one. With MLA
+// it holds two blocks of latents, in halves that serve QK and then one PV each. The follower's half
+// comes free last, so QK takes it last.
 #pragma once
 
 #include "kernels/common/tile/forward/scaled_softmax.cuh"
@@ -38,9 +40,12 @@ class ConsumerWide {
   using Softmax = ScaledSoftmax<Config>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
   static constexpr int kKeys = Config::kBlockN, kOwnColumns = Config::kValueSize / 2;
-  static constexpr int kTurn = 0, kBothThreads = 2 * kWarpgroupThreads;  // A named barrier.
+  static constexpr int kTurn = 0, kLeader = 1;  // Named barriers.
+  static constexpr int kBothThreads = 2 * kWarpgroupThreads;
   using Probs = PackedFragment<Element, kKeys>;
-  // Each half of V has its own buffer, and one phase serves all.
+  static constexpr bool kIsMla = Config::kIsMla;
+  // Latents that must be widened need the time that holding a PV back would take from them.
+  static constexpr bool kHoldsBack = !(kIsMla && Config::kWidens);
   static_assert(Config::kKeyStages == 2 && Config::kQueryStages == 1);
 
   FMHA_DEVICE void lead() {
@@ -48,7 +53,7 @@ class ConsumerWide {
     Probs probs;
     softmax_.start_tile(place());
     shared_.query_pipelines[0].wait(query_state_);
-    issue_qk(scores, 0);
+    issue_qk<0>(scores);
     bool is_first = true;
     finish_qk(scores, is_first);
 #pragma unroll 1
@@ -59,18 +64,19 @@ class ConsumerWide {
       // With a GEMM in flight at a branch, ptxas would serialise them all.
       if (walk_.is_last_block()) break;
       walk_.next_block();
-      issue_pv(0, probs, is_first);
-      issue_qk(scores, 0);
-      finish_pv<1>(0, probs);
+      issue_pv<0>(probs, is_first);
+      issue_qk<0>(scores);
+      finish_pv<0, 1>(probs);
       finish_qk(scores, is_first = false);
     }
-    NamedBarrier::arrive(kBothThreads, kTurn);
-    issue_pv(0, probs, is_first);
-    finish_pv<0>(0, probs);
+    if (kHoldsBack) NamedBarrier::arrive(kBothThreads, kTurn);
+    issue_pv<0>(probs, is_first);
+    finish_pv<0, 0>(probs);
     query_state_.advance();
     const RowSummary summary = softmax_.summarize(problem_, walk_.tile());
     shared_.handover.send(handover_state_, summary);
-    store_output<Config>(problem_, walk_.tile(), warp_rows(), summary, out_);
+    store_output<Config>(problem_, walk_.tile(), warp_rows(), summary, out_,
+                         kIsMla ? kOwnColumns : 0);
   }
 
   FMHA_DEVICE void follow() {
@@ -79,40 +85,77 @@ class ConsumerWide {
       Probs probs;
       float rescale[kLaneRows];
       // Before P is taken, or the leader could arrive twice.
-      NamedBarrier::sync(kBothThreads, kTurn);
+      if (kHoldsBack) NamedBarrier::sync(kBothThreads, kTurn);
       shared_.handover.receive(handover_state_, first_row_, rescale, &probs);
       rescale_out(rescale);
-      issue_pv(1, probs, is_first);
-      finish_pv<0>(1, probs);
+      issue_pv<1>(probs, is_first);
+      finish_pv<1, 0>(probs);
       if (walk_.is_last_block()) break;
     }
     store_output<Config>(problem_, walk_.tile(), warp_rows(),
-                         shared_.handover.receive(handover_state_), out_, kOwnColumns);
+                         shared_.handover.receive(handover_state_), out_, kIsMla ? 0 : kOwnColumns);
   }
+
+  // Where each half of a block lies. Half 0 is the leader's.
 
   FMHA_DEVICE PipelineState<2> state_of(int half, uint32_t blocks) const {
-    return PipelineState<2>(2 * blocks + half);
+    return PipelineState<2>(kIsMla ? blocks : 2 * blocks + half);
   }
 
-  FMHA_DEVICE void issue_qk(Fragment<kKeys>& scores, int half) {
-    shared_.key_pipeline.wait(state_of(half, key_blocks_));
+  template <bool kIsOfKeys>
+  FMHA_DEVICE auto& pipeline() const {
+    return kIsOfKeys ? shared_.key_pipeline : shared_.value_pipeline;
+  }
+
+  template <bool kIsOfKeys>
+  FMHA_DEVICE auto* buffers() const {
+    if constexpr (kIsOfKeys) {
+      return shared_.keys;
+    } else {
+      return shared_.values;
+    }
+  }
+
+  template <int kHalf>
+  FMHA_DEVICE void issue_qk(Fragment<kKeys>& scores) {
+    constexpr bool kIsOfKeys = !kIsMla || kHalf == 0;
+    constexpr int kFirstAtom = (kIsMla ? 1 - kHalf : kHalf) * kOwnColumns / SwizzleAtom::kColumns;
+    const PipelineState<2> at = state_of(kHalf, key_blocks_);
+    pipeline<kIsOfKeys>().wait(at);
     // Or each step's descriptors would hold registers through the whole loop.
     const int zero = opaque(0);
-    wgmma::gemm_ss<Element>(
-        scores.values, wgmma::k_major(shared_.queries[0], zero, half * Config::KeyBlock::kAtoms),
-        wgmma::k_major(shared_.keys, half + zero), half > 0);
+    wgmma::gemm_ss<Element>(scores.values, wgmma::k_major(shared_.queries[0], zero, kFirstAtom),
+                            wgmma::k_major(buffers<kIsOfKeys>(), at.stage() + zero), kHalf > 0);
   }
 
   // After its first half has been issued.
   FMHA_DEVICE void finish_qk(Fragment<kKeys>& scores, bool is_first) {
-    issue_qk(scores, 1);
+    issue_qk<1>(scores);
     wgmma::wait<1>();
-    shared_.key_pipeline.release(state_of(0, key_blocks_));
-    if (!is_first) NamedBarrier::arrive(kBothThreads, kTurn);
+    if (!kIsMla) shared_.key_pipeline.release(state_of(0, key_blocks_));
+    if (kHoldsBack && !is_first) NamedBarrier::arrive(kBothThreads, kTurn);
     wgmma::wait<0>(scores.values);
-    shared_.key_pipeline.release(state_of(1, key_blocks_++));
+    if (!kIsMla) shared_.key_pipeline.release(state_of(1, key_blocks_));
+    if constexpr (kIsMla && Config::kMayRetry) {
+      if (__builtin_expect(Config::is_retry(problem_.options), false)) clear_latents();
+    }
+    ++key_blocks_;
     if (walk_.is_last_block()) shared_.query_pipelines[0].release(query_state_);
     __syncwarp();
+  }
+
+  // Those that are not finite have spoilt the scores of the rows that see them, and must spoil no
+  // other.
+  FMHA_DEVICE void clear_latents() {
+    const int warp = first_row_ / kWarpRows, stage = state_of(0, key_blocks_).stage();
+    NamedBarrier::sync(kWarpgroupThreads, kLeader);
+    if (warp < 2) {
+      shared_.cleared_values[0].template clear<Element>(shared_.keys[stage], warp);
+    } else {
+      shared_.cleared_values[1].template clear<Element>(shared_.values[stage], warp - 2);
+    }
+    fence_proxy_async();
+    NamedBarrier::sync(kWarpgroupThreads, kLeader);
   }
 
   FMHA_DEVICE RowFactors compute_probs(Fragment<kKeys>& scores, Probs& probs) {
@@ -132,20 +175,23 @@ class ConsumerWide {
   }
 
   // A tile's first block overwrites O.
-  FMHA_DEVICE void issue_pv(int half, Probs& probs, bool is_first) {
-    shared_.value_pipeline.wait(state_of(half, value_blocks_));
-    wgmma::gemm_rs<Element>(out_.values, probs.words, wgmma::mn_major(shared_.values, half),
-                            !is_first);
+  template <int kHalf>
+  FMHA_DEVICE void issue_pv(Probs& probs, bool is_first) {
+    constexpr bool kIsOfKeys = kIsMla && kHalf == 0;
+    const PipelineState<2> at = state_of(kHalf, value_blocks_);
+    if (!kIsOfKeys) shared_.value_pipeline.wait(at);
+    wgmma::gemm_rs<Element, Config::kMaxGemmWidth>(
+        out_.values, probs.words, wgmma::mn_major(buffers<kIsOfKeys>(), at.stage()), !is_first);
   }
 
-  template <int kRunning>
-  FMHA_DEVICE void finish_pv(int half, Probs& probs) {
+  template <int kHalf, int kRunning>
+  FMHA_DEVICE void finish_pv(Probs& probs) {
     wgmma::wait<kRunning>(out_.values, probs.words);
-    if (__builtin_expect(Config::is_retry(problem_.options), false)) {
-      shared_.cleared_values[half].spoil(probs, out_);
+    if (!kIsMla && __builtin_expect(Config::is_retry(problem_.options), false)) {
+      shared_.cleared_values[kHalf].spoil(probs, out_);
       __syncwarp();
     }
-    shared_.value_pipeline.release(state_of(half, value_blocks_++));
+    pipeline<kIsMla && kHalf == 0>().release(state_of(kHalf, value_blocks_++));
   }
 
   FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[0] + first_row_; }

@@ -3,21 +3,20 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "arch/dependent_launch.cuh"
 #include "kernels/sm90/forward/consumer.cuh"
 #include "kernels/sm90/forward/consumer_8bit.cuh"
-#include "kernels/sm90/forward/consumer_mla.cuh"
 #include "kernels/sm90/forward/consumer_tangent.cuh"
 #include "kernels/sm90/forward/consumer_wide.cuh"
 #include "kernels/sm90/forward/producer.cuh"
 #include "kernels/sm90/forward/transpose_v.cuh"
+#include "kernels/sm90/forward/widen.cuh"
 
 namespace fmha::sm90_forward {
 
 template <class Config>
 FMHA_DEVICE void consume(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp) {
-  if constexpr (Config::kIsMla) {
-    ConsumerMla<Config>(problem, shared, warp).run();
-  } else if constexpr (Config::kIsWide) {
+  if constexpr (Config::kSplitsOutput) {
     ConsumerWide<Config>(problem, shared, warp).run();
   } else if constexpr (Config::kHasTangents) {
     ConsumerTangent<Config>(problem, shared, warp).run();
@@ -42,7 +41,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     prefetch_tensor_map(params.query);
     if (!is_paged || params.problem.pages.box_rows > 1) {
       prefetch_tensor_map(params.key);
-      if (!Config::kIsMla) prefetch_tensor_map(params.value);
+      prefetch_tensor_map(params.value);
     }
   }
   if (const int row = threadIdx.x - kWarpgroupThreads;
@@ -55,16 +54,19 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if (warp == kWarpgroupWarps) shared.row_summer.fill();
   }
   start_after_first_warp<Config::kThreads>(warp);
+  if constexpr (Config::kIsPlanned) allow_next_kernel(), wait_for_prior_kernel();
 
   if (warp < kWarpgroupWarps) {
     if constexpr (Config::kConsumerWGs > 1)
       cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     produce(params, shared, warp);
-  } else if (Config::kIs8Bit && warp >= (1 + Config::kConsumerWGs) * kWarpgroupWarps) {
-    if constexpr (Config::kIs8Bit) {
+  } else if (Config::kConverts && warp >= (1 + Config::kConsumerWGs) * kWarpgroupWarps) {
+    if constexpr (Config::kConverts)
       cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    if constexpr (Config::kIs8Bit)
       transpose_values(params.problem.options, shared, warp % kWarpgroupWarps);
-    }
+    if constexpr (Config::kWidens)
+      Widener<Config>(params.problem, shared, warp % kWarpgroupWarps).run();
   } else {
     if constexpr (Config::kConsumerWGs > 1)
       cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();

@@ -47,7 +47,12 @@ class Mainloop {
   FMHA_DEVICE const Tile& tile() const { return *tile_; }
   FMHA_DEVICE int wg_tile() const { return wg_tile_; }
   FMHA_DEVICE int first_row() const { return first_row_; }
-  FMHA_DEVICE const TileRow* warp_rows() const { return shared_.rows[wg_tile_] + first_row_; }
+  FMHA_DEVICE const TileRow* warp_rows() const {
+    // Each is the form in which ptxas fits those kernels without a spill.
+    if constexpr (Config::kWidens)
+      return shared_.rows[0] + (opaque(threadIdx.x) / kWarpSize - kWarpgroupWarps) * kWarpRows;
+    return shared_.rows[wg_tile_] + first_row_;
+  }
   // The block whose QK GEMM was issued last. It counts down to 0.
   FMHA_DEVICE int block() const { return block_; }
   FMHA_DEVICE void advance() { --block_; }
@@ -76,6 +81,9 @@ class Mainloop {
   template <int kRunning, class Scores>
   FMHA_DEVICE void wait_qk(Scores& scores) {
     wgmma::wait<kRunning>(scores.values);
+    if constexpr (Config::kStagesScales) {
+      if (problem_.key_scales.is_by_row) apply_key_scales(scores);
+    }
     shared_.key_pipeline.release(key_state_);
     key_state_.advance();
     if (block_ == 0 && tile_->ends_its_rows()) {
@@ -88,7 +96,7 @@ class Mainloop {
     if constexpr (Config::kIs8Bit) {
       const auto values = wgmma::k_major(shared_.bytes.values, value_state_.stage());
       value_pipeline().wait(value_state_);
-      wgmma::gemm_rs<E4m3>(out.values, probs.words, values, keep_out);
+      wgmma::gemm_rs<E4m3, Config::kMaxGemmWidth>(out.values, probs.words, values, keep_out);
     } else {
       const auto values = wgmma::mn_major(shared_.values, value_state_.stage());
       value_pipeline().wait(value_state_);
@@ -96,7 +104,7 @@ class Mainloop {
         wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out,
                                 wgmma::row_sums_into(prob_sums_.values, shared_.row_summer));
       } else {
-        wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out);
+        wgmma::gemm_rs<Element, Config::kMaxGemmWidth>(out.values, probs.words, values, keep_out);
       }
     }
   }
@@ -122,6 +130,21 @@ class Mainloop {
   }
 
  private:
+  // In float32, since a key that was rounded again would move large logits.
+  template <class Scores>
+  FMHA_DEVICE void apply_key_scales(Scores& scores) const {
+    const float* const scales = shared_.key_landing.scales[key_state_.stage()];
+#pragma unroll
+    for (int slot = 0; slot < Scores::kSlots; slot += 2) {
+      const auto pair =
+          *reinterpret_cast<const float2*>(scales + column_of_slot(slot, quad_lane()));
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row)
+        scores.at(row, slot) *= pair.x, scores.at(row, slot + 1) *= pair.y;
+    }
+    __syncwarp();
+  }
+
   FMHA_DEVICE bool wait_for_tile() {
     tile_ = &shared_.tiles.wait_for(tile_position_);
     tile_position_.advance();

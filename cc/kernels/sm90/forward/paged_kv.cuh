@@ -14,23 +14,30 @@ struct Pool {
   const void* data;
   const CUtensorMap& map;
   int index;  // Among those that vmap stacked.
-  int size;
+  int size, first_column;
+};
+
+// What a `PageLoader` does beside loading.
+struct PageDuties {
+  bool reports_bad_pages;
+  bool prefetches;  // Into L2, while it waits for a buffer that comes free only just in time.
 };
 
 // Every lane arrives at a buffer's barrier. The page table is read a block ahead: the warp has
 // little time to spare, and its latency would add to each block's.
 // A block's columns fill `kParts` buffers.
-template <class Block, class Tile, bool kReportsBadPages, int kParts>
+template <class Block, class Tile, const PageDuties& kDuties, int kParts>
 class PageLoader {
  public:
   FMHA_DEVICE PageLoader(const Pages& pages, const Pool& pool, const Tile& tile)
       : pages_(pages), pool_(pool), tile_(tile) {}
 
   // With each block's index, `before` is called ahead of its lookups, `acquire` gives the barrier
-  // for its loads, and `after` follows them.
-  template <int kStages, class Before, class Acquire, class After>
-  FMHA_DEVICE void run(Block (&buffers)[kStages], PipelineState<kStages>& state, Before before,
-                       Acquire acquire, After after) {
+  // for its loads, and `after` follows them. `gather_more` gets the rows of a block that is
+  // gathered. A `Block` is the start of a buffer.
+  template <class Buffer, int kStages, class Before, class Acquire, class GatherMore, class After>
+  FMHA_DEVICE void run(Buffer (&buffers)[kStages], PipelineState<kStages>& state, Before before,
+                       Acquire acquire, GatherMore gather_more, After after) {
     const bool has_boxes = pages_.box_rows > 1;
     int block = __shfl_sync(kAllLanes, tile_.blocks.count - 1, 0);
     int first_key = tile_.blocks.first_key_of(block, Block::kRows);
@@ -45,7 +52,8 @@ class PageLoader {
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           if (part > 0) after(), state.advance();
-          load(buffers[state.stage()], part * Block::kColumns);
+          load(reinterpret_cast<Block&>(buffers[state.stage()]),
+               pool_.first_column + part * Block::kColumns);
         }
       };
       const Range live = tile_.live_keys.from(first_key);
@@ -55,6 +63,8 @@ class PageLoader {
         look_up_boxes(first_key - Block::kRows);
         in_parts([&](Block& target, int column) {
           origin.column = column;
+          if (kDuties.prefetches && box_row() < Block::kRows)
+            tma_prefetch_tile<Block>(pool_.map, origin);
           load_boxes(target, origin, acquire(block));
         });
         continue;
@@ -70,13 +80,15 @@ class PageLoader {
       }
       if (!kIsNarrow) look_up(first_key - Block::kRows);
       in_parts([&](Block& target, int column) {
+        if (kDuties.prefetches) prefetch_rows(rows, column);
         Barrier& full = acquire(block);
         gather_rows(target, pool_.data, pool_.size, column, rows);
+        gather_more(rows);
         arrive_after_gathers(full);
       });
       if (kIsNarrow) look_up(first_key - Block::kRows);
     }
-    if (kReportsBadPages && saw_bad_page) *pages_.saw_bad_page = true;
+    if (kDuties.reports_bad_pages && saw_bad_page) *pages_.saw_bad_page = true;
     __syncwarp();
   }
 
@@ -97,6 +109,17 @@ class PageLoader {
 #pragma unroll
     for (int each = 0; each < kLaneKeys; ++each) {
       page_[each] = pages_.page_of(tile_.sequence, first_key + gathered_row(each), tile_.live_keys);
+    }
+  }
+
+  FMHA_DEVICE void prefetch_rows(const int (&rows)[kLaneKeys], int first_column) const {
+#pragma unroll
+    for (int index = 0; index < kLaneKeys * Block::kAtoms; ++index) {
+      const int row = rows[index / Block::kAtoms];
+      const int column = first_column + index % Block::kAtoms * SwizzleAtom::kColumns;
+      if (row >= 0 && column < pool_.size)
+        prefetch_line(
+            row_address(static_cast<const char*>(pool_.data) + 2 * column, row, 2 * pool_.size));
     }
   }
 

@@ -11,6 +11,17 @@
 
 namespace fmha::sm90_forward {
 
+inline constexpr PageDuties kOfKeys = {true, false}, kOfValues = {}, kOfLatents = {false, true};
+
+// Scales by token go with their rows, which TMA therefore does not load.
+template <class Config, class Landed, class Rows>
+FMHA_DEVICE void gather_scales(const BlockScales& scales, Landed& landing, int stage,
+                               const Rows& rows) {
+  if constexpr (Config::kStagesScales) {
+    if (scales.is_by_row) gather_floats(landing.scales[stage], scales.values, rows);
+  }
+}
+
 // A whole warp.
 template <class Config>
 FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
@@ -29,13 +40,20 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
       __syncwarp();
     };
     const int batch = problem.key_batch.element_for(tile.place.batch);
-    if (Config::may_have(kPagedKv) && problem.is_paged()) {
-      const Pool pool = {problem.key, params.key, batch, Config::columns_for(problem.head_size)};
-      PageLoader<typename Config::KeyBlock, typename Config::Tile, true, Config::kParts>(
-          problem.pages, pool, tile)
+    if (Config::is_paged(problem)) {
+      const Pool pool = {problem.key, params.key, batch, Config::stored_columns(problem.head_size),
+                         Config::stored_columns(Config::kFirstKeyColumn)};
+      using Block = typename Config::template Loaded<typename Config::KeyBlock>;
+      PageLoader<Block, typename Config::Tile, kOfKeys, Config::kParts>(problem.pages, pool, tile)
           .run(
               shared.keys, state, ask_in_time,
-              [&](int) -> Barrier& { return shared.key_pipeline.acquire(state); }, [] {});
+              [&](int) -> Barrier& {
+                return shared.acquire(shared.key_pipeline, shared.key_landing, state);
+              },
+              [&](const auto& rows) {
+                gather_scales<Config>(problem.key_scales, shared.key_landing, state.stage(), rows);
+              },
+              [] {});
       continue;
     }
 #pragma unroll 1
@@ -68,14 +86,19 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
     if (!tile.exists()) break;
     const int batch = problem.value_batch.element_for(tile.place.batch);
     if constexpr (Config::may_have(kPagedKv)) {
-      if (problem.is_paged()) {
-        const Pool pool = {problem.value, params.value, batch,
-                           Config::columns_for(problem.value_size)};
-        PageLoader<typename Config::ValueBlock, typename Config::Tile, false, Config::kParts>(
-            problem.pages, pool, tile)
+      if (Config::is_paged(problem)) {
+        const int size = Config::kIsMla ? problem.head_size : problem.value_size;
+        const Pool pool = {problem.value, params.value, batch, Config::stored_columns(size), 0};
+        using Block = typename Config::template Loaded<typename Config::ValueBlock>;
+        PageLoader<Block, typename Config::Tile, (Config::kIsMla ? kOfLatents : kOfValues),
+                   Config::kParts>(problem.pages, pool, tile)
             .run(
                 shared.values, state, [](int) {},
                 [&](int block) -> Barrier& { return buffers.acquire(state, tile, block); },
+                [&](const auto& rows) {
+                  gather_scales<Config>(problem.value_scales, shared.value_landing, state.stage(),
+                                        rows);
+                },
                 [&] { buffers.pass_on(state); });
         continue;
       }
@@ -113,7 +136,7 @@ FMHA_DEVICE void produce(const typename Config::Params& params, SharedStorage<Co
       schedule_and_load_keys(params, shared);
     }
   } else if (warp == 1) {
-    if constexpr (!Config::kIsMla) load_values(params, shared);
+    load_values(params, shared);
   } else if (warp == 2) {
     if (cute::elect_one_sync()) load_queries(params, shared);
   } else if constexpr (Config::kHasBlockRuns) {

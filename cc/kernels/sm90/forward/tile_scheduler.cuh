@@ -52,6 +52,13 @@ FMHA_DEVICE void schedule_and_load_keys(const typename Config::Params& params,
   shared.tiles.announce(position, [](Tile& slot) { slot = {}; });
 }
 
+// One thread. A cache's scale for a whole head of keys becomes part of the tile's.
+template <class Config>
+FMHA_DEVICE void fold_key_scale(const ForwardProblem& problem, typename Config::Tile& tile) {
+  if (Config::kFoldsScales && !problem.key_scales.is_by_row)
+    tile.scale *= problem.key_scales.at(tile.place.batch, 0, tile.place.key_head);
+}
+
 // A whole warp.
 template <class Config>
 FMHA_DEVICE void follow_plan(const typename Config::Params& params, SharedStorage<Config>& shared) {
@@ -66,6 +73,7 @@ FMHA_DEVICE void follow_plan(const typename Config::Params& params, SharedStorag
         slot.blocks = {};
         if (exists) {
           slot.init(index, entries[entry], params.problem, params.scheduler, Config::kBlockN);
+          fold_key_scale<Config>(params.problem, slot);
         }
       });
     }
@@ -88,6 +96,10 @@ FMHA_DEVICE void follow_plan_in_block_runs(const typename Config::Params& params
     entry = find_entry(entries, entry, index);
     if (!any_lane(entries[entry].num_splits > 0)) break;
     shared.block_runs.start(index, entries[entry], params.problem, params.scheduler);
+    if constexpr (Config::kFoldsScales) {
+      if (lane_index() == 0) fold_key_scale<Config>(params.problem, shared.block_runs.latest());
+      __syncwarp();
+    }
     const auto wait_until_wanted = [&] { shared.next_tile_wanted.wait(position.count() % 2 ^ 1); };
     for (bool is_last = false; !is_last; position.advance()) {
       const Tile& block_run = shared.block_runs.next(params.problem, params.scheduler);

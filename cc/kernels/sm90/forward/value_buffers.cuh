@@ -17,7 +17,7 @@ class ValueBuffers {
 
   // Returns the barrier for the loads.
   FMHA_DEVICE Barrier& acquire(Position at, const typename Config::Tile& tile, int block) {
-    Barrier& full = shared_.value_pipeline.acquire(at);
+    Barrier& full = shared_.acquire(shared_.value_pipeline, shared_.value_landing, at);
     if (!is_retry()) return full;
     shared_.cleared_values[at.stage()].reset();
     is_held_ = Config::may_have(kScoreFunction) || problem_.options.bias.values;
@@ -47,7 +47,10 @@ class ValueBuffers {
  private:
   using Stored = std::conditional_t<Config::kIs8Bit, E4m3, typename Config::Element>;
 
-  FMHA_DEVICE bool is_retry() const { return Config::is_retry(problem_.options); }
+  // A cache is cleared as it is widened, and latents once they have served as keys.
+  FMHA_DEVICE bool is_retry() const {
+    return !Config::kWidens && !Config::kIsMla && Config::is_retry(problem_.options);
+  }
 
   const ForwardProblem& problem_;
   SharedStorage<Config>& shared_;

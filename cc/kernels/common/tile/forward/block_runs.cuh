@@ -70,7 +70,7 @@ class BlockRunFinder {
     }
   }
 
-  FMHA_DEVICE const Tile& latest() const { return tile_; }
+  FMHA_DEVICE Tile& latest() { return tile_; }
 
   // Once a block run has been passed on.
   FMHA_DEVICE void mark_as_begun() {

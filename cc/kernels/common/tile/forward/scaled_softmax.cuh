@@ -37,6 +37,13 @@ class ScaledSoftmax {
 
     FMHA_DEVICE float scale_of(const BlockScales& scales, int key) const {
       const Tile& tile = this->tile;
+      if constexpr (Config::may_have(kPoolScales)) {
+        const ForwardProblem& problem = this->problem;
+        const auto& pools =
+            &scales == &problem.key_scales ? problem.key_batch : problem.value_batch;
+        if (scales.is_by_row)
+          return problem.scale_in_pool(scales, pools, tile.sequence, tile.place.key_head, key);
+      }
       return scales.at(tile.place.batch, tile.first_key + key, tile.place.key_head);
     }
   };
@@ -73,6 +80,7 @@ class ScaledSoftmax {
     const ForwardProblem& problem = at.problem;
     const Tile& tile = at.tile;
     bool is_open = !Config::has(problem.options, kScoreMods | kDropout);
+    if constexpr (Config::may_have(kPagedKv) && !kHasSlack) is_open &= problem.row_max_slack == 0.f;
     const int first_key = tile.first_key + tile.blocks.first_key;
     const BlockScales& scales = problem.key_scales;
     if constexpr (kHasScales) {
@@ -157,6 +165,7 @@ class ScaledSoftmax {
   FMHA_DEVICE void online_softmax(const Place& at, Fragment<kKeys>& scores, Accumulator& out,
                                   Probs& probs) {
     softmax_.set_scale(softmax_scale(at.problem, at.tile));  // So that it holds no register.
+    if constexpr (kHasSlack) softmax_.allow_slack(at.problem.row_max_slack);
     if constexpr (kHasScales) {
       RowFactors rescale;
       softmax_.update(scores, rescale);
@@ -182,6 +191,10 @@ class ScaledSoftmax {
   }
 
  private:
+  // With scales the two paths round differently, and two wg_tiles lack the registers. Rows that
+  // must owe no bit to each other then do without the fast path.
+  static constexpr bool kHasSlack =
+      Config::may_have(kPagedKv) && !kHasScales && Config::kWgTiles == 1;
   static constexpr RoundedSums kRoundedSums =
       Config::kKeepsResiduals ? RoundedSums::kByLanes : RoundedSums::kNone;
   using Softmax = OnlineSoftmax<typename Config::Prob, true, kRoundedSums, Cell>;

@@ -1,0 +1,260 @@
+// A consumer warp of the decode kernel: the online softmax of 16 query rows over a share of the
+// keys.
+//
+// The row max is exact, so no row owes a bit to another.
+#pragma once
+
+#include "kernels/decode/epilogue.cuh"
+
+namespace fmha::decode {
+
+template <class Config>
+class Consumer {
+ public:
+  FMHA_DEVICE Consumer(const Params& params, SharedStorage<Config>& shared, int warp)
+      : params_(params),
+        problem_(params.problem),
+        shared_(shared),
+        warp_(warp),
+        gemms_(params.problem, warp % Config::kTeamWarps),
+        logits_(params),
+        epilogue_(params, shared) {}
+
+  FMHA_DEVICE void run() {
+    for (PipelineState<Config::kSplitSlots> slot;; slot.advance()) {
+      shared_.announced[slot.stage()].wait(slot.phase());
+      const DecodeSplit& split = shared_.splits[slot.stage()];
+      if (split.count == 0) return;
+      start(split, layout_of(split));
+      run_steps(split, layout_of(split));
+      Stage& stage = shared_.stages[state_.stage()];
+      epilogue_.sync_consumers();
+      hand_in(stage, rows_of(split) - layout_of(split).first_row(team()));
+      epilogue_.sync_consumers();
+      epilogue_.merge_teams(split, layout_of(split), stage);
+      release();
+      epilogue_.combine_if_last(split);
+    }
+  }
+
+ private:
+  using Stage = typename Config::Stage;
+  using Output = typename Gemms<Config>::Output;
+
+  FMHA_DEVICE int team() const { return warp_ / Config::kTeamWarps; }
+
+  // These are worked out again after each barrier, and so hold no register in between.
+  FMHA_DEVICE int rows_of(const DecodeSplit& split) const {
+    return split.work.span.queries * problem_.group_heads;
+  }
+  FMHA_DEVICE TeamLayout layout_of(const DecodeSplit& split) const {
+    return TeamLayout::of<Config>(shared_.schedule, rows_of(split));
+  }
+
+  FMHA_DEVICE void start(const DecodeSplit& split, TeamLayout layout) {
+    const ServingStep& step = params_.step;
+    const Span& span = split.work.span;
+    const int element = split.element, key_head = split.first_head + layout.head(team());
+    const float scale = step.options.scales.at(element, 0, 0, problem_.scales.constant) *
+                        step.key_scales.at(element, key_head, 0, 1.f);
+    value_scale_ = step.value_scales.at(element, key_head, 0, 1.f);
+    logits_.start_tile(split, key_head, layout.first_row(team()));
+    const uint16_t* queries[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const auto [token, head] =
+          QueryRow::at(problem_, layout.first_row(team()) + row_in_warp(row));
+      const int64_t index = problem_.row_index(element, span.first_query + token,
+                                               key_head * problem_.group_heads + head);
+      queries[row] = token < span.queries
+                         ? static_cast<const uint16_t*>(problem_.query) + index * problem_.head_size
+                         : nullptr;
+      const bool has_sink = split.index == 0 && layout.key_share(team()) == 0;
+      sinks_[row] =
+          has_sink ? step.options.sinks.at(element, key_head, head, -INFINITY) : -INFINITY;
+      row_max_[row] = -FLT_MAX, row_sum_[row] = 0.f;
+    }
+    if (step.rotary.size > 0) wait_for_prior_kernel();
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) gemms_.load_query(row, queries[row]);
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) factors_[row] = scale * gemms_.narrow_query(row);
+    out_ = {};
+  }
+
+  // It keeps the last stage.
+  FMHA_DEVICE void run_steps(const DecodeSplit& split, TeamLayout layout) {
+    const bool has_rows = layout.first_row(team()) < rows_of(split);
+    const int step_keys = shared_.schedule.step_blocks() * kDecodeBlockKeys;
+    const int first_row = layout.head(team()) * step_keys;
+    const int end_key =
+        min(split.work.keys.begin + split.steps.end * step_keys, split.work.keys.end);
+#pragma unroll 1
+    for (int first_key = split.work.keys.begin + split.steps.begin * step_keys;; release()) {
+      shared_.full[state_.stage()].wait(state_.phase());
+      if (reinterpret_cast<const int&>(shared_.has_bad_page[state_.stage()]))
+        row_sum_[0] = row_sum_[1] = NAN;
+      const int keys = has_rows ? min(step_keys, end_key - first_key) : 0;
+#pragma unroll 1
+      for (int key = layout.key_share(team()) * kDecodeBlockKeys; key < keys;
+           key += layout.key_shares() * kDecodeBlockKeys) {
+        run_block(first_row + key, first_key + key);
+      }
+      first_key += step_keys;
+      if (first_key >= end_key) return;
+    }
+  }
+
+  FMHA_DEVICE void release() {
+    __syncwarp();
+    if (lane_index() == 0) shared_.empty[state_.stage()].arrive();
+    state_.advance();
+  }
+
+  // `first_row` is the stage's.
+  FMHA_DEVICE void run_block(int first_row, int first_key) {
+    const Stage& stage = shared_.stages[state_.stage()];
+    Scores scores = gemms_.compute_qk(stage, first_row);
+    scores.scale_rows(factors_);
+    if constexpr (Config::kTeamWarps > 1) sum_over_team(scores);
+    if (Config::kIs8Bit && problem_.key_scales.is_by_row) {
+      const LaneScales scales(shared_.key_scales[state_.stage()] + first_row);
+      for_each_score(scores, [&](float& score, int, int slot) { score *= scales.of_slot[slot]; });
+    }
+    logits_.modify(scores, first_key);
+    KeyHalves kept = {~0u, ~0u};
+    if (!logits_.is_interior(first_key)) {
+      logits_.mask(scores, first_key);
+      if (logits_.hides_live_keys()) kept = confine_nan(scores, stage, first_row);
+    }
+    if (Config::kIs8Bit && problem_.value_scales.is_by_row) {
+      softmax_with_scales(scores, LaneScales(shared_.value_scales[state_.stage()] + first_row));
+    } else {
+      softmax(scores, [](float logit, int) { return logit; });
+    }
+    gemms_.accumulate_pv(out_, scores, stage, first_row, kept);
+  }
+
+  // All its warps add in the same order, and so get the same bits.
+  FMHA_DEVICE void sum_over_team(Scores& scores) {
+    auto* const buffers = shared_.scores + exchange_ * Config::kConsumerWarps;
+    exchange_ ^= 1;
+    float4* const halves = reinterpret_cast<float4*>(scores.values);
+    buffers[warp_][lane_index()] = halves[0], buffers[warp_][kWarpSize + lane_index()] = halves[1];
+    sync_threads(2 + team(), Config::kTeamWarps * kWarpSize);
+    scores = {};
+#pragma unroll
+    for (int index = 0; index < 2 * Config::kTeamWarps; ++index) {
+      const float4 terms =
+          buffers[team() * Config::kTeamWarps + index / 2][index % 2 * kWarpSize + lane_index()];
+      float* const sums = scores.values + index % 2 * 4;
+      sums[0] += terms.x, sums[1] += terms.y, sums[2] += terms.z, sums[3] += terms.w;
+    }
+  }
+
+  // Zero times NaN is NaN. So a value that is not finite is left out of the GEMM, and spoils the
+  // rows that see it here.
+  FMHA_DEVICE KeyHalves confine_nan(Scores& scores, const Stage& stage, int first_row) {
+    const KeyHalves finite = gemms_.finite_values(stage, first_row);
+    if (!any_lane(~(finite.words[0] & finite.words[1]))) return finite;
+    float factors[] = {0.25f, 0.25f};
+    for_each_score(scores, [&](float& score, int row, int slot) {
+      if (score != -INFINITY && !(finite.words[slot / 2] >> slot % 2 * 16 & 1)) factors[row] = NAN;
+    });
+    out_.scale_rows({quad_sum(factors[0]), quad_sum(factors[1])});
+    return finite;
+  }
+
+  // Logits become P. The row max is taken over `bound(logit, slot)`.
+  template <class Bound>
+  FMHA_DEVICE void softmax(Scores& scores, Bound bound) {
+    float row_max[] = {row_max_[0], row_max_[1]};
+    for_each_score(scores, [&](float& logit, int row, int slot) {
+      row_max[row] = fmaxf(row_max[row], bound(logit, slot));
+    });
+    if (any_lane(row_max[0] > row_max_[0] || row_max[1] > row_max_[1]))
+      raise_row_max({quad_max(row_max[0]), quad_max(row_max[1])});
+    for_each_score(scores, [&](float& score, int row, int) {
+      score = fast_exp2(fmaf(score - row_max_[row], kLog2OfE, Config::kGain));
+      row_sum_[row] += score;
+    });
+  }
+
+  FMHA_DEVICE void raise_row_max(const float (&row_max)[kLaneRows]) {
+    float rescale[kLaneRows];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      rescale[row] = row_max[row] == row_max_[row] ? 1.f : __expf(row_max_[row] - row_max[row]);
+      row_max_[row] = row_max[row], row_sum_[row] = __fmul_rn(row_sum_[row], rescale[row]);
+    }
+    out_.scale_rows(rescale);
+  }
+
+  // Those of a lane's four keys.
+  struct LaneScales {
+    float of_slot[Scores::kSlots];
+
+    FMHA_DEVICE explicit LaneScales(const float* of_block) {
+#pragma unroll
+      for (int slot = 0; slot < Scores::kSlots; ++slot)
+        of_slot[slot] = of_block[column_of_slot(slot, quad_lane())];
+    }
+  };
+
+  // P takes the values' scales along. Their logarithms count in the row max, so that the products
+  // fill float16's range. The limits keep the row sum within float32's.
+  FMHA_DEVICE void softmax_with_scales(Scores& scores, const LaneScales& scales) {
+    softmax(scores, [&](float logit, int slot) {
+      const int exponent = (__float_as_int(scales.of_slot[slot]) >> 23 & 0xff) - 127;
+      return __fmaf_ru(clamp(exponent, -80, 80), kLogOf2, logit);
+    });
+    for_each_score(scores, [&](float& prob, int, int slot) {
+      prob = prob == 0.f ? 0.f : prob * scales.of_slot[slot];
+    });
+  }
+
+  // Leaves the first `rows` of the warp's in shared memory, with the sink and without the gain.
+  FMHA_DEVICE void hand_in(Stage& stage, int rows) {
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const float row_max = fmaxf(row_max_[row], sinks_[row]);
+      const float weight = __expf(row_max_[row] - row_max) * (1.f / (1 << Config::kGain));
+      const float sum = fmaf(quad_sum(row_sum_[row]), weight, __expf(sinks_[row] - row_max));
+      if (row_in_warp(row) >= rows) continue;
+      if (quad_lane() == 0 && warp_ % Config::kTeamWarps == 0)
+        shared_.states[team()][row_in_warp(row)] = {row_max, sum};
+      const float factor = weight * value_scale_;
+#pragma unroll
+      for (int index = 0; index < 2 * Gemms<Config>::kOutGroups; ++index) {
+        const float2 pair = gemms_.pair_of(out_, row, index / 2, index % 2);
+        float& target =
+            epilogue_.at(stage, team(), row_in_warp(row), gemms_.column_of(index / 2, index % 2));
+        reinterpret_cast<float2&>(target) = {pair.x * factor, pair.y * factor};
+      }
+    }
+    __syncwarp();
+  }
+
+  template <class Visit>
+  static FMHA_DEVICE void for_each_score(Scores& scores, Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kLaneRows * Scores::kSlots; ++index)
+      visit(scores.at(index % kLaneRows, index / kLaneRows), index % kLaneRows, index / kLaneRows);
+  }
+
+  const Params& params_;
+  const ForwardProblem& problem_;
+  SharedStorage<Config>& shared_;
+  const int warp_;
+  Gemms<Config> gemms_;
+  Logits logits_;
+  const Epilogue<Config> epilogue_;
+
+  typename Config::State state_;
+  int exchange_ = 0;
+  Output out_;
+  float row_max_[kLaneRows], row_sum_[kLaneRows];  // The sums are of this lane's keys only.
+  float factors_[kLaneRows], sinks_[kLaneRows], value_scale_;
+};
+
+}  // namespace fmha::decode
