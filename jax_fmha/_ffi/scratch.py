@@ -93,8 +93,8 @@ def decode_words(
     *, partitionable: int, sequences: int, rows: int, keys: int, value_size: int, reproducible: bool
 ) -> int:
     """Counters, and each CTA's partials. A device with few of the heads may run fewer CTAs."""
-    splits = minimum(ceil_div(keys, _DECODE_SPLIT_KEYS), _MAX_DECODE_SPLITS) if reproducible else 2
-    of_cta = splits * rows * (value_size + 2)
+    splits = minimum(ceil_div(keys, _DECODE_SPLIT_KEYS), _MAX_DECODE_SPLITS) if reproducible else 1
+    of_cta = 2 * splits * rows * (value_size + 2)
     ctas = minimum(minimum(sequences, _MAX_SMS) * minimum(ceil_div(keys, 16), _MAX_SMS), _MAX_SMS)
     most = _MAX_REPRODUCIBLE_DECODE_WORDS if reproducible else _MAX_DECODE_WORDS
     return _DECODE_COUNTERS + maximum(of_cta, minimum(ctas * of_cta, most // partitionable))

@@ -101,7 +101,7 @@ def test_a_score_function_beside_scales_by_token(kernels):
 
 @pytest.mark.parametrize("cache", ["e4m3 by head", "int8 by token"])
 def test_a_prompt_of_a_trained_model(kernels, cache):
-    query, key, value = (each[0] for each in real_activations("pythia", 5, jnp.bfloat16, 256))
+    query, key, value = real_activations("pythia", 5, jnp.bfloat16, 256)
     batch = Batch([(256, 256)], (4, 4), (key.shape[-1],) * 2)
     batch.query, batch.key, batch.value = query, key, value
     check(kernels, batch, cache=cache)

@@ -91,7 +91,7 @@ def test_a_traced_scale(kernels):
 @pytest.mark.parametrize("cache", [None, "e4m3 by token"])
 @pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("pythia", 5)])
 def test_a_trained_models_activations(kernels, model, layer, cache):
-    query, key, value = (each[0] for each in real_activations(model, layer, jnp.bfloat16))
+    query, key, value = real_activations(model, layer, jnp.bfloat16)
     batch = batch_of(4, [len(key)], (4, 4), (key.shape[-1],) * 2)
     batch.query, batch.key, batch.value = query[-4:], key, value
     check(kernels, batch, cache)

@@ -72,14 +72,14 @@ def test_every_variant_for_many_heads(kernels, emulator, dtype, page_size):
     batch.assert_attention((out, lse), scale=SCALE)
 
 
-@pytest.mark.parametrize(("heads", "family"), [(16, "sm80"), (17, "sm90")])
+@pytest.mark.parametrize(("heads", "family"), [(16, "attention_decode"), (17, "sm90_forward")])
 def test_hopper_has_a_kernel_for_over_16_rows(cpu_handlers, monkeypatch, heads, family):
     monkeypatch.delenv("JAX_FMHA_KERNELS", raising=False)
     batch, cache = latents([(1, 9)], heads, 16)
     _on_cpu.take_launches()
     np.asarray(paged_mla_attention(batch.query, *cache, scale=SCALE, implementation="cuda"))
-    [name] = [each for each in _on_cpu.take_launches() if "latent" in each]
-    assert f"{family}_forward" in name
+    [name] = [each for each in _on_cpu.take_launches() if "latent" in each or "576" in each]
+    assert family in name
 
 
 @pytest.mark.parametrize("is_causal", [True, False])

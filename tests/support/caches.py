@@ -98,8 +98,10 @@ def rotated(x, rotary, positions):
 
 
 def bits_of(tree):
+    """All NaNs count as one."""
+    arrays = map(np.asarray, jax.tree.leaves(tree))
     return [
-        np.asarray(leaf).view(f"u{np.asarray(leaf).itemsize}") for leaf in jax.tree.leaves(tree)
+        np.where(np.isnan(each), np.int64(-1), each.view(f"u{each.itemsize}")) for each in arrays
     ]
 
 

@@ -34,9 +34,10 @@ struct DecodeScratch {
   static constexpr int kMaxCtas = 256;
   static constexpr int kMaxFixedSplits = 32, kMinFixedKeys = 512;
 
-  // For which each CTA needs room, if no tile has more `keys`.
+  // For which each CTA needs room, if no tile has more `keys`. Other CTAs may work on its last tile
+  // while it is still at an earlier one.
   static FMHA_HOST_DEVICE int cta_splits(int keys, bool reproducible) {
-    return reproducible ? clamp(ceil_div(keys, +kMinFixedKeys), 1, +kMaxFixedSplits) : 2;
+    return 2 * (reproducible ? clamp(ceil_div(keys, +kMinFixedKeys), 1, +kMaxFixedSplits) : 1);
   }
 
   int* counters;  // For each CTA: the finished splits of the last tile that starts in its range.
@@ -82,9 +83,10 @@ struct DecodeSplit {
   int sequence, element, first_head;
   DecodeSequence work;
   Range steps;
-  int index, count;  // Among its tile's.
-  int first_cta;     // The one in whose range the tile starts.
-  int finished;      // How many of the tile's splits the CTA reports after this one.
+  int index, count;   // Among its tile's.
+  int first_cta;      // The one in whose range the tile starts.
+  int first_partial;  // The tile's, in scratch.
+  int finished;       // How many of the tile's splits the CTA reports after this one.
 };
 
 // `kStageBlocks` blocks of 16 keys fill a stage, and `kTeams` teams work on it.
@@ -128,8 +130,7 @@ struct DecodeSchedule {
            schedule.gains_by_more_heads(problem, survey, scratch_rows, block_bytes))
       ++schedule.head_bits;
     const int cta_rows = schedule.cta_splits * schedule.split_rows << schedule.head_bits;
-    if (schedule.cta_splits > 1 && cta_rows * num_ctas > scratch_rows)
-      schedule.num_ctas = max(scratch_rows / cta_rows, 1);
+    if (cta_rows * num_ctas > scratch_rows) schedule.num_ctas = max(scratch_rows / cta_rows, 1);
     return schedule;
   }
 
@@ -141,11 +142,6 @@ struct DecodeSchedule {
     const float partial_steps = split_bytes(problem, head_bits) / (kStageBlocks * block_bytes);
     cta_steps = max<int64_t>(
         cta_steps, static_cast<int>(ceilf(sqrtf(steps_for(longest_blocks) * partial_steps))));
-  }
-
-  // Of a partial row.
-  FMHA_HOST_DEVICE int first_row_of(int first_cta, int split) const {
-    return (first_cta * cta_splits + split) * split_rows << head_bits;
   }
 
  private:
@@ -209,7 +205,10 @@ class DecodeWalk {
     DecodeSplit split = {sequence_, problem_.element_of(sequence_), tile_ << schedule_.head_bits,
                          work};
     split.first_cta = cta_ - ceil_div(before, width);
+    // A tile of n splits leaves n - 2 CTAs with no start of their own, and takes their room.
+    split.first_partial = split.first_cta * schedule_.cta_splits;
     if (const int each = split_steps(steps)) {
+      if (before == 0 && steps <= room) split.first_partial += schedule_.cta_splits / 2;
       split.steps = {step_, min(step_ + each, steps)};
       split.index = step_ / each, split.count = ceil_div(steps, each);
       split.finished = split.steps.end >= end ? split.index + 1 - ceil_div(before, each) : 0;

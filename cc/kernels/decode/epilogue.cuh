@@ -159,8 +159,8 @@ class Epilogue {
   }
 
   FMHA_DEVICE int scratch_row(const DecodeSplit& split, int index, int head, int row) const {
-    return shared_.schedule.first_row_of(split.first_cta, index) +
-           (row << shared_.schedule.head_bits) + head;
+    const auto& schedule = shared_.schedule;
+    return ((split.first_partial + index) * schedule.split_rows + row << schedule.head_bits) + head;
   }
 
   FMHA_DEVICE float4* scratch_columns(int row, int column) const {

@@ -163,7 +163,7 @@ class ConsumerWide {
     const auto fast_path = Softmax::fast_path(at);
     RowFactors rescale;
     if (!softmax_.may_try(fast_path.blocks.contains(at.block)) ||
-        !softmax_.try_fast_path(fast_path.scale, scores, probs)) {
+        !softmax_.try_fast_path(fast_path.factor_at(problem_, at.block), scores, probs)) {
       softmax_.find_logits(at, scores);
       softmax_.online_softmax(at, scores, rescale, probs);
     }
