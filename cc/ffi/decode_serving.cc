@@ -93,6 +93,7 @@ class StepDecoder {
     call_.require(most > 0 &&
                       int64_t{most} * problem_.group_heads <=
                           max_decode_rows(problem_.is_mla ? kMaxMlaValueSize : size) &&
+                      DecodeBatch::max_sequences(problem_) > 0 &&
                       bytes_of(problem_.query_type) == 2 && !problem_.options.function &&
                       !problem_.options.mask.table,
                   "decode_queries does not suit the call's sizes, types or options");

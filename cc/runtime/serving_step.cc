@@ -2,18 +2,12 @@
 #include "runtime/serving_step.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/append/instances.h"
 #include "kernels/decode/instances.h"
 
 namespace fmha {
 namespace {
-
-int tune(const char* name, int absent) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : absent;
-}
 
 const decode::Instance& decode_kernel_for(const ForwardProblem& problem, const Device& device) {
   const auto& all =
@@ -32,11 +26,37 @@ bool may_split(const ForwardProblem& problem, const decode::Instance& kernel, in
          int64_t{problem.sequence_count()} * problem.key_heads > num_ctas;
 }
 
-// Without tokens, it only clears the counters.
+// DRAM would be idle until the decode kernel has found its first pages.
+append::Prefetch plan_prefetch(const ForwardProblem& problem, const Device& device) {
+  // About what DRAM delivers in that time. More would hold up the kernels' own lookups.
+  constexpr int kBytes = 4 << 20, kPartBytes = 16 << 10, kCtas = 64;
+  if (!device.runs_hopper_kernels() || problem.key_batch.count > 1 || problem.value_batch.count > 1)
+    return {};
+  const Pages& pages = problem.pages;
+  const int slots = pages.size.value(), heads = problem.key_heads;
+  const bool has_value_pool = !problem.is_mla && pages.pool_rows == pages.count * slots * heads;
+  const int row_bytes =
+      (problem.head_size + has_value_pool * problem.value_size) * bytes_of(problem.key_type);
+  const bool has_heads_apart = pages.page_rows < slots * heads;
+  const int rows = min(pages.page_rows, max(kPartBytes / row_bytes, 1));
+  const int parts = has_heads_apart ? heads : ceil_div(pages.page_rows, rows);
+  return {kCtas,
+          clamp(kBytes / (kCtas * rows * row_bytes), 1, append::kThreads),
+          FastDivmod(problem.sequence_count()),
+          FastDivmod(parts),
+          rows,
+          has_heads_apart ? pages.head_rows : rows,
+          has_heads_apart ? pages.pool_rows : pages.page_rows,
+          static_cast<int>(min<int64_t>(problem.window.left + 1, kMaxTokens)),
+          has_value_pool};
+}
+
+// Without tokens, it only prepares for the decode kernel, which follows if there are `counters`.
 Status launch_append(const ForwardCall& call, int* counters, const Device& device,
                      cudaStream_t stream) {
   const auto& [problem, step] = call;
-  append::Params params = {problem, step, counters, DecodeScratch::kMaxCtas};
+  append::Params params = {problem, step, counters, DecodeScratch::kMaxCtas,
+                           FastDivmod(problem.queries)};
   const int size = max(problem.head_size, problem.value_size);
   while (params.lane_bits < 5 && append::kChunkColumns << params.lane_bits < size)
     ++params.lane_bits;
@@ -48,14 +68,14 @@ Status launch_append(const ForwardCall& call, int* counters, const Device& devic
             rows_at_once = append::kThreads >> params.lane_bits;
   const int shares = ceil_div(8 * device.num_sms, tokens);
   params.cta_rows = ceil_div(params.rows, shares * rows_at_once) * rows_at_once;
-  const dim3 grid = step.appends() ? dim3(tokens, ceil_div(params.rows, params.cta_rows)) : dim3(1);
+  params.shares = FastDivmod(ceil_div(params.rows, params.cta_rows));
+  if (counters) params.prefetch = plan_prefetch(problem, device);
+  const int grid = max(params.prefetch.ctas + step.appends() * tokens * params.shares.value(), 1);
   // An SM runs two kernels at once only if they divide its L1 and shared memory alike.
-  if (tune("T_CARVE", 1))
-    FMHA_RETURN_IF_FAILED(
-        check_cuda(cudaFuncSetAttribute(append::image().function,
-                                        cudaFuncAttributePreferredSharedMemoryCarveout,
-                                        cudaSharedmemCarveoutMaxShared),
-                   "reserve shared memory"));
+  FMHA_RETURN_IF_FAILED(check_cuda(
+      cudaFuncSetAttribute(append::image().function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                           cudaSharedmemCarveoutMaxShared),
+      "reserve shared memory"));
   return launch(append::image(), grid, &params, stream);
 }
 
@@ -74,16 +94,29 @@ Status launch_serving_step(const ForwardCall& call, cudaStream_t stream) {
     return step.appends() ? launch_append(call, nullptr, device, stream) : Status{};
 
   const decode::Instance& kernel = decode_kernel_for(problem, device);
-  const decode::Params params = {
-      problem,
-      step,
-      DecodeScratch::of(step.scratch, step.scratch_words, problem.value_size),
-      {tune("T_H", -1), tune("T_1", 0), tune("T_2", 0), tune("T_3", 0)}};
-  const int num_ctas = tune("T_CTAS", min(device.num_sms, DecodeScratch::kMaxCtas));
-  const bool follows = step.appends() || may_split(problem, kernel, num_ctas);
-  if (follows) FMHA_RETURN_IF_FAILED(launch_append(call, params.scratch.counters, device, stream));
-  return launch(kernel.image, num_ctas, &params, stream,
-                follows && device.runs_hopper_kernels() && tune("T_PDL", 1));
+  const int num_ctas = min(device.num_sms, DecodeScratch::kMaxCtas);
+  const DecodeOptions& options = step.options;
+  decode::Params params = {problem, step,
+                           DecodeScratch::of(step.scratch, step.scratch_words, problem.value_size)};
+  params.has_several_pools = problem.key_batch.count > 1 || problem.value_batch.count > 1;
+  params.has_factors = options.scales.values || options.sinks.values || step.key_scales.values ||
+                       step.value_scales.values;
+  params.changes_scores = options.soft_cap > 0 || options.slopes.values;
+
+  // Only a batch with room for billions of keys takes several launches.
+  const int64_t sequences = problem.sequence_count(), most = DecodeBatch::max_sequences(problem);
+  for (int64_t first = 0; first < sequences; first += most) {
+    const bool appends = step.appends() && first == 0,
+               follows = appends || may_split(problem, kernel, num_ctas);
+    if (follows)
+      FMHA_RETURN_IF_FAILED(launch_append(appends ? call : ForwardCall{problem},
+                                          params.scratch.counters, device, stream));
+    params.batch =
+        DecodeBatch::of(problem, {int(first), int(min(first + most, sequences))}, num_ctas);
+    FMHA_RETURN_IF_FAILED(
+        launch(kernel.image, num_ctas, &params, stream, follows && device.runs_hopper_kernels()));
+  }
+  return {};
 }
 
 Images with_serving_images(const Device& device, Images images) {

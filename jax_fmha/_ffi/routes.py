@@ -26,6 +26,8 @@ _MIN_COPIED_PRODUCTS = 2**29
 
 _DECODE_ROWS = (128, 64), (256, 32)  # `max_decode_rows`, by head size.
 _MIN_DECODE_ROWS = 16
+_MAX_DECODE_BLOCKS = 2**30  # Of a sequence: `DecodeBatch::max_sequences`.
+_MAX_USUAL_DRAFTS = 8
 
 
 class ShortBlocks(NamedTuple):
@@ -101,7 +103,7 @@ def _sees_all_keys(inputs: Inputs, options: Options) -> bool:
 def decode_queries(inputs: Inputs, options: Options) -> int:
     """Paged sequences with at most so many queries are for cc/kernels/decode/.
 
-    It follows from nothing that the rest of a batch could change.
+    In a reproducible call, it follows from nothing that the rest of a batch could change.
     """
     if inputs.page_table is None or inputs.query.dtype.itemsize != 2 or options.has_functions:
         return 0
@@ -111,7 +113,14 @@ def decode_queries(inputs: Inputs, options: Options) -> int:
     size = max(head_size, inputs.value.shape[-1])
     fitting = (rows for limit, rows in _DECODE_ROWS if size <= limit and options.packing is None)
     most = next(fitting, _MIN_DECODE_ROWS) // group_heads
-    return 0 if inputs.query_offsets is None and exceeds(queries, most) else most
+    if exceeds(inputs.batch_shape[-1] * ceil_div(inputs.keys, 16), _MAX_DECODE_BLOCKS):
+        return 0
+    if inputs.query_offsets is None:
+        return 0 if exceeds(queries, most) else most
+    # With room for prompts, one kernel for the whole batch balances it better than two. But
+    # that one widens an 8-bit cache more slowly than memory delivers it.
+    has_prompts = not is_at_most(queries, inputs.sequences * min(most, _MAX_USUAL_DRAFTS))
+    return 0 if has_prompts and not (options.reproducible or inputs.has_8_bit_keys) else most
 
 
 def tries_float16(inputs: Inputs, options: Options) -> bool:

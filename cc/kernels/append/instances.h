@@ -9,14 +9,29 @@ namespace fmha::append {
 
 inline constexpr int kThreads = 128, kChunkColumns = 8;
 
-// The grid is tokens by shares of their rows: any rotated queries, then keys, then values.
+// The decode kernel takes microseconds to find its work, in which DRAM would be idle. So some CTAs
+// bring each sequence's first live pages into L2, in parts that are contiguous.
+struct Prefetch {
+  int ctas, cta_parts;
+  FastDivmod sequences, page_parts;
+  int part_rows, part_stride;  // In rows.
+  int page_end;                // The rows that a page spans.
+  int left;                    // The keys that a sequence's last token and its window span.
+  bool has_value_pool;
+};
+
+// After the prefetching CTAs, the grid is tokens by shares of their rows: any rotated queries, then
+// keys, then values.
 struct Params {
   ForwardProblem problem;
   ServingStep step;
   int* counters;  // Or null.
   int num_counters;
+  FastDivmod queries;
   int lane_bits;  // 2^lane_bits lanes share a row.
   int query_rows, rows, cta_rows;
+  FastDivmod shares;
+  Prefetch prefetch;
 };
 
 KernelImage image();

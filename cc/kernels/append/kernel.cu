@@ -64,38 +64,34 @@ FMHA_DEVICE int sequence_of(const Offsets& offsets, int element, int token) {
 
 class Token {
  public:
-  FMHA_DEVICE explicit Token(const Params& params)
+  FMHA_DEVICE Token(const Params& params, int index)
       : params_(params),
         problem_(params.problem),
         step_(params.step),
-        element_(blockIdx.x / problem_.queries) {}
+        index_(index),
+        element_(params.queries.divmod(index).quotient) {}
 
   // Returns false for a token of no sequence.
   FMHA_DEVICE bool locate() {
     const Pages& pages = problem_.pages;
-    const int token = blockIdx.x - element_ * problem_.queries;
-    const int index =
-        problem_.query_offsets.values ? sequence_of(problem_.query_offsets, element_, token) : 0;
-    const int sequence = element_ * problem_.sequences.value() + index;
-    const Span span = problem_.span_at(element_, index);
+    const int token = index_ - element_ * problem_.queries;
+    int sequence = element_;
+    Range queries = {0, problem_.queries};
+    if (const Offsets& offsets = problem_.query_offsets; offsets.values) {
+      const int index = sequence_of(offsets, element_, token);
+      sequence = element_ * offsets.sequences + index;
+      queries = {offsets.at(element_, index), offsets.at(element_, index + 1)};
+    }
     // Unlike attention, this does not clamp the length: the token would replace an older one.
-    const int first_position = max(pages.lengths[sequence], 0) - span.queries;
-    const int position = first_position + (token - span.first_query);
-    const int depth = step_.draft_depths.at(element_, 0, token, -1);
-    angle_ = step_.rotary.positions.at(element_, 0, token,
-                                       depth < 0 ? position : first_position + depth);
+    const int position = max(pages.lengths[sequence], 0) - (queries.end - token);
     const int page = pages.page_of(sequence, position, {0, problem_.keys});
-    row_ = is_below(position, problem_.keys) ? pages.row_of(0, page, position) : Pages::kNone;
-    return is_below(token - span.first_query, max(span.queries, 0));
-  }
-
-  // The rows come from DRAM while the token's place is looked up.
-  FMHA_DEVICE void prefetch(int row) const {
-    const Row own = row_at(row);
-    if (first_column() < own.size)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(own.source) +
-                                                    (own.first + first_column()) *
-                                                        bytes_of(problem_.query_type)));
+    if (step_.rotary.size > 0) {
+      const int depth = step_.draft_depths.at(element_, 0, token, -1);
+      angle_ = step_.rotary.positions.at(
+          element_, 0, token, depth < 0 ? position : position - (token - queries.begin) + depth);
+    }
+    page_ = page, position_ = position;
+    return queries.contains(token);
   }
 
   // All lanes of a warp, of which some may be past the last row.
@@ -122,13 +118,16 @@ class Token {
                                              : problem_.value_type;
     float scale =
         step_.keys.pool_scales || step_.values.pool_scales ? scale_for(row_max(chunks), type) : 1.f;
-    if (own.size == 0 || (own.kind != kQuery && row_ == Pages::kNone)) return;
+    const bool has_slot =
+        is_below(position_, problem_.keys) && is_below(page_, problem_.pages.count);
+    if (own.size == 0 || (own.kind != kQuery && !has_slot)) return;
 
     void* target = const_cast<void*>(problem_.query);
     int64_t first = own.first;
     if (own.kind != kQuery) {
       const int pool = (is_key ? problem_.key_batch : problem_.value_batch).element_for(element_);
-      const int in_pool = problem_.pages.first_row(pool, own.head) + row_;
+      const int in_pool =
+          problem_.pages.row_of(problem_.pages.first_row(pool, own.head), page_, position_);
       target = tokens.pool, first = int64_t{in_pool} * own.size;
       if (!tokens.pool_scales) {
         scale = (is_key ? step_.key_scales : step_.value_scales).at(element_, own.head, 0, 1.f);
@@ -162,7 +161,7 @@ class Token {
 
   FMHA_DEVICE Row row_at(int row) const {
     const auto of = [&](Kind kind, const void* source, int heads, int head, int size) {
-      return Row{kind, source, (int64_t{blockIdx.x} * heads + head) * size, head,
+      return Row{kind, source, (int64_t{index_} * heads + head) * size, head,
                  head < heads ? size : 0};
     };
     const int heads = problem_.key_heads, head = row - params_.query_rows;
@@ -240,21 +239,49 @@ class Token {
   const Params& params_;
   const ForwardProblem& problem_;
   const ServingStep& step_;
-  const int element_;
+  const int index_, element_;
   int angle_;  // The row of the rotary tables.
-  int row_;    // In a pool, for its first head.
+  int page_, position_;
 };
 
-__global__ void __maxnreg__(56) attention_append(const __grid_constant__ Params params) {
+FMHA_DEVICE void prefetch_pages(const ForwardProblem& problem, const Prefetch& plan) {
+#if __CUDA_ARCH__ >= 900
+  const Pages& pages = problem.pages;
+  if (threadIdx.x >= plan.cta_parts) return;
+  const auto [ordinal, sequence] = plan.sequences.divmod(threadIdx.x * plan.ctas + blockIdx.x);
+  const auto [skipped, part] = plan.page_parts.divmod(ordinal);
+  const int keys = clamp(pages.lengths[sequence], 0, problem.keys);
+  int entry = skipped;
+  if (plan.left < problem.keys) entry += pages.size.divmod(max(keys - plan.left, 0)).quotient;
+  // Without a window, the two loads are in flight together.
+  const int page =
+      pages.table[int64_t{sequence} * pages.table_width + min(entry, pages.table_width - 1)];
+  if (int64_t{entry} * pages.size.value() >= keys || !is_below(page, pages.count)) return;
+  const int first_row = part * plan.part_stride,
+            rows = min(plan.part_rows, plan.page_end - first_row);
+  const auto prefetch = [&](const void* pool, int size) {
+    const int row_bytes = size * bytes_of(problem.key_type);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     static_cast<const char*>(pool) +
+                     (int64_t{page} * pages.page_rows + first_row) * row_bytes),
+                 "r"(rows * row_bytes));
+  };
+  prefetch(problem.key, problem.head_size);
+  if (plan.has_value_pool) prefetch(problem.value, problem.value_size);
+#endif
+}
+
+__global__ void __maxnreg__(64) attention_append(const __grid_constant__ Params params) {
   allow_next_kernel();
-  if (params.counters && blockIdx.x == 0 && blockIdx.y == 0) {
+  if (params.counters && blockIdx.x == 0) {
     for (int index = threadIdx.x; index < params.num_counters; index += kThreads)
       params.counters[index] = 0;
   }
+  if (blockIdx.x < params.prefetch.ctas) return prefetch_pages(params.problem, params.prefetch);
   if (!params.step.appends()) return;
-  Token token(params);
-  const int first_row = blockIdx.y * params.cta_rows, own_row = threadIdx.x >> params.lane_bits;
-  token.prefetch(first_row + own_row);
+  const auto [index, share] = params.shares.divmod(blockIdx.x - params.prefetch.ctas);
+  Token token(params, index);
+  const int first_row = share * params.cta_rows, own_row = threadIdx.x >> params.lane_bits;
   if (!token.locate()) return;
 #pragma unroll 1
   for (int row = first_row; row < min(first_row + params.cta_rows, params.rows);

@@ -23,7 +23,7 @@ struct Config {
   static constexpr int kThreads = kConsumerThreads + kProducerWarps * kWarpSize;
   // Hopper's CTA leaves its SM the registers for one of the append kernel, beside which it starts.
   static constexpr bool kMovesRegisters = kProducerWarps == kWarpgroupWarps;
-  static constexpr int kConsumerRegisters = 192, kProducerRegisters = 72;
+  static constexpr int kConsumerRegisters = 184, kProducerRegisters = 64;
   static constexpr int kRegisters =
       kMovesRegisters ? (2 * kConsumerRegisters + kProducerRegisters) / 3 : 255;
   static constexpr int kTeamWarps = decode_team_warps(kValueSize), kTeams = kWarps / kTeamWarps;
@@ -32,15 +32,14 @@ struct Config {
   static constexpr int kElementBytes = kCacheBytes;
   static constexpr int kValueOffset = kIsMla ? 0 : kHeadSize * kElementBytes;
   static constexpr int kRowBytes = kValueOffset + kHeadSize * kElementBytes;
-  static constexpr int kBlockBytes = kDecodeBlockKeys * kRowBytes;
   static constexpr int kStageBlocks = kTeams * ceil_div(512 * kTeamWarps, kRowBytes);
-  using Schedule = DecodeSchedule<kStageBlocks, kTeams>;
+  using Schedule = DecodeSchedule<kStageBlocks, kTeams, kDecodeBlockKeys * kRowBytes>;
   using Stage = SmemTile<Schedule::kStageKeys, kRowBytes / 2>;
 
   static constexpr int kScales = kIs8Bit ? Stage::kRows : 2;
   static constexpr int kExchanges = kTeamWarps > 1 ? 2 : 0;
   static constexpr int kStages = min<int>(
-      3, (kSharedBytes - 3072 - kExchanges * kWarps * 1024) / (sizeof(Stage) + 8 * kScales));
+      3, (kSharedBytes - 2560 - kExchanges * kWarps * 1024) / (sizeof(Stage) + 8 * kScales));
   static_assert(kStages >= 2);
   using State = PipelineState<kStages>;
   static constexpr int kSplitSlots = 8;
@@ -77,15 +76,17 @@ struct SharedStorage {
   Mbarrier announced[Config::kSplitSlots];
   typename Config::Schedule schedule;
   DecodeStart start;
-  bool combines;
+  int4 of_warps[Config::kThreads / kWarpSize];  // Their surveys, and their steps.
+  bool has_steps, combines;
 
+  // A whole warp.
   FMHA_DEVICE void initialize() {
-    for (int stage = 0; stage < Config::kStages; ++stage) {
-      full[stage].init(Config::kProducerWarps * (kWarpSize + 1));
-      empty[stage].init(Config::kConsumerWarps);
-      reinterpret_cast<int&>(has_bad_page[stage]) = 0;
-    }
-    for (Mbarrier& barrier : announced) barrier.init(1);
+    const int lane = lane_index();
+    if (lane < Config::kSplitSlots) announced[lane].init(1);
+    if (lane >= Config::kStages) return;
+    full[lane].init(Config::kProducerWarps * (kWarpSize + 1));
+    empty[lane].init(Config::kConsumerWarps);
+    reinterpret_cast<int&>(has_bad_page[lane]) = 0;
   }
 };
 

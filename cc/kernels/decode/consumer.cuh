@@ -45,38 +45,39 @@ class Consumer {
 
   // These are worked out again after each barrier, and so hold no register in between.
   FMHA_DEVICE int rows_of(const DecodeSplit& split) const {
-    return split.work.span.queries * problem_.group_heads;
+    return split.work.queries * problem_.group_heads;
   }
   FMHA_DEVICE TeamLayout layout_of(const DecodeSplit& split) const {
     return TeamLayout::of<Config>(shared_.schedule, rows_of(split));
   }
 
   FMHA_DEVICE void start(const DecodeSplit& split, TeamLayout layout) {
-    const ServingStep& step = params_.step;
-    const Span& span = split.work.span;
-    const int element = split.element, key_head = split.first_head + layout.head(team());
-    const float scale = step.options.scales.at(element, 0, 0, problem_.scales.constant) *
-                        step.key_scales.at(element, key_head, 0, 1.f);
-    value_scale_ = step.value_scales.at(element, key_head, 0, 1.f);
-    logits_.start_tile(split, key_head, layout.first_row(team()));
-    const uint16_t* queries[kLaneRows];
+    const int head = layout.head(team()), first_row = layout.first_row(team());
+    logits_.start_tile(split, split.first_head + head, first_row);
+    const QueryRow rows[] = {QueryRow::at(params_, first_row + row_in_warp(0)),
+                             QueryRow::at(params_, first_row + row_in_warp(1))};
+    float scale = problem_.scales.constant;
+    value_scale_ = 1.f, sinks_[0] = sinks_[1] = -INFINITY;
+    if (params_.has_factors) {
+      const ServingStep& step = params_.step;
+      const int element = split.element, key_head = split.first_head + head;
+      scale = step.options.scales.at(element, 0, 0, scale) *
+              step.key_scales.at(element, key_head, 0, 1.f);
+      value_scale_ = step.value_scales.at(element, key_head, 0, 1.f);
+      if (step.options.sinks.values && split.index == 0 && layout.key_share(team()) == 0) {
+        const float* const sinks = step.options.sinks.of(element, key_head);
+        sinks_[0] = sinks[rows[0].head_in_group], sinks_[1] = sinks[rows[1].head_in_group];
+      }
+    }
+    if (params_.step.rotary.size > 0) wait_for_prior_kernel();
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const auto [token, head] =
-          QueryRow::at(problem_, layout.first_row(team()) + row_in_warp(row));
-      const int64_t index = problem_.row_index(element, span.first_query + token,
-                                               key_head * problem_.group_heads + head);
-      queries[row] = token < span.queries
-                         ? static_cast<const uint16_t*>(problem_.query) + index * problem_.head_size
-                         : nullptr;
-      const bool has_sink = split.index == 0 && layout.key_share(team()) == 0;
-      sinks_[row] =
-          has_sink ? step.options.sinks.at(element, key_head, head, -INFINITY) : -INFINITY;
+      const auto* const query =
+          static_cast<const uint16_t*>(problem_.query) +
+          int64_t{rows[row].index(problem_, split, head)} * problem_.head_size;
+      gemms_.load_query(row, query, rows[row].token < split.work.queries ? problem_.head_size : 0);
       row_max_[row] = -FLT_MAX, row_sum_[row] = 0.f;
     }
-    if (step.rotary.size > 0) wait_for_prior_kernel();
-#pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) gemms_.load_query(row, queries[row]);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) factors_[row] = scale * gemms_.narrow_query(row);
     out_ = {};
@@ -85,23 +86,20 @@ class Consumer {
   // It keeps the last stage.
   FMHA_DEVICE void run_steps(const DecodeSplit& split, TeamLayout layout) {
     const bool has_rows = layout.first_row(team()) < rows_of(split);
-    const int step_keys = shared_.schedule.step_blocks() * kDecodeBlockKeys;
-    const int first_row = layout.head(team()) * step_keys;
-    const int end_key =
-        min(split.work.keys.begin + split.steps.end * step_keys, split.work.keys.end);
+    const int step_keys = shared_.schedule.step_keys(), first_row = layout.head(team()) * step_keys;
 #pragma unroll 1
-    for (int first_key = split.work.keys.begin + split.steps.begin * step_keys;; release()) {
+    for (Range left = split.keys;; release()) {
       shared_.full[state_.stage()].wait(state_.phase());
       if (reinterpret_cast<const int&>(shared_.has_bad_page[state_.stage()]))
         row_sum_[0] = row_sum_[1] = NAN;
-      const int keys = has_rows ? min(step_keys, end_key - first_key) : 0;
+      const int keys = has_rows ? min(step_keys, left.end - left.begin) : 0;
 #pragma unroll 1
       for (int key = layout.key_share(team()) * kDecodeBlockKeys; key < keys;
            key += layout.key_shares() * kDecodeBlockKeys) {
-        run_block(first_row + key, first_key + key);
+        run_block(first_row + key, left.begin + key);
       }
-      first_key += step_keys;
-      if (first_key >= end_key) return;
+      left.begin += step_keys;
+      if (left.empty()) return;
     }
   }
 
@@ -123,9 +121,13 @@ class Consumer {
     }
     logits_.modify(scores, first_key);
     KeyHalves kept = {~0u, ~0u};
-    if (!logits_.is_interior(first_key)) {
-      logits_.mask(scores, first_key);
-      if (logits_.hides_live_keys()) kept = confine_nan(scores, stage, first_row);
+    if (__builtin_expect(!logits_.is_interior(first_key), false)) {
+      if (logits_.hides_live_keys()) {
+        logits_.mask(scores, first_key);
+        kept = confine_nan(scores, stage, first_row);
+      } else {
+        logits_.hide_dead_keys(scores, first_key);
+      }
     }
     if (Config::kIs8Bit && problem_.value_scales.is_by_row) {
       softmax_with_scales(scores, LaneScales(shared_.value_scales[state_.stage()] + first_row));
@@ -224,12 +226,13 @@ class Consumer {
       if (quad_lane() == 0 && warp_ % Config::kTeamWarps == 0)
         shared_.states[team()][row_in_warp(row)] = {row_max, sum};
       const float factor = weight * value_scale_;
+      const uint32_t first = epilogue_.index_of(team(), row_in_warp(row), gemms_.column_of(0, 0));
 #pragma unroll
       for (int index = 0; index < 2 * Gemms<Config>::kOutGroups; ++index) {
         const float2 pair = gemms_.pair_of(out_, row, index / 2, index % 2);
-        float& target =
-            epilogue_.at(stage, team(), row_in_warp(row), gemms_.column_of(index / 2, index % 2));
-        reinterpret_cast<float2&>(target) = {pair.x * factor, pair.y * factor};
+        const int offset = gemms_.column_of(index / 2, index % 2) - gemms_.column_of(0, 0);
+        reinterpret_cast<float2&>(epilogue_.floats_in(stage)[epilogue_.moved(first, offset)]) = {
+            pair.x * factor, pair.y * factor};
       }
     }
     __syncwarp();

@@ -2,50 +2,13 @@
 // have summed over their keys, and in the CTA that finishes a tile last, its KV splits.
 #pragma once
 
-#include <cfloat>
-
+#include "arch/cp_async.cuh"
 #include "arch/dependent_launch.cuh"
 #include "arch/vectors.cuh"
 #include "kernels/decode/logits.cuh"
+#include "kernels/decode/partial.cuh"
 
 namespace fmha::decode {
-
-// Four columns of a row, over some of its keys.
-struct Partial {
-  RowState state = {-FLT_MAX, 0.f};
-  float4 out = {};
-
-  // Merges `count` of them in a fixed order, with `kAtOnce` loads in flight.
-  template <int kAtOnce, class Load>
-  static FMHA_DEVICE Partial merged(int count, Load load) {
-    Partial total;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kAtOnce) {
-      Partial parts[kAtOnce];
-      float row_max = total.state.max;
-#pragma unroll
-      for (int index = 0; index < kAtOnce; ++index) {
-        if (first + index < count) parts[index] = load(first + index);
-      }
-#pragma unroll
-      for (const Partial& part : parts) row_max = fmaxf(row_max, part.state.max);
-      Partial sum = {{row_max, 0.f}};
-      sum.add(total);
-#pragma unroll
-      for (const Partial& part : parts) sum.add(part);
-      total = sum;
-    }
-    return total;
-  }
-
- private:
-  FMHA_DEVICE void add(const Partial& other) {
-    const float weight = __expf(other.state.max - state.max);
-    state.sum = fmaf(weight, other.state.sum, state.sum);
-    out = {fmaf(weight, other.out.x, out.x), fmaf(weight, other.out.y, out.y),
-           fmaf(weight, other.out.z, out.z), fmaf(weight, other.out.w, out.w)};
-  }
-};
 
 // How the teams share a tile: by KV head, then by 16 query rows, and the rest by keys.
 struct TeamLayout {
@@ -77,25 +40,37 @@ class Epilogue {
 
   static FMHA_DEVICE void sync_consumers() { sync_threads(1, Config::kConsumerThreads); }
 
-  // Where a team leaves its O: in the split's last stage, swizzled against bank conflicts.
-  static FMHA_DEVICE float& at(typename Config::Stage& stage, int team, int row, int column) {
-    static_assert(sizeof(stage) >=
-                  Config::kTeams * kDecodeTeamRows * Config::kValueSize * sizeof(float));
-    return reinterpret_cast<float*>(
-        &stage)[(team * kDecodeTeamRows + row) * Config::kValueSize + (column ^ row % 8 * 8)];
+  // The teams leave their O in the split's last stage, swizzled against bank conflicts.
+  static FMHA_DEVICE float* floats_in(typename Config::Stage& stage) {
+    static_assert(sizeof(stage) >= Config::kTeams * kTeamFloats * sizeof(float));
+    return reinterpret_cast<float*>(&stage);
+  }
+  static FMHA_DEVICE uint32_t index_of(int team, uint32_t row, int column) {
+    return team * kTeamFloats + row * Config::kValueSize + (column ^ row % 4 * 8);
+  }
+  // By some columns, which share no bit with the first.
+  static FMHA_DEVICE uint32_t moved(uint32_t index, int columns) {
+    return (index ^ columns % 32) + columns / 32 * 32;
   }
 
   FMHA_DEVICE void merge_teams(const DecodeSplit& split, TeamLayout layout,
                                typename Config::Stage& stage) const {
-    for_each_item(split, [&](int head, int row, int column) {
-      const int first = layout.first_team(head, row), own_row = row % kDecodeTeamRows;
-      const Partial total = Partial::merged<Config::kTeams>(layout.key_shares(), [&](int share) {
-        return Partial{shared_.states[first + share][own_row],
-                       reinterpret_cast<float4&>(at(stage, first + share, own_row, column))};
+    for_each_item(split, [&](int head, uint32_t row, int column) {
+      const int team = layout.first_team(head, row);
+      const RowState* const states = &shared_.states[team][row % kDecodeTeamRows];
+      const float* const outs = floats_in(stage) + index_of(team, row % kDecodeTeamRows, column);
+      const Item total = Item::template merged<Config::kTeams>(layout.key_shares(), [&](int share) {
+        Item item = {states[share * kDecodeTeamRows]};
+        for_each_vector(column, [&](int vector, int offset) {
+          item.out[vector] = reinterpret_cast<const float4&>(outs[share * kTeamFloats + offset]);
+        });
+        return item;
       });
       if (split.count == 1) return store(split, head, row, column, total);
       const int index = scratch_row(split, split.index, head, row);
-      *scratch_columns(index, column) = total.out;
+      for_each_vector(column, [&](int vector, int offset) {
+        *scratch_columns(index, column + offset) = total.out[vector];
+      });
       if (column == 0) params_.scratch.states[index] = total.state;
     });
   }
@@ -108,47 +83,45 @@ class Epilogue {
       sync_consumers();
       if (!shared_.combines) return;
     }
+    const int stride = shared_.schedule.split_rows << shared_.schedule.head_bits;
     for_each_item(split, [&](int head, int row, int column) {
-      store(split, head, row, column, Partial::merged<16>(split.count, [&](int other) {
-              const int index = scratch_row(split, other, head, row);
-              const float2 state =
-                  __ldcg(reinterpret_cast<const float2*>(params_.scratch.states + index));
-              return Partial{{state.x, state.y}, __ldcg(scratch_columns(index, column))};
-            }));
+      const int first = scratch_row(split, 0, head, row);
+      const auto* const states = reinterpret_cast<const char*>(params_.scratch.states + first);
+      const auto* const outs = reinterpret_cast<const char*>(scratch_columns(first, column));
+      const Item total = Item::template merged<16 / kVectors>(split.count, [&](int other) {
+        const float2 state = __ldcg(reinterpret_cast<const float2*>(
+            fused_row_address(states, other, stride * sizeof(RowState))));
+        const auto* const own = reinterpret_cast<const float4*>(
+            fused_row_address(outs, other, stride * problem_.value_size * sizeof(float)));
+        Item item = {{state.x, state.y}};
+        for_each_vector(
+            column, [&](int vector, int offset) { item.out[vector] = __ldcg(own + offset / 4); });
+        return item;
+      });
+      store(split, head, row, column, total);
     });
   }
 
-  // Those that see no key have no tile. Each goes to one warp of the grid, the last CTAs first.
-  FMHA_DEVICE void write_idle_sequences() const {
-    const int warps = gridDim.x * Config::kConsumerWarps;
-    const int own = (gridDim.x - 1 - blockIdx.x) + threadIdx.x / kWarpSize * gridDim.x;
-#pragma unroll 1
-    for (int sequence = own; sequence < problem_.sequence_count(); sequence += warps) {
-      const DecodeSequence work = DecodeSequence::of(problem_, sequence);
-      if (!work.keys.empty() || !problem_.is_for_decode_kernel(work.span)) continue;
-      const int element = problem_.element_of(sequence),
-                rows = work.span.queries * problem_.query_heads;
-      const int64_t first = problem_.row_index(element, work.span.first_query, 0);
-      const int row_chunks = problem_.value_size * bytes_of(problem_.out_type) / sizeof(uint4);
-#pragma unroll 1
-      for (int row = lane_index(); row < rows; row += kWarpSize) {
-        const int head = row % problem_.query_heads, group = problem_.group_heads;
-        problem_.lse[first + row] =
-            params_.step.options.sinks.at(element, head / group, head % group, -INFINITY);
-      }
-#pragma unroll 1
-      for (int chunk = lane_index(); chunk < rows * row_chunks; chunk += kWarpSize)
-        static_cast<uint4*>(problem_.out)[first * row_chunks + chunk] = {};
+ private:
+  static constexpr int kTeamFloats = kDecodeTeamRows * Config::kValueSize;
+
+  // A thread takes four of every 128 columns of a row at a time.
+  static constexpr int kVectors = Config::kTeamWarps, kRowItems = Config::kValueSize / kVectors / 4;
+  using Item = Partial<kVectors>;
+
+  template <class Visit>
+  FMHA_DEVICE void for_each_vector(int column, Visit visit) const {
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      if (vector == 0 || column + 4 * kRowItems * vector < problem_.value_size)
+        visit(vector, 4 * kRowItems * vector);
     }
-    __syncwarp();
   }
 
- private:
   template <class Visit>
   FMHA_DEVICE void for_each_item(const DecodeSplit& split, Visit visit) const {
-    constexpr int kRowItems = Config::kValueSize / 4;
     const int head_bits = shared_.schedule.head_bits;
-    const int items = split.work.span.queries * problem_.group_heads * kRowItems << head_bits;
+    const int items = split.work.queries * problem_.group_heads * kRowItems << head_bits;
 #pragma unroll 1
     for (uint32_t item = threadIdx.x; item < items; item += Config::kConsumerThreads) {
       const int column = item % kRowItems * 4, index = item / kRowItems;
@@ -180,28 +153,33 @@ class Epilogue {
   }
 
   FMHA_DEVICE void store(const DecodeSplit& split, int head, int row, int column,
-                         const Partial& total) const {
-    const auto [token, head_in_group] = QueryRow::at(problem_, row);
-    const int element = split.element, key_head = split.first_head + head;
-    const int64_t index = problem_.row_index(element, split.work.span.first_query + token,
-                                             key_head * problem_.group_heads + head_in_group);
+                         const Item& total) const {
+    const QueryRow own = QueryRow::at(params_, row);
+    const int64_t index = own.index(problem_, split, head);
     const auto [row_max, sum] = total.state;
     if (column == 0) problem_.lse[index] = row_max + __logf(sum);
-    const float factor = __fdividef(
-        1.f, sum * params_.step.options.out_scales.at(element, key_head, head_in_group, 1.f));
+    const bool writes_bytes = Config::kIs8Bit && problem_.out_type == DataType::kE4m3;
+    float factor = __fdividef(1.f, sum);
+    if (__builtin_expect(writes_bytes, false))
+      factor =
+          __fdividef(factor, params_.step.options.out_scales.at(
+                                 split.element, split.first_head + head, own.head_in_group, 1.f));
     // An empty row's sums may be NaN, from a dead query.
     const auto normalized = [&, sum = sum](float value) {
       return sum == 0.f ? 0.f : value * factor;
     };
-    const float values[] = {normalized(total.out.x), normalized(total.out.y),
-                            normalized(total.out.z), normalized(total.out.w)};
-    const int64_t first = index * problem_.value_size + column;
-    if (Config::kIs8Bit && problem_.out_type == DataType::kE4m3) {
-      static_cast<uint32_t*>(problem_.out)[first / 4] =
-          pack_e4m3(values[0], values[1], values[2], values[3]);
-    } else {
-      store_rounded(problem_.out_type, problem_.out, first, values);
-    }
+    for_each_vector(column, [&](int vector, int offset) {
+      const float4 out = total.out[vector];
+      const float values[] = {normalized(out.x), normalized(out.y), normalized(out.z),
+                              normalized(out.w)};
+      const int64_t first = index * problem_.value_size + column + offset;
+      if (__builtin_expect(writes_bytes, false)) {
+        static_cast<uint32_t*>(problem_.out)[first / 4] =
+            pack_e4m3(values[0], values[1], values[2], values[3]);
+      } else {
+        store_rounded(problem_.out_type, problem_.out, first, values);
+      }
+    });
   }
 
   const Params& params_;

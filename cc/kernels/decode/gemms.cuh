@@ -4,6 +4,7 @@
 // registers to float16, which takes one instruction for two elements where bfloat16 takes four.
 #pragma once
 
+#include "arch/narrowing.cuh"
 #include "kernels/common/tile/gemm_sm80.cuh"
 #include "kernels/decode/config.cuh"
 
@@ -39,33 +40,27 @@ class Gemms {
     return {out.at(row, first), out.at(row, first + (Config::kIs8Bit ? 2 : 1))};
   }
 
-  // Without `query`, the row is zeros.
-  FMHA_DEVICE void load_query(int row, const uint16_t* query) {
+  // Zeros follow the `size` columns.
+  FMHA_DEVICE void load_query(int row, const uint16_t* query, int size) {
+    query += column_of(0, 0), size -= column_of(0, 0);
 #pragma unroll
     for (int index = 0; index < 2 * kDepthSteps; ++index) {
-      const int column = column_of(index / 2, index % 2);
-      const bool exists = query && column < problem_.head_size;
-      word_of(row, index) = exists ? *reinterpret_cast<const uint32_t*>(query + column) : 0;
+      const int offset = column_of(index / 2, index % 2) - column_of(0, 0);
+      word_of(row, index) = offset < size ? *reinterpret_cast<const uint32_t*>(query + offset) : 0;
     }
   }
 
-  // Brings a row of bfloat16 into the top of float16's range, which holds its 28 highest binades
-  // exactly. Returns the power of two that undoes this.
+  // Returns what the row's scores stand to be multiplied by.
   FMHA_DEVICE float narrow_query(int row) {
     if (!Config::kIs8Bit || problem_.query_type == DataType::kFloat16) return 1.f;
-    float largest = 0x1p-100f;
+    RowNarrower narrower;
 #pragma unroll
-    for (int index = 0; index < 4 * kDepthSteps; ++index)
-      largest = fmaxf(largest, fabsf(unpack<Bfloat16>(word_of(row, index / 2), index % 2)));
-    const uint32_t unit = (__float_as_uint(quad_max(largest)) & 0x7f800000) - (14 << 23);
-    const float inverse = __uint_as_float((254 << 23) - unit);
+    for (int index = 0; index < 2 * kDepthSteps; ++index) narrower.add(word_of(row, index));
+    const float unit = narrower.find_unit();
 #pragma unroll
-    for (int index = 0; index < 2 * kDepthSteps; ++index) {
-      uint32_t& word = word_of(row, index);
-      word = pack<Float16>(unpack<Bfloat16>(word, false) * inverse,
-                           unpack<Bfloat16>(word, true) * inverse);
-    }
-    return __uint_as_float(unit);
+    for (int index = 0; index < 2 * kDepthSteps; ++index)
+      word_of(row, index) = narrower(word_of(row, index));
+    return unit;
   }
 
   // Over the warp's share of the columns.

@@ -13,7 +13,9 @@ struct Params {
   ForwardProblem problem;
   ServingStep step;
   DecodeScratch scratch;
-  int tune[4];
+  DecodeBatch batch;
+  // One branch on each of these skips code that most calls do not need.
+  bool has_several_pools, has_factors, changes_scores;
 };
 
 struct Instance {

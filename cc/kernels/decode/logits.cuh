@@ -11,26 +11,32 @@ namespace fmha::decode {
 struct QueryRow {
   int token, head_in_group;
 
-  static FMHA_DEVICE QueryRow at(const ForwardProblem& problem, int row) {
-    // Exact, as a tile has few rows.
-    const int token = __fdividef(row + 0.5f, problem.group_heads);
-    return {token, row - token * problem.group_heads};
+  static FMHA_DEVICE QueryRow at(const Params& params, int row) {
+    const auto [token, head] = params.batch.group_heads.divmod(row);
+    return {token, head};
+  }
+
+  // In the query and the output, for one of the tile's heads.
+  FMHA_DEVICE int index(const ForwardProblem& problem, const DecodeSplit& split, int head) const {
+    return split.first_row + token * problem.query_heads + head * problem.group_heads +
+           head_in_group;
   }
 };
 
 class Logits {
  public:
   FMHA_DEVICE explicit Logits(const Params& params)
-      : problem_(params.problem), step_(params.step), options_(params.step.options) {}
+      : params_(params), options_(params.step.options) {}
 
-  // Rows past the sequence's last repeat its last token.
   FMHA_DEVICE void start_tile(const DecodeSplit& split, int key_head, int first_row) {
     split_ = &split, first_row_ = first_row;
-    interior_ = span().visibility(problem_.window).keys_of_all({0, span().queries});
-    if (options_.mask.values) interior_.end = min(interior_.end, span().keys - options_.mask_keys);
+    const DecodeSequence work = split.work;
+    const int end = min(params_.batch.keys_of(work, 0).end, work.keys.end - options_.mask_keys);
+    interior_ = {params_.batch.keys_of(work, work.queries - 1).begin, end};
+    if (__builtin_expect(params_.changes_scores, false)) {
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
-      slopes_[row] = options_.slopes.at(split_->element, key_head, own(row).head_in_group, 0.f);
+      for (int row = 0; row < kLaneRows; ++row)
+        slopes_[row] = options_.slopes.at(split.element, key_head, own(row).head_in_group, 0.f);
     }
   }
 
@@ -40,50 +46,63 @@ class Logits {
   }
 
   // Whether some row may not see a key that is loaded.
-  FMHA_DEVICE bool hides_live_keys() const { return span().queries > 1 || options_.mask.values; }
+  FMHA_DEVICE bool hides_live_keys() const { return work().queries > 1 || options_.mask.values; }
 
   // For scores that have been scaled.
   FMHA_DEVICE void modify(Scores& scores, int first_key) const {
+    if (__builtin_expect(!params_.changes_scores, true)) return;
     if (const float cap = options_.soft_cap; cap > 0) {
       const float inverse = __fdividef(1.f, cap);
 #pragma unroll
       for (float& score : scores.values) score = cap * score_mod::SoftCap::forward(score, inverse);
     }
-    if (options_.slopes.values) {
-      for_each_pair(scores, first_key, [&](float& score, int row, int key) {
-        const int position = span().keys - span().queries + own(row).token;
-        score = score_mod::Alibi::forward(score, 1.f, slopes_[row], abs(position - key));
-      });
-    }
+    if (!options_.slopes.values) return;
+    for_each_pair(scores, first_key, [&](float& score, int row, int key) {
+      const int position = work().keys.end - work().queries + own(row).token;
+      score = score_mod::Alibi::forward(score, 1.f, slopes_[row], abs(position - key));
+    });
+  }
+
+  // By the length alone.
+  FMHA_DEVICE void hide_dead_keys(Scores& scores, int first_key) const {
+    const int end = work().keys.end;
+    for_each_pair(scores, first_key,
+                  [&](float& score, int, int key) { score = key < end ? score : -INFINITY; });
   }
 
   FMHA_DEVICE void mask(Scores& scores, int first_key) const {
     const Range keys[] = {keys_of(own(0).token), keys_of(own(1).token)};
     for_each_pair(scores, first_key, [&](float& score, int row, int key) {
-      bool is_visible = keys[row].contains(key);
-      const int column = key - (span().keys - options_.mask_keys);
-      if (options_.mask.values && is_visible && column >= 0) {
-        const int64_t token = span().first_query + own(row).token;
-        is_visible = options_.mask.of(split_->element)[token * options_.mask_keys + column];
-      }
-      score = is_visible ? score : -INFINITY;
+      score = keys[row].contains(key) ? score : -INFINITY;
+    });
+    if (!options_.mask.values) return;
+    const uint8_t* const first =
+        options_.mask.of(split_->element) + int64_t{work().first_query} * options_.mask_keys;
+    const int first_column = work().keys.end - options_.mask_keys;
+    for_each_pair(scores, first_key, [&](float& score, int row, int key) {
+      const int column = key - first_column;
+      if (is_below(column, options_.mask_keys) &&
+          !first[int64_t{own(row).token} * options_.mask_keys + column])
+        score = -INFINITY;
     });
   }
 
  private:
-  FMHA_DEVICE const Span& span() const { return split_->work.span; }
+  FMHA_DEVICE const DecodeSequence& work() const { return split_->work; }
 
+  // Rows past the sequence's last repeat its last token.
   FMHA_DEVICE QueryRow own(int row) const {
-    const QueryRow found = QueryRow::at(problem_, first_row_ + row_in_warp(row));
-    return {min(found.token, span().queries - 1), found.head_in_group};
+    const QueryRow found = QueryRow::at(params_, first_row_ + row_in_warp(row));
+    return {min(found.token, work().queries - 1), found.head_in_group};
   }
 
   FMHA_DEVICE Range keys_of(int token) const {
-    const Visibility visibility = span().visibility(problem_.window);
-    const int depth = step_.draft_depths.at(split_->element, 0, span().first_query + token, -1);
-    if (depth < 0) return visibility.keys_of(token);
-    const int begin = visibility.keys_of(min(depth, span().queries - 1)).begin;
-    return {min(begin, span().keys - span().queries), span().keys};
+    const int depth =
+        params_.step.draft_depths.at(split_->element, 0, work().first_query + token, -1);
+    const Range keys =
+        params_.batch.keys_of(work(), depth < 0 ? token : min(depth, work().queries - 1));
+    return depth < 0 ? keys
+                     : Range{min(keys.begin, work().keys.end - work().queries), work().keys.end};
   }
 
   template <class Visit>
@@ -95,13 +114,12 @@ class Logits {
     }
   }
 
-  const ForwardProblem& problem_;
-  const ServingStep& step_;
+  const Params& params_;
   const DecodeOptions& options_;
   const DecodeSplit* split_;  // In shared memory.
   int first_row_;
   Range interior_;
-  float slopes_[kLaneRows];
+  float slopes_[kLaneRows] = {};
 };
 
 }  // namespace fmha::decode

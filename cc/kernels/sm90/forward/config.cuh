@@ -45,10 +45,14 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kSumsByMma = kKeepsResiduals && !kVariant.may_have(kDropout) &&
                                      kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
+  // A cache widens to float16 in a quarter of the instructions that bfloat16 takes. Values get that
+  // type unless they take their scales along, and keys where the consumer narrows Q to match.
+  using Widened = std::conditional_t<kWidens && kSplitsOutput, Float16, Element>;
   using QkElement =
       std::conditional_t<kIs8Bit, std::conditional_t<kVariant.always_has(kInt8Query), Int8, E4m3>,
-                         Element>;
-  using Prob = std::conditional_t<kIs8Bit, E4m3, Element>;
+                         Widened>;
+  using Prob = std::conditional_t<kIs8Bit, E4m3,
+                                  std::conditional_t<kWidens && !kStagesScales, Float16, Element>>;
 
   static FMHA_DEVICE bool is_paged(const ForwardProblem& problem) {
     return kIsMla || kWidens || (Config::may_have(kPagedKv) && problem.is_paged());
@@ -200,8 +204,7 @@ struct SharedStorage {
       row_summer;
   std::conditional_t<Config::kHasBlockRuns, typename Config::Finder, char> block_runs;
   SharedStorage8Bit<Config> bytes;
-  std::conditional_t<Config::kSplitsOutput, Handover<typename Config::Element, Config::kBlockN>,
-                     char>
+  std::conditional_t<Config::kSplitsOutput, Handover<typename Config::Prob, Config::kBlockN>, char>
       handover;
   std::conditional_t<Config::kWidens, Landing<Config>, char> key_landing, value_landing;
 

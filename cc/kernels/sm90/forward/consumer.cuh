@@ -25,7 +25,7 @@ class Consumer {
 
  private:
   friend Mainloop<Config>;
-  using Element = typename Config::Element;
+  using Prob = typename Config::Prob;
   using Tile = typename Config::Tile;
   static constexpr int kBlockN = Config::kBlockN;
   static constexpr bool kHasOptions = Config::may_have(kScoreMods | kDropout);
@@ -144,7 +144,7 @@ class Consumer {
     const bool worth_trying = !any_lane(softmax_.lacks_row_max());
     const auto mask_group = list_.group_masker(scores);
     if constexpr (Config::kEarlySoftmax) {
-      PackedFragment<Element, kBlockN> next_probs;
+      PackedFragment<Prob, kBlockN> next_probs;
       if (worth_trying && softmax_.try_in_groups(mask_group, scores, next_probs)) {
         wait_pv();
         probs_ = next_probs;
@@ -168,7 +168,7 @@ class Consumer {
     const bool worth_trying = !kMasked || (kMayTry && !any_lane(softmax_.lacks_row_max()));
     if constexpr (Config::kEarlySoftmax) {
       // The wait stands in both branches because ptxas would hoist a single one above the work.
-      PackedFragment<Element, kBlockN> next_probs;
+      PackedFragment<Prob, kBlockN> next_probs;
       if (worth_trying && softmax_.try_stale_max(scores, next_probs)) {
         wait_pv();
         probs_ = next_probs;
@@ -304,9 +304,9 @@ class Consumer {
   Mainloop<Config> mainloop_;
   bool out_is_started_;  // A tile's first PV GEMM overwrites O, which saves clearing it.
 
-  PackedFragment<Element, kBlockN> probs_;
+  PackedFragment<Prob, kBlockN> probs_;
   Fragment<Config::kValueSize> out_;
-  OnlineSoftmax<Element, kHasOptions, kRoundedSums> softmax_;
+  OnlineSoftmax<Prob, kHasOptions, kRoundedSums> softmax_;
   BlockOptions<Config> options_;
   RowKeys first_keys_;
   ListReader list_;

@@ -12,6 +12,7 @@
 // comes free last, so QK takes it last.
 #pragma once
 
+#include "arch/narrowing.cuh"
 #include "kernels/common/tile/forward/scaled_softmax.cuh"
 #include "kernels/sm90/forward/tile_walk.cuh"
 
@@ -36,12 +37,13 @@ class ConsumerWide {
   }
 
  private:
-  using Element = typename Config::Element;
+  using Element = typename Config::Prob;  // Of both GEMMs.
   using Softmax = ScaledSoftmax<Config>;
   using NamedBarrier = cutlass::arch::NamedBarrier;
   static constexpr int kKeys = Config::kBlockN, kOwnColumns = Config::kValueSize / 2;
   static constexpr int kTurn = 0, kLeader = 1;  // Named barriers.
   static constexpr int kBothThreads = 2 * kWarpgroupThreads;
+  static constexpr bool kNarrowsQuery = !std::is_same_v<Element, typename Config::Element>;
   using Probs = PackedFragment<Element, kKeys>;
   static constexpr bool kIsMla = Config::kIsMla;
   // Latents that must be widened need the time that holding a PV back would take from them.
@@ -53,6 +55,7 @@ class ConsumerWide {
     Probs probs;
     softmax_.start_tile(place());
     shared_.query_pipelines[0].wait(query_state_);
+    if constexpr (kNarrowsQuery) narrow_query();
     issue_qk<0>(scores);
     bool is_first = true;
     finish_qk(scores, is_first);
@@ -94,6 +97,30 @@ class ConsumerWide {
     }
     store_output<Config>(problem_, walk_.tile(), warp_rows(),
                          shared_.handover.receive(handover_state_), out_, kIsMla ? 0 : kOwnColumns);
+  }
+
+  // In place, with a quad for each row.
+  FMHA_DEVICE void narrow_query() {
+    auto& queries = shared_.queries[0][0];
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row) {
+      const auto for_each_chunk = [&](auto visit) {
+#pragma unroll 3
+        for (int column = 8 * quad_lane(); column < Config::kHeadSize; column += 32)
+          visit(queries.chunk_at(first_row_ + row_in_warp(row), column));
+      };
+      RowNarrower narrower;
+      for_each_chunk([&](uint4 chunk) {
+        narrower.add(chunk.x), narrower.add(chunk.y), narrower.add(chunk.z), narrower.add(chunk.w);
+      });
+      query_units_[row] = narrower.find_unit();
+      for_each_chunk([&](uint4& chunk) {
+        const uint4 old = chunk;
+        chunk = {narrower(old.x), narrower(old.y), narrower(old.z), narrower(old.w)};
+      });
+    }
+    fence_proxy_async();
+    NamedBarrier::sync(kWarpgroupThreads, kLeader);
   }
 
   // Where each half of a block lies. Half 0 is the leader's.
@@ -161,6 +188,7 @@ class ConsumerWide {
   FMHA_DEVICE RowFactors compute_probs(Fragment<kKeys>& scores, Probs& probs) {
     const typename Softmax::Place at = place();
     const auto fast_path = Softmax::fast_path(at);
+    if constexpr (kNarrowsQuery) scores.scale_rows(query_units_);
     RowFactors rescale;
     if (!softmax_.may_try(fast_path.blocks.contains(at.block)) ||
         !softmax_.try_fast_path(fast_path.factor_at(problem_, at.block), scores, probs)) {
@@ -207,6 +235,7 @@ class ConsumerWide {
   uint32_t key_blocks_ = 0, value_blocks_ = 0;
   Fragment<kOwnColumns> out_;
   Softmax softmax_;
+  float query_units_[kLaneRows];
 };
 
 }  // namespace fmha::sm90_forward

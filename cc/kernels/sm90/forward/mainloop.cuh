@@ -104,7 +104,8 @@ class Mainloop {
         wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out,
                                 wgmma::row_sums_into(prob_sums_.values, shared_.row_summer));
       } else {
-        wgmma::gemm_rs<Element, Config::kMaxGemmWidth>(out.values, probs.words, values, keep_out);
+        wgmma::gemm_rs<typename Config::Prob, Config::kMaxGemmWidth>(out.values, probs.words,
+                                                                     values, keep_out);
       }
     }
   }

@@ -11,7 +11,11 @@
 
 namespace fmha::sm90_forward {
 
-inline constexpr PageDuties kOfKeys = {true, false}, kOfValues = {}, kOfLatents = {false, true};
+// Shared memory holds too few latents to hide the latency of DRAM.
+template <class Config>
+inline constexpr PageDuties kOfKeys = {true, Config::kIsMla};
+template <class Config>
+inline constexpr PageDuties kOfValues = {false, Config::kIsMla};
 
 // Scales by token go with their rows, which TMA therefore does not load.
 template <class Config, class Landed, class Rows>
@@ -44,7 +48,8 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
       const Pool pool = {problem.key, params.key, batch, Config::stored_columns(problem.head_size),
                          Config::stored_columns(Config::kFirstKeyColumn)};
       using Block = typename Config::template Loaded<typename Config::KeyBlock>;
-      PageLoader<Block, typename Config::Tile, kOfKeys, Config::kParts>(problem.pages, pool, tile)
+      PageLoader<Block, typename Config::Tile, kOfKeys<Config>, Config::kParts>(problem.pages, pool,
+                                                                                tile)
           .run(
               shared.keys, state, ask_in_time,
               [&](int) -> Barrier& {
@@ -90,8 +95,8 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
         const int size = Config::kIsMla ? problem.head_size : problem.value_size;
         const Pool pool = {problem.value, params.value, batch, Config::stored_columns(size), 0};
         using Block = typename Config::template Loaded<typename Config::ValueBlock>;
-        PageLoader<Block, typename Config::Tile, (Config::kIsMla ? kOfLatents : kOfValues),
-                   Config::kParts>(problem.pages, pool, tile)
+        PageLoader<Block, typename Config::Tile, kOfValues<Config>, Config::kParts>(problem.pages,
+                                                                                    pool, tile)
             .run(
                 shared.values, state, [](int) {},
                 [&](int block) -> Barrier& { return buffers.acquire(state, tile, block); },

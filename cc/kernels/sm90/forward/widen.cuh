@@ -1,4 +1,4 @@
-// Widens blocks of an 8-bit KV cache to the queries' type, with a whole warpgroup.
+// Widens blocks of an 8-bit KV cache to 16 bits, with a whole warpgroup.
 //
 // The bytes land in the first half of a block's buffer, and are widened in place, from the last
 // swizzle atom to the first. So the pipelines are as deep as with 16 bits, and the consumers are
@@ -33,14 +33,14 @@ class Widener {
   }
 
  private:
-  using Element = typename Config::Element;
+  using Value = typename Config::Prob;
   using State = PipelineState<Config::kKeyStages>;
   static constexpr int kOwnRows = Config::kBlockN / kWarpgroupWarps;
   static constexpr int kAllWarps = 5;  // A named barrier.
 
   FMHA_DEVICE void widen_keys(State at) {
     shared_.key_landing.landed[at.stage()].wait(at.phase());
-    widen<false>(problem_.key_type, shared_.keys[at.stage()], nullptr);
+    widen<typename Config::QkElement, false>(problem_.key_type, shared_.keys[at.stage()], nullptr);
     pass_on(shared_.key_pipeline.full(at));
   }
 
@@ -48,14 +48,14 @@ class Widener {
     auto& values = shared_.values[at.stage()];
     shared_.value_landing.landed[at.stage()].wait(at.phase());
     if (Config::kStagesScales && problem_.value_scales.is_by_row) {
-      widen<true>(problem_.value_type, values, shared_.value_landing.scales[at.stage()]);
+      widen<Value, true>(problem_.value_type, values, shared_.value_landing.scales[at.stage()]);
     } else {
-      widen<false>(problem_.value_type, values, nullptr);
+      widen<Value, false>(problem_.value_type, values, nullptr);
     }
     if (!Config::kIsMla && Config::is_retry(problem_.options)) {
       cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, kAllWarps);
       if (warp_ < Config::kBlockN / kWarpSize)
-        shared_.cleared_values[at.stage()].template clear<Element>(values, warp_);
+        shared_.cleared_values[at.stage()].template clear<Value>(values, warp_);
     }
     pass_on(shared_.value_pipeline.full(at));
   }
@@ -68,7 +68,7 @@ class Widener {
 
   // A lane makes one row of a swizzle atom at a time, so the swizzle keeps it clear of its
   // neighbours' banks. Two lanes share an atom of bytes, unless a row has only half of one.
-  template <bool kScales, class Block>
+  template <class Element, bool kScales, class Block>
   FMHA_DEVICE void widen(DataType type, Block& block, const float* scales) const {
     constexpr int kRowLanes = min(Block::kAtoms, 2), kRowsAtOnce = kWarpSize / kRowLanes;
     with_byte_type(type, [&](auto tag) {
@@ -92,15 +92,17 @@ class Widener {
 #pragma unroll
           for (int index = 0; index < 4; ++index) {
             const uint4 own = bytes[index];
-            store_shared(to.plus(0, 16 * index), widened<Byte, kScales>(own.x, own.y, scale));
-            store_shared(to.plus(0, 16 * index + 8), widened<Byte, kScales>(own.z, own.w, scale));
+            store_shared(to.plus(0, 16 * index),
+                         widened<Element, Byte, kScales>(own.x, own.y, scale));
+            store_shared(to.plus(0, 16 * index + 8),
+                         widened<Element, Byte, kScales>(own.z, own.w, scale));
           }
         }
       }
     });
   }
 
-  template <class Byte, bool kScales>
+  template <class Element, class Byte, bool kScales>
   static FMHA_DEVICE uint4 widened(uint32_t first, uint32_t second, float scale) {
     const auto finish = [&](uint32_t halves) {
       if (std::is_same_v<Element, Float16> && !kScales) return halves;
