@@ -1,6 +1,6 @@
 """Serves an LLM: continuous batching, chunked prefill, a paged KV cache and a shared prefix.
 
-One compiled step serves every batch. It mixes chunks of prompts with tokens being decoded.
+One compiled step mixes chunks of prompts with tokens being decoded, and another only decodes.
 """
 
 import argparse
@@ -28,30 +28,29 @@ QUESTIONS = [
     "What does a compiler do?",
     "Who wrote Hamlet?",
 ]
-PAGE, SLOTS, ROWS = 16, 4, 32  # Tokens in a page; requests and tokens in a step.
+PAGE, ROWS = 16, 32  # Tokens in a page, and in a step that has prompts.
 
 
 @functools.partial(jax.jit, donate_argnames="pools")
 def step(
     model: Model,
-    pools: Any,
+    pools: list[Any],
+    rotary: jax_fmha.Rotary,
     tokens: jax.Array,
-    positions: jax.Array,
-    *levels: jax_fmha.CascadeLevel,
-) -> tuple[Any, jax.Array]:
-    """`levels` are the shared prompt and the requests' own tokens. Gives each slot's next token."""
-    layer_pages = len(pools[0]) // model.config.layers
+    table: jax.Array,
+    lengths: jax.Array,
+    offsets: jax.Array | None,
+) -> tuple[jax.Array, list[Any]]:
+    """Gives each slot's next token. Without `offsets`, each slot has one row."""
 
-    def attend(pools: Any, layer: jax.Array, query: jax.Array, *new: jax.Array) -> Any:
-        shared, own = (
-            level._replace(page_table=level.page_table + layer * layer_pages) for level in levels
+    def attend(pools: Any, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
+        return jax_fmha.append_and_attend(
+            query, key, value, pools, table, lengths, rotary=rotary, query_offsets=offsets
         )
-        offsets, table, lengths = own
-        pools = jax_fmha.write_pages(pools, new, table, lengths, query_offsets=offsets)
-        return pools, jax_fmha.cascade_attention(query, *pools, [shared, own])
 
-    pools, features = model(tokens, positions, attend, pools)
-    return pools, model.logits(features[levels[-1].query_offsets[1:] - 1]).argmax(-1)
+    features, pools = model(tokens, attend, pools)
+    last = features if offsets is None else features[offsets[1:] - 1]
+    return model.logits(last).argmax(-1), pools
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,71 +62,70 @@ class Request:
     cached: int = 0
 
     def pending(self) -> list[int]:
-        return (self.prompt + self.answer)[self.cached :]
+        return self.prompt[self.cached :] + self.answer[max(self.cached - len(self.prompt), 0) :]
 
 
 class Server:
-    def __init__(self, model: Model, system: list[int], longest: int) -> None:
-        self.model, config = model, model.config
-        self.table_width = -(-max(longest, len(system)) // PAGE)
-        self.free = list(range((SLOTS + 1) * self.table_width))
-        shape = (config.layers * len(self.free), PAGE, config.key_heads, config.head_size)
-        self.pools = tuple(jnp.zeros(shape, model.embedding.dtype) for _ in range(2))
-        # The system prompt runs as a request, and keeps its pages.
-        self.shared, request = Request([], 0), Request(system, 0)
-        while not request.answer:
-            self.advance([request])
-        self.shared = request
+    """Every prompt starts with `system`. `longest` counts a prompt and its answer."""
+
+    def __init__(self, model: Model, system: list[int], longest: int, slots: int = 4) -> None:
+        self.model, config, width = model, model.config, -(-longest // PAGE)
+        self.table = np.zeros((slots, width), np.int32)
+        self.free = list(range((slots + 1) * width))
+        shape = (len(self.free), PAGE, config.key_heads, config.head_size)
+        self.pools = [[jnp.zeros(shape, model.embedding.dtype) for _ in "kv"] for _ in model.layers]
+        angles = model.angles(jnp.arange(longest))
+        self.rotary = jax_fmha.Rotary(jnp.cos(angles), jnp.sin(angles))
+        # Requests share its whole pages, to which none of them writes.
+        self.shared = Request(system[: len(system) // PAGE * PAGE], 0)
+        while self.shared.cached < len(self.shared.prompt):
+            self.advance([self.shared])
 
     def serve(self, waiting: list[Request]) -> Iterator[Request]:
         """Gives the requests as they finish. A waiting one takes the slot at once."""
+        for request in waiting:
+            request.pages, request.cached = list(self.shared.pages), self.shared.cached
         running: list[Request] = []
         while waiting or running:
-            room = SLOTS - len(running)
+            room = len(self.table) - len(running)
             running, waiting = running + waiting[:room], waiting[room:]
             self.advance(running)
             for request in list(running):
-                if (
-                    len(request.answer) == request.limit
-                    or self.model.config.end_token in request.answer
-                ):
+                has_ended = request.answer[-1:] == [self.model.config.end_token]
+                if has_ended or len(request.answer) == request.limit:
                     running.remove(request)
-                    self.free += request.pages
+                    self.free += request.pages[len(self.shared.pages) :]
                     yield request
 
     def advance(self, requests: list[Request]) -> None:
-        tokens, positions, offsets = np.zeros(ROWS, int), np.zeros(ROWS, int), [0]
+        slots = len(self.table)
+        tokens, lengths, offsets = np.zeros(ROWS, np.int32), np.zeros(slots, np.int32), [0]
         for slot, request in enumerate(requests):
             # A long prompt is cut short, so that every later slot gets a row.
             chunk = request.pending()[: ROWS - offsets[-1] - (len(requests) - 1 - slot)]
             offsets.append(offsets[-1] + len(chunk))
-            rows = slice(*offsets[-2:])
-            tokens[rows] = chunk
-            positions[rows] = self.shared.cached + request.cached + np.arange(len(chunk))
+            tokens[offsets[-2] : offsets[-1]] = chunk
             request.cached += len(chunk)
             while len(request.pages) * PAGE < request.cached:
                 request.pages.append(self.free.pop())
-        shared = self._level([self.shared], [0, offsets[-1]], 1)
-        own = self._level(requests, offsets, SLOTS)
-        self.pools, chosen = step(self.model, self.pools, tokens, positions, shared, own)
+            self.table[slot, : len(request.pages)], lengths[slot] = request.pages, request.cached
+        # An idle slot has length 0, so its row is neither written nor attended to.
+        if offsets[-1] == len(requests):
+            batch: Any = tokens[:slots], self.table, lengths, None
+        else:
+            batch = tokens, self.table, lengths, np.pad(offsets, (0, slots - len(requests)), "edge")
+        chosen, self.pools = step(self.model, self.pools, self.rotary, *batch)
         for request, token in zip(requests, chosen.tolist(), strict=False):
             if not request.pending():
                 request.answer.append(token)
 
-    def _level(self, requests: list[Request], offsets: list[int], slots: int) -> Any:
-        table, lengths = np.zeros((slots, self.table_width), int), np.zeros(slots, int)
-        for slot, request in enumerate(requests):
-            table[slot, : len(request.pages)], lengths[slot] = request.pages, request.cached
-        idle = slots - len(requests)
-        return jax_fmha.CascadeLevel(np.pad(offsets, (0, idle), "edge"), table, lengths)
 
-
-def check(model: Model, system: list[int], requests: list[Request]) -> None:
+def check(model: Model, requests: list[Request]) -> None:
     """In 16 bits, rounding may decide between nearly equal logits."""
-    longest = max(len(system + request.prompt + request.answer) for request in requests)
+    longest = max(len(request.prompt + request.answer) for request in requests)
     gaps = []
     for request in requests:
-        tokens = system + request.prompt + request.answer
+        tokens = request.prompt + request.answer
         logits = language_model.dense_logits(model, np.pad(tokens, (0, longest - len(tokens))))
         logits = np.asarray(logits)[len(tokens) - len(request.answer) - 1 : len(tokens) - 1]
         gaps += list(logits.max(1) - logits[np.arange(len(logits)), request.answer])
@@ -148,7 +146,8 @@ def main() -> None:
 
     system, turn = text.encode(SYSTEM), "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     requests = [
-        Request(text.encode(turn.format(each)), arguments.tokens) for each in arguments.questions
+        Request(system + text.encode(turn.format(each)), arguments.tokens)
+        for each in arguments.questions
     ]
     server = Server(model, system, max(len(each.prompt) + each.limit for each in requests))
     start = time.perf_counter()
@@ -157,7 +156,7 @@ def main() -> None:
     rate = sum(len(each.answer) for each in requests) / (time.perf_counter() - start)
     print(f"{rate:.1f} tokens per second on {jax.devices()[0].device_kind}.")
     if arguments.check:
-        check(model, system, requests)
+        check(model, requests)
 
 
 if __name__ == "__main__":

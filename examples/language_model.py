@@ -2,8 +2,9 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,12 @@ import jax
 import jax.numpy as jnp
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Takes a state of its own, the layer, and its query, key and value. Gives the state and the output.
-Attend = Callable[[Any, jax.Array, jax.Array, jax.Array, jax.Array], tuple[Any, jax.Array]]
+# Takes a layer's cache and its unrotated query, key and value. Gives the output and the new cache.
+Attend = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    layers: int
     key_heads: int
     head_size: int
     rope_theta: float
@@ -30,56 +30,56 @@ class Config:
 class Model:
     config: Config = dataclasses.field(metadata={"static": True})
     embedding: jax.Array
-    layers: dict[str, jax.Array]  # Stacked on axis 0, under Hugging Face's names.
+    layers: list[dict[str, jax.Array]]  # Under Hugging Face's names.
     final_norm: jax.Array
     unembedding: jax.Array
 
     def __call__(
-        self, tokens: jax.Array, positions: jax.Array, attend: Attend, state: Any = None
-    ) -> tuple[Any, jax.Array]:
-        """Gives attention's last state, and the tokens' features."""
-
-        def layer(carry: Any, inputs: Any) -> Any:
-            (state, x), (index, weights) = carry, inputs
+        self, tokens: jax.Array, attend: Attend, caches: Sequence[Any] = ()
+    ) -> tuple[jax.Array, list[Any]]:
+        """Gives the tokens' features, and each layer's new cache."""
+        x, size, updated = self.embedding[tokens], self.config.head_size, []
+        for weights, cache in itertools.zip_longest(self.layers, caches):
             normal = self._normalize(x, weights["input_layernorm"])
             query, key, value = (
                 (normal @ weights[f"self_attn.{name}_proj"].T).reshape(len(x), -1, size)
                 for name in "qkv"
             )
-            query, key = self._rotate(query, positions), self._rotate(key, positions)
-            state, out = attend(state, index, query, key, value)
+            out, new_cache = attend(cache, query, key, value)
+            updated.append(new_cache)
             x += out.reshape(len(x), -1) @ weights["self_attn.o_proj"].T
             normal = self._normalize(x, weights["post_attention_layernorm"])
             gate, up = (normal @ weights[f"mlp.{name}_proj"].T for name in ("gate", "up"))
-            return (state, x + (jax.nn.silu(gate) * up) @ weights["mlp.down_proj"].T), None
-
-        size, indices = self.config.head_size, jnp.arange(self.config.layers)
-        (state, x), _ = jax.lax.scan(layer, (state, self.embedding[tokens]), (indices, self.layers))
-        return state, self._normalize(x, self.final_norm)
+            x += (jax.nn.silu(gate) * up) @ weights["mlp.down_proj"].T
+        return self._normalize(x, self.final_norm), updated
 
     def logits(self, features: jax.Array) -> jax.Array:
         return jnp.matmul(features, self.unembedding.T, preferred_element_type=jnp.float32)
 
-    def _normalize(self, x: jax.Array, scale: jax.Array) -> jax.Array:
-        power = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
-        return (x * jax.lax.rsqrt(power + self.config.epsilon)).astype(x.dtype) * scale
-
-    def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def angles(self, positions: jax.Array) -> jax.Array:
         half = self.config.head_size // 2
-        angles = positions[:, None, None] * self.config.rope_theta ** (-jnp.arange(half) / half)
+        return positions[:, None] * self.config.rope_theta ** (-jnp.arange(half) / half)
+
+    def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        angles = self.angles(positions)[:, None]
         (low, high), cosine, sine = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
         rotated = [low * cosine - high * sine, high * cosine + low * sine]
         return jnp.concatenate(rotated, -1).astype(x.dtype)
+
+    def _normalize(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+        power = jnp.mean(x.astype(jnp.float32) ** 2, -1, keepdims=True)
+        return (x * jax.lax.rsqrt(power + self.config.epsilon)).astype(x.dtype) * scale
 
 
 @jax.jit
 def dense_logits(model: Model, tokens: jax.Array) -> jax.Array:
     """One sequence through `jax.nn`, to check against."""
 
-    def attend(_: None, layer: jax.Array, *inputs: jax.Array) -> tuple[None, jax.Array]:
-        return None, jax.nn.dot_product_attention(*inputs, is_causal=True)
+    def attend(_: None, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
+        query, key = (model.rotate(x, jnp.arange(len(tokens))) for x in (query, key))
+        return jax.nn.dot_product_attention(query, key, value, is_causal=True), None
 
-    return model.logits(model(tokens, jnp.arange(len(tokens)), attend)[1])
+    return model.logits(model(tokens, attend)[0])
 
 
 @dataclasses.dataclass
@@ -114,7 +114,6 @@ def _pretrained(name: str) -> tuple[Model, Text]:
     if given["model_type"] != "llama" or given.get("rope_scaling") or given.get("attention_bias"):
         raise SystemExit(f"--model must be a Llama without biases or scaled RoPE, but is {name}")
     config = Config(
-        given["num_hidden_layers"],
         given["num_key_value_heads"],
         given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"],
         given["rope_theta"],
@@ -124,10 +123,10 @@ def _pretrained(name: str) -> tuple[Model, Text]:
     weights = load_file(path("model.safetensors"))
     first = "model.layers.0."
     parts = [each[len(first) : -len(".weight")] for each in weights if each.startswith(first)]
-    layers = {
-        part: jnp.stack([weights[f"model.layers.{i}.{part}.weight"] for i in range(config.layers)])
-        for part in parts
-    }
+    layers = [
+        {part: weights[f"model.layers.{index}.{part}.weight"] for part in parts}
+        for index in range(given["num_hidden_layers"])
+    ]
     embedding = weights["model.embed_tokens.weight"]
     unembedding = weights.get("lm_head.weight", embedding)
     tokenizer = Tokenizer.from_file(path("tokenizer.json")).compile()
@@ -139,23 +138,35 @@ def _pretrained(name: str) -> tuple[Model, Text]:
 
 def _random() -> tuple[Model, Text]:
     """It reads bytes, and needs no download."""
-    width, seeds = 256, iter(jax.random.split(jax.random.key(0), 9))
-
-    def matrix(*shape: int) -> jax.Array:
-        return jax.random.normal(next(seeds), shape) * width**-0.5
-
-    heights = {"self_attn.k_proj": 128, "self_attn.v_proj": 128}
-    names = (
-        "self_attn.q_proj",
-        "self_attn.o_proj",
-        "mlp.gate_proj",
-        "mlp.up_proj",
-        "mlp.down_proj",
-    )
-    layers = {name: matrix(2, heights.get(name, width), width) for name in (*heights, *names)}
-    layers |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), jnp.ones((2, width)))
-    config = Config(layers=2, key_heads=2, head_size=64, rope_theta=1e4, epsilon=1e-5, end_token=0)
+    config = Config(key_heads=2, head_size=64, rope_theta=1e4, epsilon=1e-5, end_token=0)
     return (
-        Model(config, matrix(256, width), layers, jnp.ones(width), matrix(256, width)),
+        with_random_weights(config, layers=2, heads=4, hidden=256, vocabulary=256),
         Text(lambda text: list(text.encode()), lambda tokens: ascii(bytes(tokens))),
     )
+
+
+def with_random_weights(
+    config: Config, *, layers: int, heads: int, hidden: int, vocabulary: int
+) -> Model:
+    """`hidden` is the size of the MLP's hidden layer."""
+    width, keys = heads * config.head_size, config.key_heads * config.head_size
+    seeds = map(jax.random.key, itertools.count())
+
+    def matrix(rows: int, columns: int = width) -> jax.Array:
+        return jax.random.normal(next(seeds), (rows, columns)) * columns**-0.5
+
+    def layer() -> dict[str, jax.Array]:
+        return {
+            "input_layernorm": jnp.ones(width),
+            "self_attn.q_proj": matrix(width),
+            "self_attn.k_proj": matrix(keys),
+            "self_attn.v_proj": matrix(keys),
+            "self_attn.o_proj": matrix(width),
+            "post_attention_layernorm": jnp.ones(width),
+            "mlp.gate_proj": matrix(hidden),
+            "mlp.up_proj": matrix(hidden),
+            "mlp.down_proj": matrix(width, hidden),
+        }
+
+    weights = [layer() for _ in range(layers)]
+    return Model(config, matrix(vocabulary), weights, jnp.ones(width), matrix(vocabulary))

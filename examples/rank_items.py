@@ -1,6 +1,7 @@
 """Ranks candidates after one prompt in a single pass, each as if it were alone."""
 
 import argparse
+from typing import Any
 
 import jax
 import language_model
@@ -16,14 +17,15 @@ ITEMS = [" a kind of cheese.", " Paris.", " Berlin, of course.", " Lyon.", " twe
 @jax.jit
 def logits_of_all(model: Model, tokens: jax.Array, in_item: jax.Array, prompt: int) -> jax.Array:
     ranges = jax_fmha.multi_item_ranges(in_item)
-
-    def attend(_: None, layer: jax.Array, *inputs: jax.Array) -> tuple[None, jax.Array]:
-        options = {"is_causal": True, "global_keys": prompt, "key_ranges": ranges}
-        return None, jax_fmha.dot_product_attention(*inputs, **options)
-
     # Every item continues from the prompt's last position.
     positions = jax.numpy.where(in_item > 0, prompt + in_item - 1, np.arange(len(tokens)))
-    return model.logits(model(tokens, positions, attend)[1])
+
+    def attend(_: None, query: jax.Array, key: jax.Array, value: jax.Array) -> Any:
+        query, key = (model.rotate(x, positions) for x in (query, key))
+        options = {"is_causal": True, "global_keys": prompt, "key_ranges": ranges}
+        return jax_fmha.dot_product_attention(query, key, value, **options), None
+
+    return model.logits(model(tokens, attend)[0])
 
 
 def score(logits: np.ndarray, item: list[int]) -> float:

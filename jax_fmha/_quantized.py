@@ -80,7 +80,7 @@ def check_layout(name: str, shape: tuple[int, ...], block_size: Any, head_axis: 
 
 def checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
     values = arguments.as_array(f"{name}.values", array.values)
-    scale = arguments.real_array(f"{name}.scale", array.scale).astype(jnp.float32)
+    scale = arguments.with_dtype(arguments.real_array(f"{name}.scale", array.scale), np.float32)
     if values.dtype not in LARGEST:
         raise TypeError(
             f"{name}.values must be float8_e4m3fn, float8_e5m2 or int8, but is {values.dtype}"
@@ -101,7 +101,7 @@ def checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
 def operand(
     name: str, value: Any, axes: tuple[str, ...], *, batched: bool = True, has_blocks: bool = True
 ) -> tuple[jax.Array, Scales | None]:
-    """A floating array or a `Quantized`, whose scales become `[*B, blocks, heads]` or `[1, heads]`.
+    """A floating array or a `Quantized`, whose scales broadcast to `[*B, blocks, heads]`.
 
     `axes` names the last axes, which end with the heads and their size.
     """
@@ -119,8 +119,8 @@ def operand(
 
 
 def by_head(scale: jax.Array) -> Scales:
-    """From a scalar or `[heads]`."""
-    return Scales(scale.reshape(1, -1) if scale.size else scale[None], _ALL_TOKENS)
+    """A scalar or `[heads]`, which keeps its shape: an eager reshape would be a program."""
+    return Scales(scale, _ALL_TOKENS)
 
 
 def check_types(

@@ -76,7 +76,7 @@ def ring_attention(
             raise ValueError(f"{name} may have 10**9 tokens in all, but has {tokens * ring.size}")
     scales = inputs.query_scales, inputs.key_scales, inputs.value_scales
     for name, each in zip(("query", "key", "value"), scales, strict=True):
-        if each is not None and each.values.shape[-2] > 1:
+        if each is not None and each.values.ndim > 1 and each.values.shape[-2] > 1:
             raise ValueError(
                 f"{name}.block_size must be None in a ring, but is {each.block_tokens}"
             )

@@ -42,6 +42,8 @@ def append_and_attend(
 ) -> tuple[Any, Any]:
     """Rotates `query` and `key`, then does `write_pages` and `paged_attention`, in one custom call.
 
+    docs/serving.md lists the cases in which XLA rotates or writes instead, with the same results.
+
     Args:
       key, value: The new tokens, one for each of the query's: `[..., K, D]` and `[..., K, Dv]`.
       pools: `(key_pages, value_pages)`, or the one pool of a joint layout. They are updated in
@@ -63,11 +65,11 @@ def append_and_attend(
     call = PagedCall.checked(
         query, *both, names, metadata, Given.among(options), options["draft_parents"]
     )
-    tokens = [
-        pool_checks.checked_tokens(*each)
-        for each in zip(("key", "value"), (key, value), both, names, strict=True)
-    ]
-    new = _checked_rotation(call, NewTokens(tokens[0], tokens[1]), rotary, positions)
+    new = NewTokens(
+        _checked_tokens("key", key, both[0], names[0], call.inputs.query),
+        _checked_tokens("value", value, both[1], names[1], call.inputs.query),
+    )
+    new = _checked_rotation(call, new, rotary, positions)
 
     is_fused = _can_fuse(call, new, layout)
     if new.rotary is not None and not (is_fused and _kernel_takes(new.rotary)):
@@ -114,14 +116,19 @@ def _given_pools(pools: Any, layout: Layout) -> tuple[tuple[Any, Any], tuple[str
     )
 
 
+def _checked_tokens(
+    name: str, tokens: Any, pool: pool_checks.CheckedPool, pool_name: str, query: jax.Array
+) -> jax.Array:
+    array = pool_checks.checked_tokens(name, tokens, pool, pool_name)
+    if array.shape[:-2] != query.shape[:-2]:
+        raise ValueError(
+            f"{name} must match query {query.shape} before its heads, but has shape {array.shape}"
+        )
+    return array
+
+
 def _checked_rotation(call: PagedCall, new: NewTokens, rotary: Any, positions: Any) -> NewTokens:
     query = call.inputs.query
-    for name, array in (("key", new.key), ("value", new.value)):
-        if array.shape[:-2] != query.shape[:-2]:
-            raise ValueError(
-                f"{name} must match query {query.shape} before its heads, but has shape "
-                f"{array.shape}"
-            )
     if rotary is None:
         if positions is not None:
             raise ValueError("positions are for the rotation alone, but rotary is None")
@@ -142,11 +149,11 @@ def _checked_rotation(call: PagedCall, new: NewTokens, rotary: Any, positions: A
 
 
 def _check_on_host(call: PagedCall, rotary: Rotary, positions: Any, rows: tuple[int, ...]) -> None:
-    """Padding rows may have any position."""
+    """Padding rows are left out: by the metadata if it is on the host, or else as negative."""
     if arguments.is_on_device(positions):
         return
     if arguments.is_on_device((call.metadata[1:], rows)):
-        if positions is not None:  # Negative ones are the usual padding.
+        if positions is not None:
             rotation.check_positions("positions", positions, rotary, positions >= 0)
         return
     tokens = Tokens.of(call.metadata, math.prod(rows), np)

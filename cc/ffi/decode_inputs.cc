@@ -59,7 +59,7 @@ void decode_pages(Call& call, Axes& axes, const Shape& pool, ForwardProblem* pro
   const int row_bytes = problem->head_size * bytes_of(problem->key_type);
   problem->value = static_cast<const char*>(problem->value) + int64_t{axes.value_rows} * row_bytes;
   if (!has(call, Optional::kServing)) return;
-  // A failed attempt has an entry of P above 2^10.
+  // Just over log2 of `kMaxProb` in tile/softmax.cuh, past which the row max must move anyway.
   if (problem->reproducible) problem->row_max_slack = 10.01f;
   problem->max_decode_queries = call.attribute<int32_t>("decode_queries");
 }

@@ -17,7 +17,8 @@ inline const KernelImage& image_for(const ForwardProblem& problem, const Instanc
   return is_inference ? kernel.inference_image : kernel.image;
 }
 
-// Runs a kernel, and maybe its retry, between the plan and the combine. One of Hopper's `overlaps`.
+// Runs a kernel, and maybe its retry, between the plan and the combine. With `overlaps`, each of
+// the three starts before the last has ended.
 template <class Params>
 Status launch_with_plan(const Instance& kernel, const Params& given, const Device& device,
                         cudaStream_t stream, bool overlaps) {

@@ -18,7 +18,7 @@ const decode::Instance& decode_kernel_for(const ForwardProblem& problem, const D
   });
 }
 
-// Unless all tiles are short, and have a CTA each.
+// No tile is split if all are short, and have a CTA each.
 bool may_split(const ForwardProblem& problem, const decode::Instance& kernel, int num_ctas) {
   const int64_t keys = min<int64_t>(
       problem.keys, problem.window.left + min(problem.queries, problem.max_decode_queries));
@@ -26,9 +26,8 @@ bool may_split(const ForwardProblem& problem, const decode::Instance& kernel, in
          int64_t{problem.sequence_count()} * problem.key_heads > num_ctas;
 }
 
-// DRAM would be idle until the decode kernel has found its first pages.
 append::Prefetch plan_prefetch(const ForwardProblem& problem, const Device& device) {
-  // About what DRAM delivers in that time. More would hold up the kernels' own lookups.
+  // About what DRAM delivers while the decode kernel starts. More would hold up its lookups.
   constexpr int kBytes = 4 << 20, kPartBytes = 16 << 10, kCtas = 64;
   if (!device.runs_hopper_kernels() || problem.key_batch.count > 1 || problem.value_batch.count > 1)
     return {};
@@ -39,16 +38,17 @@ append::Prefetch plan_prefetch(const ForwardProblem& problem, const Device& devi
       (problem.head_size + has_value_pool * problem.value_size) * bytes_of(problem.key_type);
   const bool has_heads_apart = pages.page_rows < slots * heads;
   const int rows = min(pages.page_rows, max(kPartBytes / row_bytes, 1));
-  const int parts = has_heads_apart ? heads : ceil_div(pages.page_rows, rows);
-  return {kCtas,
-          clamp(kBytes / (kCtas * rows * row_bytes), 1, append::kThreads),
-          FastDivmod(problem.sequence_count()),
-          FastDivmod(parts),
-          rows,
-          has_heads_apart ? pages.head_rows : rows,
-          has_heads_apart ? pages.pool_rows : pages.page_rows,
-          static_cast<int>(min<int64_t>(problem.window.left + 1, kMaxTokens)),
-          has_value_pool};
+  append::Prefetch plan = {};
+  plan.ctas = kCtas;
+  plan.cta_parts = clamp(kBytes / (kCtas * rows * row_bytes), 1, append::kThreads);
+  plan.sequences = FastDivmod(problem.sequence_count());
+  plan.page_parts = FastDivmod(has_heads_apart ? heads : ceil_div(pages.page_rows, rows));
+  plan.part_rows = rows;
+  plan.part_stride = has_heads_apart ? pages.head_rows : rows;
+  plan.page_end = has_heads_apart ? pages.pool_rows : pages.page_rows;
+  plan.left = static_cast<int>(min<int64_t>(problem.window.left + 1, kMaxTokens));
+  plan.has_value_pool = has_value_pool;
+  return plan;
 }
 
 // Without tokens, it only prepares for the decode kernel, which follows if there are `counters`.

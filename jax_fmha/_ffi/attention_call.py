@@ -323,7 +323,8 @@ def _optional_operands(
         if given is None:
             return []
         if is_by_row(given):
-            return [arrangement.pool(given.values, options.page_layout)]
+            operand = arrangement.pool(given.values, options.page_layout)
+            return [operand._replace(holds_scales_by_row=True)]
         shape = given.values.shape[: inputs.batch_rank + 1]
         return [arrangement.operand(jnp.broadcast_to(given.values, shape + heads))]
 

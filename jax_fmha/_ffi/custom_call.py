@@ -7,7 +7,6 @@ how the axes lie in memory. The transposes on either side then compile to nothin
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jax_fmha._integers import is_symbolic, minimum
+from jax_fmha._jax.sharding import partitioned_devices
 
 Order = tuple[int, ...]  # Axes as they lie in memory, outermost first.
 _ANY_SIZE = 2**20  # Shardy lets devices split an axis's last factor whatever its size.
@@ -29,6 +29,7 @@ class Operand(NamedTuple):
     array: jax.Array
     order: Order
     is_large: bool = False  # Then it is not repeated for every element that shares it.
+    holds_scales_by_row: bool = False
 
 
 class Result(NamedTuple):
@@ -51,7 +52,7 @@ def custom_call(
     An operand after the first may have size 1 along some of them, if the target takes that too. So
     may a result, which the target sums along them. Either may reach the target in several copies,
     of which it uses the first and clears the others.
-    `aliases` says which operands' memory is reused for which results.
+    `aliases` says which operands' memory is reused for which results. The partitioner drops them.
     """
     return _primitive.bind(
         *(operand.array for operand in operands),
@@ -111,18 +112,9 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], split_rank: 
     return f"#sdy.op_sharding_rule<{mapping} {{{extents}}}, custom>"
 
 
-def _devices(context: Any) -> int:
-    """Among how many XLA may partition the call."""
-    axis_context = context.module_context.axis_context
-    mesh = context.avals_in[0].sharding.mesh
-    if mesh.manual_axes or not hasattr(axis_context, "num_devices"):
-        return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-    return axis_context.num_devices
-
-
 def _lower(context: Any, *values: Any, large: Sequence[bool], **call: Any) -> Any:
     """XLA partitions only what every array spans, so those of size 1 may need copies."""
-    rank, devices = call["split_rank"], _devices(context)
+    rank, devices = call["split_rank"], partitioned_devices(context)
     split = context.avals_in[0].shape[:rank]
     if all(aval.shape[:rank] == split for aval in (*context.avals_in, *context.avals_out)):
         return _emit(context, *values, **call)

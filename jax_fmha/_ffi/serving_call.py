@@ -79,8 +79,8 @@ class ServingCall:
                 results.append(
                     self._arrangement.result(inputs.query.shape[-3:], inputs.query.dtype)
                 )
-            for index in self._updated_operands(len(operands)):
-                array, order, _ = operands[index]
+            for index in self._updated_operands(operands):
+                array, order = operands[index].array, operands[index].order
                 aliases[index] = len(results)
                 results.append(Result(array.shape, array.dtype, order))
             attributes["updated_pools"] = np.int32(len(aliases))
@@ -93,22 +93,14 @@ class ServingCall:
         count = len(updated_arrays(self._inputs, self._options.page_layout))
         return list(map(self._arrangement.restore_pool, results[-count:]))
 
-    def _updated_operands(self, count: int) -> list[int]:
-        """In the order of `updated_arrays`. The pools follow the query, and scales come last."""
-        inputs, options = self.for_families()
-        both = inputs.key_scales, inputs.value_scales
-        shares_scales = options.page_layout.is_joint and is_by_row(both[0])
-        first = (
-            count
-            - (inputs.out_scales is not None)
-            - sum(each is not None for each in both)
-            + shares_scales
-        )
-        places = first, first + (both[0] is not None)
+    def _updated_operands(self, operands: Sequence[Operand]) -> list[int]:
+        """In the order of `updated_arrays`. Keys come before values, and so do their scales."""
+        scales = (index for index, each in enumerate(operands) if each.holds_scales_by_row)
+        both = self._inputs.key_scales, self._inputs.value_scales
         return [
             index
-            for pool in range(2 - options.page_layout.is_joint)
-            for index in (1 + pool, *[places[pool]] * is_by_row(both[pool]))
+            for pool in range(2 - self._options.page_layout.is_joint)
+            for index in ([1 + pool, next(scales)] if is_by_row(both[pool]) else [1 + pool])
         ]
 
     def _operands(self) -> list[list[Operand]]:

@@ -43,6 +43,11 @@ def is_on_device(value: Any) -> bool:
     return any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in jax.tree.leaves(value))
 
 
+def with_dtype(array: jax.Array, dtype: Any) -> jax.Array:
+    """`astype` takes an eager call 15 microseconds even where it has nothing to do."""
+    return array if array.dtype == dtype and not array.weak_type else array.astype(dtype)
+
+
 def as_array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):  # Eager calls would spend a tenth of their time below.
         return value
@@ -92,7 +97,7 @@ def floating_dtype(
 
 
 def flag(name: str, value: Any) -> bool:
-    if is_on_device(value) or not isinstance(value, numbers.Integral | np.bool_):
+    if not isinstance(value, numbers.Integral | np.bool_):
         raise TypeError(
             f"{name} must be True or False, and static under jit, but is {describe(value)}"
         )
@@ -124,27 +129,34 @@ def integers(name: str, value: Any, low: int = _INT32.min, high: int = _INT32.ma
     Values on a device cannot be checked without waiting for it. They saturate instead of wrapping.
     """
     if is_on_device(value):
-        array = as_array(name, value)
+        return _device_integers(name, value)
+    return jnp.asarray(host_integers(name, value, low, high))
+
+
+def _device_integers(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if array.dtype != np.int32:
         if not jnp.issubdtype(array.dtype, jnp.integer):
             raise TypeError(f"{name} must hold integers, but holds {array.dtype}")
         own = jnp.iinfo(array.dtype)
         if own.max > _INT32.max:
             array = jnp.clip(array, max(own.min, _INT32.min), _INT32.max)
-        return array.astype(jnp.int32)
-    return jnp.asarray(host_integers(name, value, low, high))
+    return with_dtype(array, np.int32)
 
 
 def integers_in_place(
     name: str, value: Any, low: int = _INT32.min, high: int = _INT32.max
 ) -> Int32s:
     """The same, but values on the host stay there, where they can be read even under `jit`."""
-    return integers(name, value) if is_on_device(value) else host_integers(name, value, low, high)
+    if is_on_device(value):
+        return _device_integers(name, value)
+    return host_integers(name, value, low, high)
 
 
 def saturated(name: str, value: Any) -> Int32s:
     """The same for bounds and page ids, where any value beyond int32 means what its limit does."""
     if is_on_device(value):
-        return integers(name, value)
+        return _device_integers(name, value)
     array = any_host_integers(name, value)
     is_low, is_high = array < _INT32.min, array > _INT32.max
     fitting = np.where(is_low | is_high, 0, array).astype(np.int32)

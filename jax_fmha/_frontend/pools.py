@@ -30,9 +30,7 @@ class CheckedPool(NamedTuple):
     """The arrays keep the caller's shapes, since an eager reshape would copy them."""
 
     array: jax.Array
-    scales: tuple[
-        Scales | None, ...
-    ]  # For each thing that it holds: keys and values if it is joint.
+    scales: tuple[Scales | None, ...]  # A joint pool has those of keys and of values.
     sizes: Pool
 
 
@@ -118,17 +116,14 @@ def with_axes_of(layout: Layout, array: jax.Array, holds_latents: bool) -> jax.A
 
 def like(given: Sequence[Any], pools: Sequence[Any]) -> Any:
     """In the container that they came in, so that a loop can carry them."""
-    return (
-        given._make(pools)
-        if hasattr(given, "_make")
-        else list(pools)
-        if isinstance(given, list)
-        else tuple(pools)
-    )
+    if hasattr(given, "_make"):
+        return given._make(pools)
+    return list(pools) if isinstance(given, list) else tuple(pools)
 
 
 def rebuilt(given: Any, arrays: Sequence[jax.Array]) -> Any:
     """A pool in the caller's form, from its values and any scales by row."""
     if not isinstance(given, Quantized):
         return arrays[0]
-    return dataclasses.replace(given, values=arrays[0], scale=[given.scale, *arrays[1:]][-1])
+    scale = arrays[1] if len(arrays) > 1 else given.scale
+    return dataclasses.replace(given, values=arrays[0], scale=scale)

@@ -72,6 +72,10 @@ class Operation(Generic[Operands, Options]):
     def with_kernels(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
         raise NotImplementedError
 
+    def with_partitioned_kernels(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
+        """Where XLA's partitioner has a say, which forgets what a custom call updates in place."""
+        return self.with_kernels(operands, options)
+
     def with_xla(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
         raise NotImplementedError
 
@@ -144,7 +148,12 @@ class Operation(Generic[Operands, Options]):
 
     def _lower(self, context: Any, *values: Any, call: Call[Options], platform: str | None) -> Any:
         use_kernels = self._uses_kernels(context.avals_in, call, platform or "another platform")
-        form = self.with_kernels if use_kernels else self.with_xla
+        if not use_kernels:
+            form = self.with_xla
+        elif sharding.partitioned_devices(context, call.batch_rank) > 1:
+            form = self.with_partitioned_kernels
+        else:
+            form = self.with_kernels
         function = functools.partial(self._apply, form, call)
         return mlir.lower_fun(function, multiple_results=True)(context, *values)
 

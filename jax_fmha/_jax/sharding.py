@@ -92,6 +92,19 @@ def _batch_spec(avals: Sequence[Any], batch_rank: int) -> tuple[Any, ...]:
     return tuple(spec)
 
 
+def partitioned_devices(context: Any, batch_rank: int = 0) -> int:
+    """Among how many XLA may partition what is lowered, once `on_each_device` has split it."""
+    axis_context, mesh = context.module_context.axis_context, mesh_of(context.avals_in)
+    if mesh.manual_axes or not hasattr(axis_context, "num_devices"):
+        devices = mesh.size // math.prod(mesh.shape[name] for name in mesh.manual_axes)
+    else:
+        devices = axis_context.num_devices
+    split = [
+        name for entry in _batch_spec(context.avals_in, batch_rank) for name in _mesh_axes(entry)
+    ]
+    return max(devices // math.prod(mesh.shape[name] for name in split), 1)
+
+
 def result_aval(avals: Sequence[Any], batch_rank: int, result: ResultType) -> Any:
     batch_spec = result.along_batch(_batch_spec(avals, batch_rank), None)
     # Updating an operand's type keeps its varying axes.

@@ -1,6 +1,6 @@
 """A serving step: attention over pages, after its own tokens have been appended to them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,14 +27,23 @@ class AppendAndAttend(Forward):
         ]
 
     def with_xla(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
-        inputs = _with_own_pools(with_new_tokens(operands, options), options, operands.batch_shape)
-        return [*forward.with_xla(inputs, options), *updated_arrays(inputs, options.page_layout)]
+        return _after_a_scatter(forward.with_xla, operands, options)
+
+    def with_partitioned_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
+        return _after_a_scatter(forward.with_kernels, operands, options)
 
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):
             return self.with_xla(operands, options)
         inputs = _with_own_pools(operands, options, operands.batch_shape)
         return call_forward(inputs, options, None, forward.result_types(inputs, options))
+
+
+def _after_a_scatter(
+    attend: Callable[[Inputs, Options], Sequence[jax.Array]], operands: Inputs, options: Options
+) -> list[jax.Array]:
+    inputs = _with_own_pools(with_new_tokens(operands, options), options, operands.batch_shape)
+    return [*attend(inputs, options), *updated_arrays(inputs, options.page_layout)]
 
 
 def _type_of(pool: jax.Array, inputs: Inputs) -> ResultType:

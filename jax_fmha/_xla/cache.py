@@ -89,7 +89,7 @@ def _as_stored(tokens: jax.Array, scales: Scales | None, dtype: Any) -> list[jax
         return [quantization.rounded(wide / found[..., None], dtype), found]
     if scales is not None:
         # XLA would multiply by a constant's inverse, which breaks ties otherwise.
-        wide /= lax.optimization_barrier(scales.values)[..., None]
+        wide /= lax.optimization_barrier(scales.values).reshape(1, -1, 1)
     return [quantization.rounded(wide, dtype)]
 
 

@@ -40,6 +40,13 @@ def test_serving_random_weights(platform):
     assert "are within 0.0" in example("rank_items", "--model=random", platform=platform)
 
 
+@PLATFORMS
+def test_the_speed_of_decoding(platform):
+    sizes = "--shape=tiny", "--cached=100", "--steps=3"
+    output = example("decoding_speed", *sizes, platform=platform)
+    assert re.findall(r"(\S+): \d+ tokens per second", output) == ["jax_fmha", "jax.nn"]
+
+
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")

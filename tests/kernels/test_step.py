@@ -161,6 +161,16 @@ def test_the_options_of_paged_attention(implementation, options):
     Step(MIXED).check(implementation, rotary=rotary_tables(600, 64), **options)
 
 
+@pytest.mark.parametrize("layout", ["NHD", "2HND"])
+def test_scales_by_token_beside_a_function_that_reads_arrays(implementation, layout):
+    slopes = jnp.linspace(0.01, 0.1, 6)
+
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score + slopes[h] * (kv_idx - q_idx)
+
+    Step(MIXED, layout, "e4m3 by token").check(implementation, score_mod=score_mod)
+
+
 def test_one_token_needs_no_axis(implementation):
     step = Step([(1, 40), (1, 0), (1, 9)])
     step.query, step.key, step.value, step.positions = (

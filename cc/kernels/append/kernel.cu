@@ -142,6 +142,18 @@ class Token {
     }
   }
 
+  // A prompt's last Q tile reaches into padding, where dirty scratch could sway its rounding.
+  FMHA_DEVICE void clear_query(int row) const {
+    if (row >= params_.query_rows) return;
+    const Row own = row_at(row);
+#pragma unroll 1
+    for (int index = 0; index < kLaneChunks && column_of(index) < own.size; ++index) {
+      const Chunk zeros = {};
+      store_rounded(problem_.query_type, const_cast<void*>(problem_.query),
+                    own.first + column_of(index), zeros);
+    }
+  }
+
  private:
   enum Kind { kQuery, kKey, kValue };
 
@@ -282,11 +294,11 @@ __global__ void __maxnreg__(64) attention_append(const __grid_constant__ Params 
   const auto [index, share] = params.shares.divmod(blockIdx.x - params.prefetch.ctas);
   Token token(params, index);
   const int first_row = share * params.cta_rows, own_row = threadIdx.x >> params.lane_bits;
-  if (!token.locate()) return;
+  const bool is_padding = !token.locate();
 #pragma unroll 1
   for (int row = first_row; row < min(first_row + params.cta_rows, params.rows);
        row += kThreads >> params.lane_bits) {
-    token.write(row + own_row);
+    is_padding ? token.clear_query(row + own_row) : token.write(row + own_row);
     __syncwarp();
   }
 }

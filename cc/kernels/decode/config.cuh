@@ -33,6 +33,7 @@ struct Config {
   static constexpr int kValueOffset = kIsMla ? 0 : kHeadSize * kElementBytes;
   static constexpr int kRowBytes = kValueOffset + kHeadSize * kElementBytes;
   static constexpr int kStageBlocks = kTeams * ceil_div(512 * kTeamWarps, kRowBytes);
+  static_assert((kStageBlocks & kStageBlocks - 1) == 0, "the producer finds a row's key by a mask");
   using Schedule = DecodeSchedule<kStageBlocks, kTeams, kDecodeBlockKeys * kRowBytes>;
   using Stage = SmemTile<Schedule::kStageKeys, kRowBytes / 2>;
 
@@ -43,7 +44,8 @@ struct Config {
   static_assert(kStages >= 2);
   using State = PipelineState<kStages>;
   static constexpr int kSplitSlots = 8;
-  static_assert(kSplitSlots >= kStages + 2);
+  // The producer announces a step ahead, and the consumers combine after their last release.
+  static_assert(kSplitSlots >= kStages + 3);
 
   // Calls `visit` with the tag of the type that keys or values have in shared memory.
   template <class Visit>
