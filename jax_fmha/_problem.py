@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._graph import Graph, acts_as_bias, is_narrow_float
+from jax_fmha._jax.pytrees import exportable
 from jax_fmha._layouts import NHD, Layout
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
@@ -31,7 +32,7 @@ def is_by_row(scales: Scales | None) -> TypeGuard[Scales]:
     return scales is not None and scales.block_tokens == 0
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclasses.dataclass(frozen=True)
 class Rotary:
     """The tables of a rotary position embedding (RoPE), which turns a head's first `R` entries.

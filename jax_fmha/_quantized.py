@@ -10,13 +10,14 @@ import numpy as np
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import describe
 from jax_fmha._integers import ceil_div
+from jax_fmha._jax.pytrees import exportable
 from jax_fmha._problem import Scales
 from jax_fmha._xla.quantization import E4M3, E5M2, LARGEST, by_token, rounded
 
 _ALL_TOKENS = 2**30
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclasses.dataclass(frozen=True)
 class Quantized:
     """Stands for `values * scale` as a query, key, value or pool of pages.
@@ -94,7 +95,16 @@ def checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
         shape = (*values.shape[:-3], ceil_div(values.shape[-3], array.block_size), values.shape[-2])
         accepted = "have shape [*B, blocks, heads]"
     if scale.shape != shape:
-        raise ValueError(f"{name}.scale must {accepted}, {shape}, but has shape {scale.shape}")
+        if array.block_size == 1:
+            accepted = "have the shape of the values without their last axis"
+        remedy = ""
+        if array.block_size is None and scale.shape == values.shape[:-1]:
+            remedy = "; scales by token need block_size=1"
+        elif array.block_size is None:
+            remedy = f"; head_axis={array.head_axis} says where the heads are"
+        raise ValueError(
+            f"{name}.scale must {accepted}, {shape}, but has shape {scale.shape}{remedy}"
+        )
     return values, scale
 
 

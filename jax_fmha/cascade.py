@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
@@ -26,6 +27,9 @@ class CascadeLevel(NamedTuple):
     query_offsets: Integers  # int[groups + 1]
     page_table: Integers  # int[groups, M]
     key_value_seq_lengths: Integers  # int[groups]
+
+
+jax.export.register_namedtuple_serialization(CascadeLevel, serialized_name="jax_fmha.CascadeLevel")
 
 
 def cascade_attention(

@@ -76,7 +76,7 @@ def append_and_attend(
         call, new = _after_rotation(call, new, new.rotary)
     if not is_fused:
         table, lengths, offsets = call.metadata
-        pools = write_pages(
+        written = write_pages(
             pools,
             new[:2],
             table,
@@ -84,14 +84,15 @@ def append_and_attend(
             query_offsets=offsets,
             page_layout=options["page_layout"],
         )
-        keys, values = checked_pools(*_given_pools(pools, layout)[0], layout, names)
+        keys, values = checked_pools(*_given_pools(written, layout)[0], layout, names)
         inputs = call.inputs._replace(
             key=keys.array,
             value=values.array,
             key_scales=keys.scales[0],
             value_scales=values.scales[-1],
         )
-        return call._replace(inputs=inputs).run()[0], pools
+        result = call._replace(inputs=inputs).run()[0]
+        return result, written if layout.is_joint else pool_checks.like(pools, written)
 
     form = dataclasses.replace(call.form, operation=append.append_and_attend)
     result, arrays = call._replace(inputs=call.inputs._replace(new_tokens=new), form=form).run()
@@ -112,7 +113,8 @@ def _given_pools(pools: Any, layout: Layout) -> tuple[tuple[Any, Any], tuple[str
         return (pools[0], pools[1]), ("pools[0]", "pools[1]")
     wanted = "one pool for keys and values" if layout.is_joint else "(key_pages, value_pages)"
     raise TypeError(
-        f"pools must be {wanted} in the layout {layout.name!r}, but is {arguments.describe(pools)}"
+        f"pools must be {wanted} in the layout {layout.name!r}, but is "
+        f"{arguments.describe(pools)}; page_layout says how they are laid out"
     )
 
 

@@ -33,6 +33,8 @@ def _names(more_dtypes: tuple[Any, ...]) -> str:
 def describe(value: Any) -> str:
     if isinstance(value, jax.core.Tracer):
         return f"a traced {jax.typeof(value).str_short()}"
+    if isinstance(value, jax.Array) and value.size > 8:
+        return f"an array of {value.dtype} with shape {value.shape}"
     if isinstance(value, np.ndarray) and len(repr(value)) > 60:
         return f"a NumPy array of {value.dtype} with shape {value.shape}"
     return repr(value) if len(repr(value)) <= 60 else f"a {type(value).__name__}"

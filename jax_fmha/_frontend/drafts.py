@@ -98,7 +98,8 @@ def _check_trees(parents: Any, metadata: Metadata) -> None:
     if (is_bad := is_used & ((parents >= counts) | unfinished)).any():
         sequence, draft = np.argwhere(is_bad)[0]
         raise ValueError(
-            "draft_parents must name one of its sequence's drafts, or -1, and form no cycle, but "
+            "draft_parents must name one of its sequence's drafts, or be negative, and form no "
+            "cycle, but "
             f"does not for draft {draft} of sequence {sequence}"
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_fmha import _quantized
 from jax_fmha._frontend import arguments
+from jax_fmha._jax import sharding
 from jax_fmha._layouts import LAYOUTS, NHD, Layout
 from jax_fmha._problem import Scales
 from jax_fmha._quantized import Quantized
@@ -54,6 +55,8 @@ def checked_pool(
     array, scale = (
         _quantized.checked(name, pages) if isinstance(pages, Quantized) else (pages, None)
     )
+    if scale is None and getattr(array, "dtype", None) == np.int8:
+        raise TypeError(f"{name} is int8, so it must be a Quantized, with its scale")
     also = (E4M3, E5M2) if scale is None else tuple(LARGEST)
     array = arguments.floating_array(name, array, (*axes, "D"), batched=False, also=also)
     sizes = dict(zip(axes, array.shape, strict=False))
@@ -61,6 +64,11 @@ def checked_pool(
         raise ValueError(
             f"{name} must have shape [{', '.join(axes)}, D] in the layout {layout.name!r}, but has "
             f"{array.shape}"
+        )
+    if "2K" in sizes and sizes["2K"] // 2 % (shards := sharding.shard_count(array, 2)):
+        raise ValueError(
+            f"{name} must keep each key head with its value head, but has {sizes['2K']} heads in "
+            f"{shards} shards"
         )
     scales = (None,) * 2 if scale is None else _scales(name, pages, scale, axes)
     pool = Pool(sizes["P"], sizes["page"], sizes.get("K", sizes.get("2K", 2) // 2), layout)
@@ -72,6 +80,9 @@ def _scales(
 ) -> tuple[Scales, ...]:
     """Those of keys and of values."""
     if pages.block_size == 1:
+        # They are part of the cache, which a conversion would copy on every call.
+        if (dtype := arguments.as_array(name, pages.scale).dtype) != np.float32:
+            raise TypeError(f"{name}.scale must be float32 with block_size=1, but is {dtype}")
         return (Scales(scale, 0),) * 2
     if pages.block_size is not None:
         raise ValueError(f"{name}.block_size must be None or 1, but is {pages.block_size}")

@@ -86,6 +86,7 @@ def _as_stored(tokens: jax.Array, scales: Scales | None, dtype: Any) -> list[jax
     wide = tokens.astype(jnp.float32)
     if is_by_row(scales):
         found = quantization.scale_for(quantization.magnitudes(wide).max(-1), dtype)
+        found = jnp.where(jnp.isfinite(wide).all(-1), found, jnp.nan)  # No byte would show it.
         return [quantization.rounded(wide / found[..., None], dtype), found]
     if scales is not None:
         # XLA would multiply by a constant's inverse, which breaks ties otherwise.

@@ -1,5 +1,6 @@
 """`append_and_attend` against its three parts, and rotary embedding."""
 
+import collections
 import functools
 
 import jax
@@ -169,6 +170,36 @@ def test_scales_by_token_beside_a_function_that_reads_arrays(implementation, lay
         return score + slopes[h] * (kv_idx - q_idx)
 
     Step(MIXED, layout, "e4m3 by token").check(implementation, score_mod=score_mod)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32], ids=["fused", "in parts"])
+def test_a_loop_can_carry_the_pools_in_any_container(implementation, dtype):
+    step = Step(DECODING, cache="int8 by token")
+    step.key, step.value = step.key.astype(dtype), step.value.astype(dtype)
+    for pools in (list(step.pools), collections.namedtuple("Cache", "keys values")(*step.pools)):
+        step.pools = pools
+        assert jax.tree.structure(step.fused(implementation)[1]) == jax.tree.structure(pools)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["key", "value"])
+@pytest.mark.parametrize("cache", ["int8 by token", "e4m3 by token"])
+def test_scales_by_token_do_not_hide_an_overflow(implementation, cache, name, bad):
+    step = Step([(1, 40), (1, 9)], cache=cache)
+    tokens = np.array(getattr(step, name))
+    tokens[1, 0, 2, 5] = bad
+    setattr(step, name, tokens)
+    (out, _), pools = step.fused(implementation)
+    assert np.argwhere(np.isnan(out).any(-1)).tolist() == [[1, 0, 4], [1, 0, 5]]
+    scales = pools[name == "value"].scale[step.table[1, 0], 8]
+    assert np.isnan(scales).tolist() == [False, False, True]
+
+
+def test_scales_by_token_are_not_converted():
+    step = Step(DECODING, cache="int8 by token")
+    step.pools = [Quantized(each.values, each.scale.astype(np.float16), 1) for each in step.pools]
+    with pytest.raises(TypeError, match=r"pools\[0\].scale must be float32"):
+        step.fused("xla")
 
 
 def test_one_token_needs_no_axis(implementation):

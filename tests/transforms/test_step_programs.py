@@ -118,8 +118,16 @@ def test_export_with_any_number_of_sequences(platform):
         platforms=("cpu", "cuda"),
         disabled_checks=jax_fmha.EXPORT_DISABLED_CHECKS,
     )(*shapes)
+    exported = jax.export.deserialize(exported.serialize())
     results = exported.call(*jax.device_put(arguments, jax.devices(platform)[0]))
     assert_same(results[0], function(*arguments)[0])
+
+
+def test_rotary_tables_are_serialized_with_their_pairing():
+    arguments = normal((3, 2, 16)), rotary_tables(8, 16, interleaved=True), np.arange(3)
+    exported = jax.export.export(jax.jit(jax_fmha.apply_rotary))(*arguments)
+    restored = jax.export.deserialize(exported.serialize())
+    assert_same(restored.call(*arguments), jax_fmha.apply_rotary(*arguments))
 
 
 @pytest.mark.gpu

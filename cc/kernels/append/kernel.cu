@@ -224,19 +224,19 @@ class Token {
                                         : float(Bfloat16(value));
   }
 
-  // Of what is finite, and never zero: as in jax_fmha.quantize.
+  // Never zero, as in jax_fmha.quantize. A row that is not finite gets NaN: no byte would show it.
   FMHA_DEVICE float row_max(const Chunk (&chunks)[kLaneChunks]) const {
     float largest = 1e-30f;
 #pragma unroll
     for (int index = 0; index < kLaneChunks * kChunkColumns; ++index) {
       const float size = fabsf(chunks[index / kChunkColumns][index % kChunkColumns]);
-      if (size < INFINITY) largest = fmaxf(largest, size);
+      largest = size < INFINITY ? fmaxf(largest, size) : INFINITY;
     }
     __syncwarp();
 #pragma unroll 1
     for (int bit = 0; bit < params_.lane_bits; ++bit)
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1 << bit));
-    return largest;
+    return largest < INFINITY ? largest : NAN;
   }
 
   static FMHA_DEVICE void store(DataType type, void* array, int64_t index, Chunk& values,
