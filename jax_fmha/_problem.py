@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_fmha._graph import Graph, acts_as_bias, is_narrow_float
-from jax_fmha._jax.pytrees import exportable
 from jax_fmha._layouts import NHD, Layout
+from jax_fmha._pytrees import exportable
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 

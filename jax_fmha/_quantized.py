@@ -10,8 +10,8 @@ import numpy as np
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import describe
 from jax_fmha._integers import ceil_div
-from jax_fmha._jax.pytrees import exportable
 from jax_fmha._problem import Scales
+from jax_fmha._pytrees import exportable
 from jax_fmha._xla.quantization import E4M3, E5M2, LARGEST, by_token, rounded
 
 _ALL_TOKENS = 2**30

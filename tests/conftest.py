@@ -198,6 +198,12 @@ def never_short(monkeypatch):
 
 
 @pytest.fixture
+def never_decode(monkeypatch):
+    """Paged calls of few rows run the families' kernels, as those with functions do."""
+    monkeypatch.setattr(routes, "decode_queries", lambda *_: 0)
+
+
+@pytest.fixture
 def fresh_warnings():
     operation._warn_once.cache_clear()
     jax.clear_caches()

@@ -47,8 +47,11 @@ inline bool has(Call& call, Optional operand) {
 }
 
 inline PageLayout page_layout_of(Call& call) {
-  if (!has(call, Optional::kServing))
-    return call.attribute<bool>("pages_have_heads_first") ? PageLayout::kHND : PageLayout::kNHD;
+  if (!has(call, Optional::kServing)) {
+    const bool has_heads_first =
+        has(call, Optional::kPages) && call.attribute<bool>("pages_have_heads_first");
+    return has_heads_first ? PageLayout::kHND : PageLayout::kNHD;
+  }
   const int layout = call.attribute<int32_t>("page_layout");
   call.require(has(call, Optional::kPages) && is_below(layout, int(PageLayout::kCount)),
                "page_layout is unknown, or the call has no pages");

@@ -38,9 +38,9 @@ class StepDecoder {
     step_.key_scales = optional<float>(Serving::kKeyScales, "cache_key_scales", {1});
     step_.value_scales = optional<float>(Serving::kValueScales, "cache_value_scales", {1});
     step_.draft_depths = optional<int>(Serving::kDraftDepths, "draft_depths", {axes_.queries});
-    decode_options();
-    if (problem_.max_decode_queries != 0) decode_scratch();
-    if (has(Serving::kNewTokens)) decode_append();
+    read_options();
+    if (problem_.max_decode_queries != 0) read_scratch();
+    if (has(Serving::kNewTokens)) read_append();
   }
 
  private:
@@ -72,7 +72,7 @@ class StepDecoder {
     return has(operand) ? compact<T>(call_.next_operand(name), inner) : Compact<T>{};
   }
 
-  void decode_options() {
+  void read_options() {
     DecodeOptions& options = step_.options;
     options.scales = optional<float>(Serving::kScale, "decode_scale", {1});
     options.sinks = optional<float>(Serving::kSinks, "decode_sinks", {axes_.group_heads});
@@ -87,7 +87,7 @@ class StepDecoder {
     options.mask_keys = mask.size(-1);
   }
 
-  void decode_scratch() {
+  void read_scratch() {
     const int most = problem_.max_decode_queries,
               size = max(problem_.head_size, problem_.value_size);
     call_.require(most > 0 &&
@@ -107,7 +107,7 @@ class StepDecoder {
     step_.scratch_words = words * element_count(axes_.split);
   }
 
-  void decode_append() {
+  void read_append() {
     call_.require(!problem_.is_mla && !is_8_bit(problem_.query_type),
                   "new tokens do not go with latents or 8-bit queries");
     const ffi::DataType type = problem_.query_type == DataType::kFloat32   ? ffi::F32
@@ -123,15 +123,15 @@ class StepDecoder {
     step_.values.tokens =
         rows(call_.next_operand("new_value"), joined(tokens, {problem_.value_size}));
     if (has(Serving::kRotary)) {
-      decode_rotary();
+      read_rotary();
       step_.unrotated_query = problem_.query;
       problem_.query =
           rows(call_.next_result("rotated_query"), joined(axes_.of_rows(), {problem_.head_size}));
     }
-    decode_pools();
+    read_pools();
   }
 
-  void decode_rotary() {
+  void read_rotary() {
     Rotary& rotary = step_.rotary;
     const Buffer cos = call_.next_operand("cos"), sin = call_.next_operand("sin");
     const Shape table = {cos.size(-2), cos.size(-1)};
@@ -149,7 +149,7 @@ class StepDecoder {
   }
 
   // From here on, the kernels use the results in place of their operands.
-  void decode_pools() {
+  void read_pools() {
     const auto in_place = [&](std::string_view name, const void* operand, ffi::DataType type,
                               const Shape& shape, int bytes) {
       const Buffer result = call_.next_result(name);

@@ -13,8 +13,12 @@ BlockMask.from_indices(indices, kv_len, *, block_size=128, mask_mod=None)
 BlockMask.to_dense(self)
 CascadeLevel(query_offsets, page_table, key_value_seq_lengths)
 Quantized(values, scale, block_size=None, head_axis=-2)
+Rotary(cos, sin, interleaved=False)
 alibi_slopes(num_heads)
 and_masks(*mask_mods)
+append_and_attend(query, key, value, pools, page_table, key_value_seq_lengths, *, rotary=None,
+    positions=None, **paged_options)
+apply_rotary(x, rotary, positions)
 cascade_attention(query, key_pages, value_pages, levels, *, is_causal=True, page_layout='NHD',
     scale=None, logits_soft_cap=None, sinks=None, return_lse=False, out_dtype=None,
     reproducible=False, precision=None, implementation=None)
@@ -40,10 +44,11 @@ paged_attention(query, key_pages, value_pages, page_table, key_value_seq_lengths
     query_offsets=None, is_causal=True, page_layout='NHD', scale=None, local_window_size=None,
     key_ranges=None, global_keys=None, mask=None, logits_soft_cap=None, alibi_slopes=None,
     sinks=None, return_lse=False, out_dtype=None, out_scale=None, reproducible=False,
-    precision=None, implementation=None, score_mod=None, mask_mod=None)
+    precision=None, implementation=None, score_mod=None, mask_mod=None, draft_parents=None)
 paged_mla_attention(query, latent_pages, page_table, key_value_seq_lengths, *, scale,
     value_dim=512, query_offsets=None, is_causal=True, return_lse=False, out_dtype=None,
-    reproducible=False, implementation=None)
+    reproducible=False, implementation=None, local_window_size=None, mask=None, sinks=None,
+    draft_parents=None)
 quantize(x, dtype=float8_e4m3fn, *, block_size=None, head_axis=-2)
 ragged_attention(query, key, value, query_offsets, key_value_offsets=None, *, is_causal=False,
     scale=None, local_window_size=None, key_ranges=None, global_keys=None, mask=None,
@@ -117,7 +122,7 @@ def test_every_option_travels():
     """`Given.among` would silently drop an option that is only in a signature."""
     _, _, _, *options = inspect.signature(jax_fmha.dot_product_attention).parameters.values()
     assert {each.name: each.default for each in options} == Given._field_defaults
-    of_forms = {"query_offsets", "page_layout", "value_dim", "axis_name", "layout"}
+    of_forms = {"query_offsets", "page_layout", "value_dim", "axis_name", "layout", "draft_parents"}
     for form in ("ragged", "paged", "paged_mla", "cascade", "ring"):
         parameters = inspect.signature(getattr(jax_fmha, f"{form}_attention")).parameters.values()
         keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}

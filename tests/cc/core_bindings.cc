@@ -153,6 +153,8 @@ void bind_core(nb::module_& module) {
 
   nb::module_ sizes = module.def_submodule("scratch");
   sizes.def("forward_words", scratch::forward_words);
+  sizes.def("fixed_split_parts", scratch::fixed_split_parts);
+  sizes.def("decode_words", scratch::decode_words);
   sizes.def("dq_accum_words", scratch::dq_accum_words);
   sizes.def("block_bounds_words", scratch::block_bounds_words);
   sizes.def("block_lists_shape", scratch::block_lists_shape);

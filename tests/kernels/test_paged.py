@@ -42,7 +42,7 @@ PLANNED = _on_cpu.forward_variants(planned=True)
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("variant", PLANNED)
-def test_every_variant(kernels, variant, dtype):
+def test_every_variant(kernels, never_decode, variant, dtype):
     *sizes, consumer_wgs, _ = PLANNED[variant]
     if consumer_wgs == 1:
         tokens, lengths = 2, [(2, keys) for keys in (2500, 0, 1, 129, 640, *range(5, 140, 2))]

@@ -78,7 +78,7 @@ CASES = [
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("run", "size", "queries", "flag"), CASES)
-def test_every_variant(kernels, emulator, run, size, queries, flag, dtype):
+def test_every_variant(kernels, never_decode, emulator, run, size, queries, flag, dtype):
     emulator(num_sms=2)
     run(kernels, size, dtype, queries, 300, flag)
 
@@ -93,7 +93,7 @@ def launched_variants():
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_the_largest_problem_of_each_kernel_fits_each_gpu(
-    cpu_handlers, never_short, emulator, monkeypatch, capability
+    cpu_handlers, never_short, never_decode, emulator, monkeypatch, capability
 ):
     """The emulator refuses too much shared memory, and Hopper's instructions."""
     monkeypatch.delenv("JAX_FMHA_KERNELS")
@@ -117,6 +117,18 @@ def test_the_largest_problem_of_each_kernel_fits_each_gpu(
         for name in names
         if not name.startswith("slopes")  # Only programs that 0.1.0 exported ask for those.
     }
+
+
+@pytest.mark.parametrize("size", [64, 128, 256, 512, 576])
+@pytest.mark.parametrize("has_8_bits", [False, True])
+def test_each_decode_kernel_fits_the_smallest_gpu(
+    cpu_handlers, emulator, monkeypatch, size, has_8_bits
+):
+    monkeypatch.delenv("JAX_FMHA_KERNELS")
+    emulator(num_sms=2, capability=86)
+    _on_cpu.take_launches()
+    serve("cuda", size, jnp.bfloat16, 1, 90, has_8_bits)
+    assert any("attention_decode" in each for each in _on_cpu.take_launches())
 
 
 def test_hopper_keeps_its_own_kernels(cpu_handlers, monkeypatch):

@@ -433,7 +433,7 @@ def test_other_refusals():
     pool = quantize(normal((2, 64, 2, 16)), block_size=64)
     with pytest.raises(ValueError, match=r"key_pages\.block_size must be None"):
         jax_fmha.paged_attention(WIDE[:1], pool, pool, [[0]], [1])
-    with pytest.raises(TypeError, match="dtype must be float8_e4m3fn or int8"):
+    with pytest.raises(TypeError, match="dtype must be float8_e4m3fn, float8_e5m2 or int8"):
         quantize(WIDE, jnp.float16)
     with pytest.raises(TypeError, match="key must have 16 bits"):
         sage_attention(BYTES, BYTES, BYTES)

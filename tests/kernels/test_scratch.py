@@ -25,6 +25,20 @@ def test_forward(shared, sequences, parts, group_heads, value_size):
     assert words == needed.forward_words(shared * sequences, parts, group_heads, value_size)
 
 
+@given(counts, counts, tokens, tokens, st.integers(1, 2000))
+def test_fixed_splits(sequences, min_queries, more, keys, group_heads):
+    sizes = {"sequences": sequences, "min_queries": min_queries, "max_queries": min_queries + more}
+    sizes |= {"keys": keys, "group_heads": group_heads}
+    assert scratch.fixed_split_parts(**sizes) == needed.fixed_split_parts(*sizes.values())
+
+
+@given(tokens, counts, st.integers(1, 64), tokens, head_sizes, st.booleans())
+def test_decoding_has_room_for_a_cta(partitionable, sequences, rows, keys, value_size, is_fixed):
+    sizes = {"rows": rows, "keys": keys, "value_size": value_size, "reproducible": is_fixed}
+    words = scratch.decode_words(partitionable=partitionable, sequences=sequences, **sizes)
+    assert needed.decode_words(*sizes.values()) <= words <= 2**25 + 256
+
+
 def test_o_accum():
     def slots(keys):
         return scratch.o_accum_slots(

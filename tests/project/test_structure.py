@@ -28,7 +28,7 @@ PYTHON_LAYERS = [
     ["_ffi"],
     ["_jax"],
     ["_xla"],
-    ["_problem", "_graph", "_varying", "_extension", "_integers", "_layouts"],
+    ["_problem", "_graph", "_varying", "_extension", "_integers", "_layouts", "_pytrees"],
 ]
 CC_LAYERS = [
     ["module"],

@@ -11,9 +11,10 @@
 
 namespace fmha::sm90_forward {
 
-// Shared memory holds too few latents to hide the latency of DRAM.
+// Shared memory holds too few latents to hide the latency of DRAM. Their first half comes free in
+// time, unless it must be widened too.
 template <class Config>
-inline constexpr PageDuties kOfKeys = {true, Config::kIsMla};
+inline constexpr PageDuties kOfKeys = {true, Config::kIsMla && Config::kWidens};
 template <class Config>
 inline constexpr PageDuties kOfValues = {false, Config::kIsMla};
 
