@@ -16,11 +16,11 @@ import numpy as np
 from generate import Request, Server
 from language_model import Config, Model
 
-# The shapes of SmolLM2-135M and Llama-3.2-1B, and one for trying it out.
+# KV heads, head size and the other sizes of Llama-3.2-1B and 3B, and of a model for trying it out.
 SHAPES = {
-    "135M": (3, {"layers": 30, "heads": 9, "hidden": 1536, "vocabulary": 49152}),
-    "1B": (8, {"layers": 16, "heads": 32, "hidden": 8192, "vocabulary": 128256}),
-    "tiny": (2, {"layers": 2, "heads": 4, "hidden": 256, "vocabulary": 256}),
+    "1B": (8, 64, {"layers": 16, "heads": 32, "hidden": 8192, "vocabulary": 128256}),
+    "3B": (8, 128, {"layers": 28, "heads": 24, "hidden": 8192, "vocabulary": 128256}),
+    "tiny": (2, 64, {"layers": 2, "heads": 4, "hidden": 256, "vocabulary": 256}),
 }
 WARM_UP = 5
 
@@ -66,8 +66,9 @@ def main() -> None:
     parser.add_argument("--cached", type=int, default=2048, help="tokens in each one's cache")
     parser.add_argument("--steps", type=int, default=100)
     arguments = parser.parse_args()
-    key_heads, sizes = SHAPES[arguments.shape]
-    model = language_model.with_random_weights(Config(key_heads, 64, 1e5, 1e-5, 0), **sizes)
+    key_heads, head_size, sizes = SHAPES[arguments.shape]
+    config = Config(key_heads, head_size, rope_theta=5e5, epsilon=1e-5, end_token=0)
+    model = language_model.with_random_weights(config, **sizes)
     model = jax.tree.map(lambda array: array.astype(jnp.bfloat16), model)
 
     longest = -(-(arguments.cached + WARM_UP + arguments.steps) // 128) * 128

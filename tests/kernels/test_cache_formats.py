@@ -320,7 +320,7 @@ BYTES = POOL.astype(jnp.float8_e5m2)
             r"must have shape \[P, 2, page, K, D\] in the layout",
         ),
         ((POOL[:, :, :1], None), "NH2D", r"must have shape \[P, page, 2K, D\] in the layout"),
-        ((POOL.astype(np.int8),) * 2, "NHD", "key_pages must be .* but is int8"),
+        ((POOL.astype(np.int8),) * 2, "NHD", "key_pages is int8, so it must be a Quantized"),
         ((BYTES, POOL), "NHD", "any 8-bit types for the other two"),
         (
             (Quantized(BYTES, np.ones((4, 4, 2)), 2),) * 2,

@@ -217,18 +217,21 @@ def test_a_pool_of_over_2_to_the_32_elements():
 
 
 @pytest.mark.gpu
-def test_a_batch_of_65536():
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_batch_of_65536(reproducible):
     batch = Batch([(1, keys) for keys in range(0, 320, 5)])
     key, value, table, lengths = batch.paged(16)
     query, table, lengths = (
         np.concatenate([each] * 1024) for each in (batch.query, table, lengths)
     )
-    results = paged_attention(
-        query, key, value, table, lengths, return_lse=True, implementation="cuda"
-    )
+    options = {"return_lse": True, "reproducible": reproducible, "implementation": "cuda"}
+    results = paged_attention(query, key, value, table, lengths, **options)
     out, lse = (np.asarray(result).reshape(1024, 64, *result.shape[1:]) for result in results)
-    batch.assert_attention((out[-1], lse[-1]), is_causal=True)
-    assert (np.float32(out) == np.float32(out[-1])).all()
+    # A sequence that two SMs share is added up in another order.
+    others = np.flatnonzero((np.float32(out) != np.float32(out[-1])).any((1, 2, 3)))
+    assert not (reproducible and others.size)
+    for copy in (-1, *others):
+        batch.assert_attention((out[copy], lse[copy]), is_causal=True)
 
 
 @pytest.mark.parametrize("is_causal", [True, False])
