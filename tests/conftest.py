@@ -203,6 +203,14 @@ def never_decode(monkeypatch):
     monkeypatch.setattr(routes, "decode_queries", lambda *_: 0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_memory_maps():
+    """Each compiled program keeps some, and by default Linux allows a process 65,530."""
+    if Path("/proc/self/maps").read_text().count("\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture
 def fresh_warnings():
     operation._warn_once.cache_clear()

@@ -166,9 +166,7 @@ def test_a_feature_that_no_kernel_supports_is_refused_by_name(kernels):
     query = jnp.zeros((1, 1, 1, 32, 576), jnp.bfloat16)
     latents = jnp.ones((1, 1, 1, 16, 576), jnp.bfloat16)
     rows = jnp.zeros((1, 1, 1, 12), "i4")
-    with pytest.raises(
-        Exception, match=r"no forward kernel supports a soft cap .*MLA"
-    ):
+    with pytest.raises(Exception, match=r"no forward kernel supports a soft cap .*MLA"):
         call_with_latents(query, latents, ROWS, rows, soft_cap=np.float32(30))
 
 
