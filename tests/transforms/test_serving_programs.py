@@ -307,7 +307,7 @@ def test_an_eager_call_only_passes_the_pools_on(is_latent):
         for each in jax.make_jaxpr(step)(pool).eqns
         if any(result.aval.size == pool.size for result in each.outvars)
     ]
-    assert makers == ["jit", "custom_jvp_call"]  # The first does the writing.
+    assert makers == ["jit"]  # It does the writing.
 
 
 def test_checkify_around_decoding(implementation):
