@@ -1,16 +1,21 @@
 """Compiles for eight H100s with XLA's GPU compiler, which needs no GPU."""
 
 import functools
+import importlib.util
 import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+needs_the_gpu_compiler = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"
+)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Ragged and paged calls under vmap, on meshes, and as XLA compiles them for H100s."""
 
 import functools
-import importlib.util
 import math
 
 import jax
@@ -23,16 +22,13 @@ from jax_fmha import (
     write_pages,
 )
 from tests.support.batches import Batch
-from tests.support.gpu_compiler import COLLECTIVES, Program, array, mesh_of
+from tests.support.gpu_compiler import COLLECTIVES, Program, array, mesh_of, needs_the_gpu_compiler
 from tests.support.inputs import normal
 from tests.support.meshes import MESH_TYPES, use_mesh
 from tests.support.programs import assert_same, needs_kernels
 
 LENGTHS = [(20, 600), (1, 33), (0, 0), (9, 9)]
 HEADS = P(None, "model")
-needs_the_gpu_compiler = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"
-)
 
 
 def pool_spec(layout):

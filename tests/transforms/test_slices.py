@@ -4,7 +4,6 @@ Only XLA's GPU compiler passes slices as addresses, and only those of a multiple
 """
 
 import functools
-import importlib.util
 import re
 
 import jax
@@ -25,15 +24,11 @@ from jax_fmha import (
     paged_mla_attention,
     sage_attention,
 )
-from tests.support.gpu_compiler import Program, array, mesh_of
+from tests.support.gpu_compiler import Program, array, mesh_of, needs_the_gpu_compiler
 from tests.support.inputs import normal
 from tests.support.programs import assert_same, needs_kernels
 
 SHAPE = (64, 2, 64)
-
-needs_the_gpu_compiler = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"
-)
 
 
 def forward(query, key, value, bias, **options):

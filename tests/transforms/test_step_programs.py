@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import importlib.util
 import math
 
 import jax
@@ -17,15 +16,19 @@ from jax_fmha import CascadeLevel, Quantized, append_and_attend, cascade_attenti
 from tests.support import caches
 from tests.support.batches import Batch
 from tests.support.caches import HEAD_AXES, LAYOUTS, assert_same_bits, rotary_tables
-from tests.support.gpu_compiler import COLLECTIVES, Program, array, h100s, mesh_of
+from tests.support.gpu_compiler import (
+    COLLECTIVES,
+    Program,
+    array,
+    h100s,
+    mesh_of,
+    needs_the_gpu_compiler,
+)
 from tests.support.inputs import normal
 from tests.support.meshes import MESH_TYPES, use_mesh
 from tests.support.programs import assert_same, needs_kernels
 
 HEADS, ROTARY, PAGES = P(None, "model"), rotary_tables(1024, 16), 16384
-needs_the_gpu_compiler = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="no CUDA plugin"
-)
 
 
 def pool_spec(layout):
