@@ -22,6 +22,7 @@ Int32s = jax.Array | np.ndarray[Any, np.dtype[np.int32]]  # On the host if they 
 Array = TypeVar("Array", jax.Array, np.ndarray[Any, Any])
 
 _INT32 = np.iinfo(np.int32)
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 
 
@@ -42,6 +43,8 @@ def describe(value: Any) -> str:
 
 def is_on_device(value: Any) -> bool:
     """Whether `value` is or holds a JAX array or a symbolic size, which the host cannot read."""
+    if isinstance(value, jax.Array):
+        return True
     return any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in jax.tree.leaves(value))
 
 
@@ -99,7 +102,7 @@ def floating_dtype(
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_):
+    if not isinstance(value, (bool, np.bool_, numbers.Integral)):
         raise TypeError(
             f"{name} must be True or False, and static under jit, but is {describe(value)}"
         )
@@ -235,6 +238,8 @@ def per_batch(name: str, array: Array, batch_shape: tuple[int, ...]) -> Array:
 
 def real_scalar(name: str, value: Any) -> float | jax.Array:
     """A Python float, unless the value is on a device. As in jax.nn, it may have axes of 1."""
+    if type(value) is float and abs(value) <= _LARGEST_FLOAT32:  # As every call's defaults are.
+        return value
     array = as_array(name, value) if is_on_device(value) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
         raise TypeError(f"{name} must be a real number, but is {describe(value)}")
@@ -243,13 +248,15 @@ def real_scalar(name: str, value: Any) -> float | jax.Array:
     array = array.reshape(())
     if isinstance(array, jax.Array):
         return array
-    if not abs(float(array)) <= float(np.finfo(np.float32).max):
+    if not abs(float(array)) <= _LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite in float32, but is {value}")
     return float(array)
 
 
 def window(value: Any, is_causal: bool) -> tuple[int | None, int | None]:
     """`local_window_size` and causality as bounds to the left and right of a query."""
+    if value is None:
+        return None, 0 if is_causal else None
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
         value = value.tolist()
     sides = value if isinstance(value, tuple | list) else (value, value)

@@ -128,7 +128,7 @@ def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
     inputs, options = programmable.with_functions(inputs, options, given)
     if options.has_functions or inputs.slopes is not None:
         options = dataclasses.replace(options, has_equal_offsets=form.has_equal_offsets)
-    if options.left is None and inputs.range_starts is None:
+    if inputs.global_keys is not None and options.left is None and inputs.range_starts is None:
         inputs = inputs._replace(global_keys=None)  # Nothing hides them anyway.
     refusal = form.refusal or (
         _NO_DERIVATIVE if inputs.has_8_bit_keys or out_dtype == E4M3 else None

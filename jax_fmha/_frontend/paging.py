@@ -79,7 +79,8 @@ def checked_metadata(
         )
 
     metadata = Metadata(table, lengths, offsets)
-    if not arguments.is_on_device((metadata, masks.key_ranges, masks.global_keys, pool, rows)):
+    needed = table, lengths, offsets, masks.key_ranges, masks.global_keys, pool, rows
+    if not any(map(arguments.is_on_device, needed)):
         for is_broken, message in broken_rules(metadata, pool, rows, masks):
             if is_broken.any():
                 raise ValueError(message.format(int(is_broken.argmax())))
