@@ -40,6 +40,8 @@ class Consumer {
  private:
   using Stage = typename Config::Stage;
   using Output = typename Gemms<Config>::Output;
+  static constexpr float kInverseGain = 1.f / (1 << Config::kGain);
+  static constexpr float kMinUnit = FLT_MIN / kInverseGain;
 
   FMHA_DEVICE int team() const { return warp_ / Config::kTeamWarps; }
 
@@ -57,13 +59,14 @@ class Consumer {
     const QueryRow rows[] = {QueryRow::at(params_, first_row + row_in_warp(0)),
                              QueryRow::at(params_, first_row + row_in_warp(1))};
     float scale = problem_.scales.constant;
-    value_scale_ = 1.f, sinks_[0] = sinks_[1] = -INFINITY;
+    float value_scale = 1.f;
+    sinks_[0] = sinks_[1] = -INFINITY;
     if (params_.has_factors) {
       const ServingStep& step = params_.step;
       const int element = split.element, key_head = split.first_head + head;
       scale = step.options.scales.at(element, 0, 0, scale) *
               step.key_scales.at(element, key_head, 0, 1.f);
-      value_scale_ = step.value_scales.at(element, key_head, 0, 1.f);
+      value_scale = step.value_scales.at(element, key_head, 0, 1.f);
       if (step.options.sinks.values && split.index == 0 && layout.key_share(team()) == 0) {
         const float* const sinks = step.options.sinks.of(element, key_head);
         sinks_[0] = sinks[rows[0].head_in_group], sinks_[1] = sinks[rows[1].head_in_group];
@@ -80,7 +83,8 @@ class Consumer {
     }
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) factors_[row] = scale * gemms_.narrow_query(row);
-    out_ = {};
+    if (Config::kIs8Bit && problem_.value_scales.is_by_row) value_scale = kMinUnit;
+    out_ = {}, units_ = {{value_scale, value_scale}};
   }
 
   // It keeps the last stage.
@@ -130,9 +134,10 @@ class Consumer {
       }
     }
     if (Config::kIs8Bit && problem_.value_scales.is_by_row) {
-      softmax_with_scales(scores, LaneScales(shared_.value_scales[state_.stage()] + first_row));
+      softmax(scores, units_);
+      apply_value_scales(scores, LaneScales(shared_.value_scales[state_.stage()] + first_row));
     } else {
-      softmax(scores, [](float logit, int) { return logit; });
+      softmax(scores, out_);
     }
     gemms_.accumulate_pv(out_, scores, stage, first_row, kept);
   }
@@ -167,29 +172,29 @@ class Consumer {
     return finite;
   }
 
-  // Logits become P. The row max is taken over `bound(logit, slot)`.
-  template <class Bound>
-  FMHA_DEVICE void softmax(Scores& scores, Bound bound) {
+  // Logits become P, and `out` is rescaled to match.
+  template <class Accumulator>
+  FMHA_DEVICE void softmax(Scores& scores, Accumulator& out) {
     float row_max[] = {row_max_[0], row_max_[1]};
-    for_each_score(scores, [&](float& logit, int row, int slot) {
-      row_max[row] = fmaxf(row_max[row], bound(logit, slot));
-    });
+    for_each_score(scores,
+                   [&](float& logit, int row, int) { row_max[row] = fmaxf(row_max[row], logit); });
     if (any_lane(row_max[0] > row_max_[0] || row_max[1] > row_max_[1]))
-      raise_row_max({quad_max(row_max[0]), quad_max(row_max[1])});
+      raise_row_max({quad_max(row_max[0]), quad_max(row_max[1])}, out);
     for_each_score(scores, [&](float& score, int row, int) {
       score = fast_exp2(fmaf(score - row_max_[row], kLog2OfE, Config::kGain));
       row_sum_[row] += score;
     });
   }
 
-  FMHA_DEVICE void raise_row_max(const float (&row_max)[kLaneRows]) {
+  template <class Accumulator>
+  FMHA_DEVICE void raise_row_max(const float (&row_max)[kLaneRows], Accumulator& out) {
     float rescale[kLaneRows];
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       rescale[row] = row_max[row] == row_max_[row] ? 1.f : __expf(row_max_[row] - row_max[row]);
       row_max_[row] = row_max[row], row_sum_[row] = __fmul_rn(row_sum_[row], rescale[row]);
     }
-    out_.scale_rows(rescale);
+    out.scale_rows(rescale);
   }
 
   // Those of a lane's four keys.
@@ -203,16 +208,26 @@ class Consumer {
     }
   };
 
-  // P takes the values' scales along. Their logarithms count in the row max, so that the products
-  // fill float16's range. The limits keep the row sum within float32's.
-  FMHA_DEVICE void softmax_with_scales(Scores& scores, const LaneScales& scales) {
-    softmax(scores, [&](float logit, int slot) {
-      const int exponent = (__float_as_int(scales.of_slot[slot]) >> 23 & 0xff) - 127;
-      return __fmaf_ru(clamp(exponent, -80, 80), kLogOf2, logit);
+  // P takes the values' scales along. A row's unit is its largest product so far, so that they fill
+  // float16's range whatever their size.
+  FMHA_DEVICE void apply_value_scales(Scores& probs, const LaneScales& scales) {
+    float largest[] = {kMinUnit, kMinUnit};
+    for_each_score(probs, [&](float& prob, int row, int slot) {
+      prob = prob == 0.f ? 0.f : __fmul_rn(prob, kInverseGain) * scales.of_slot[slot];
+      largest[row] = fmaxf(largest[row], fabsf(prob));
     });
-    for_each_score(scores, [&](float& prob, int, int slot) {
-      prob = prob == 0.f ? 0.f : prob * scales.of_slot[slot];
-    });
+    float (&units)[kLaneRows] = units_.of_row;
+    if (any_lane(largest[0] > units[0] || largest[1] > units[1])) {
+      float rescale[kLaneRows];
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row) {
+        const float unit = fmaxf(units[row], quad_max(largest[row]));
+        rescale[row] = unit == units[row] ? 1.f : __fdividef(units[row], unit), units[row] = unit;
+      }
+      out_.scale_rows(rescale);
+    }
+    probs.scale_rows(
+        {__fdividef(1 / kInverseGain, units[0]), __fdividef(1 / kInverseGain, units[1])});
   }
 
   // Leaves the first `rows` of the warp's in shared memory, with the sink and without the gain.
@@ -220,12 +235,12 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const float row_max = fmaxf(row_max_[row], sinks_[row]);
-      const float weight = __expf(row_max_[row] - row_max) * (1.f / (1 << Config::kGain));
+      const float weight = __expf(row_max_[row] - row_max) * kInverseGain;
       const float sum = fmaf(quad_sum(row_sum_[row]), weight, __expf(sinks_[row] - row_max));
       if (row_in_warp(row) >= rows) continue;
       if (quad_lane() == 0 && warp_ % Config::kTeamWarps == 0)
         shared_.states[team()][row_in_warp(row)] = {row_max, sum};
-      const float factor = weight * value_scale_;
+      const float factor = weight * units_.of_row[row];
       const uint32_t first = epilogue_.index_of(team(), row_in_warp(row), gemms_.column_of(0, 0));
 #pragma unroll
       for (int index = 0; index < 2 * Gemms<Config>::kOutGroups; ++index) {
@@ -257,7 +272,8 @@ class Consumer {
   int exchange_ = 0;
   Output out_;
   float row_max_[kLaneRows], row_sum_[kLaneRows];  // The sums are of this lane's keys only.
-  float factors_[kLaneRows], sinks_[kLaneRows], value_scale_;
+  float factors_[kLaneRows], sinks_[kLaneRows];
+  RowFactors units_;  // What the rows of O stand to be multiplied by.
 };
 
 }  // namespace fmha::decode

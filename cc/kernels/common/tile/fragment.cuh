@@ -67,6 +67,15 @@ struct Fragment {
   }
 };
 
+// Stands in for the O accumulator, and records how its rows are to be rescaled.
+struct RowFactors {
+  float of_row[kLaneRows] = {1.f, 1.f};
+
+  FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
+    of_row[0] *= factors[0], of_row[1] *= factors[1];
+  }
+};
+
 // A 16-bit A operand of an MMA. A word holds the slots 2 * pair and 2 * pair + 1.
 template <class Element, int kColumns>
 struct PackedFragment {

@@ -12,15 +12,6 @@
 
 namespace fmha {
 
-// Stands in for the O accumulator, and records how its rows are to be rescaled.
-struct RowFactors {
-  float of_row[kLaneRows] = {1.f, 1.f};
-
-  FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
-    of_row[0] *= factors[0], of_row[1] *= factors[1];
-  }
-};
-
 template <class Config, class Cell = float>
 class ScaledSoftmax {
  public:
