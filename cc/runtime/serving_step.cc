@@ -48,6 +48,10 @@ append::Prefetch plan_prefetch(const ForwardProblem& problem, const Device& devi
   plan.page_end = has_heads_apart ? pages.pool_rows : pages.page_rows;
   plan.left = static_cast<int>(min<int64_t>(problem.window.left + 1, kMaxTokens));
   plan.has_value_pool = has_value_pool;
+  // The splits of a long sequence should all get the same start.
+  const float each =
+      1.f * kCtas * plan.cta_parts / plan.page_parts.value() / plan.sequences.value();
+  if (each > 1 && pages.table_width > 2 * each) plan.spacing = 1 / each;
   return plan;
 }
 

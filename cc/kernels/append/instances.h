@@ -10,13 +10,14 @@ namespace fmha::append {
 inline constexpr int kThreads = 128, kChunkColumns = 8;
 
 // The decode kernel takes microseconds to find its work, in which DRAM would be idle. So some CTAs
-// bring each sequence's first live pages into L2, in parts that are contiguous.
+// bring some of each sequence's live pages into L2, in parts that are contiguous.
 struct Prefetch {
   int ctas, cta_parts;
   FastDivmod sequences, page_parts;
   int part_rows, part_stride;  // In rows.
   int page_end;                // The rows that a page spans.
   int left;                    // The keys that a sequence's last token and its window span.
+  float spacing;  // Between the pages, as a share of the live ones. With 0 they are consecutive.
   bool has_value_pool;
 };
 

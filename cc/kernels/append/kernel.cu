@@ -264,8 +264,12 @@ FMHA_DEVICE void prefetch_pages(const ForwardProblem& problem, const Prefetch& p
   const auto [skipped, part] = plan.page_parts.divmod(ordinal);
   const int keys = clamp(pages.lengths[sequence], 0, problem.keys);
   int entry = skipped;
-  if (plan.left < problem.keys) entry += pages.size.divmod(max(keys - plan.left, 0)).quotient;
-  // Without a window, the two loads are in flight together.
+  // Otherwise the two loads are in flight together.
+  if (plan.left < problem.keys || plan.spacing > 0) {
+    const int first = pages.size.divmod(max(keys - plan.left, 0)).quotient;
+    const int live = pages.size.divmod(keys).quotient - first;
+    entry = first + max(skipped, static_cast<int>(skipped * plan.spacing * live));
+  }
   const int page =
       pages.table[int64_t{sequence} * pages.table_width + min(entry, pages.table_width - 1)];
   if (int64_t{entry} * pages.size.value() >= keys || !is_below(page, pages.count)) return;

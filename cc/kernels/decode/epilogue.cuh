@@ -55,21 +55,23 @@ class Epilogue {
 
   FMHA_DEVICE void merge_teams(const DecodeSplit& split, TeamLayout layout,
                                typename Config::Stage& stage) const {
-    for_each_item(split, [&](int head, uint32_t row, int column) {
+    for_each_item(split, layout.key_shares(), [&](auto item, int head, uint32_t row, int column) {
+      using Item = decltype(item);
       const int team = layout.first_team(head, row);
       const RowState* const states = &shared_.states[team][row % kDecodeTeamRows];
       const float* const outs = floats_in(stage) + index_of(team, row % kDecodeTeamRows, column);
-      const Item total = Item::template merged<Config::kTeams>(layout.key_shares(), [&](int share) {
-        Item item = {states[share * kDecodeTeamRows]};
-        for_each_vector(column, [&](int vector, int offset) {
-          item.out[vector] = reinterpret_cast<const float4&>(outs[share * kTeamFloats + offset]);
+      constexpr int kMany = min(Config::kTeams, kInFlight / Item::kVectors);
+      const Item total = Item::template merged<kMany>(layout.key_shares(), [&](int share) {
+        item.state = states[share * kDecodeTeamRows];
+        for_each_vector(item, column, [&](float4& vector, int offset) {
+          vector = reinterpret_cast<const float4&>(outs[share * kTeamFloats + offset]);
         });
         return item;
       });
       if (split.count == 1) return store(split, head, row, column, total);
       const int index = scratch_row(split, split.index, head, row);
-      for_each_vector(column, [&](int vector, int offset) {
-        *scratch_columns(index, column + offset) = total.out[vector];
+      for_each_vector(total, column, [&](float4 vector, int offset) {
+        *scratch_columns(index, column + offset) = vector;
       });
       if (column == 0) params_.scratch.states[index] = total.state;
     });
@@ -84,49 +86,65 @@ class Epilogue {
       if (!shared_.combines) return;
     }
     const int stride = shared_.schedule.split_rows << shared_.schedule.head_bits;
-    for_each_item(split, [&](int head, int row, int column) {
+    for_each_item(split, split.count, [&](auto item, int head, int row, int column) {
+      using Item = decltype(item);
       const int first = scratch_row(split, 0, head, row);
       const auto* const states = reinterpret_cast<const char*>(params_.scratch.states + first);
       const auto* const outs = reinterpret_cast<const char*>(scratch_columns(first, column));
-      const Item total = Item::template merged<16 / kVectors>(split.count, [&](int other) {
-        const float2 state = __ldcg(reinterpret_cast<const float2*>(
-            fused_row_address(states, other, stride * sizeof(RowState))));
-        const auto* const own = reinterpret_cast<const float4*>(
-            fused_row_address(outs, other, stride * problem_.value_size * sizeof(float)));
-        Item item = {{state.x, state.y}};
-        for_each_vector(
-            column, [&](int vector, int offset) { item.out[vector] = __ldcg(own + offset / 4); });
-        return item;
-      });
+      const Item total =
+          Item::template merged<kInFlight / Item::kVectors>(split.count, [&](int other) {
+            const float2 state = __ldcg(reinterpret_cast<const float2*>(
+                fused_row_address(states, other, stride * sizeof(RowState))));
+            const auto* const own = reinterpret_cast<const float4*>(
+                fused_row_address(outs, other, stride * problem_.value_size * sizeof(float)));
+            item.state = {state.x, state.y};
+            for_each_vector(item, column,
+                            [&](float4& vector, int offset) { vector = __ldcg(own + offset / 4); });
+            return item;
+          });
       store(split, head, row, column, total);
     });
   }
 
  private:
   static constexpr int kTeamFloats = kDecodeTeamRows * Config::kValueSize;
+  static constexpr int kInFlight = 16;  // Vectors that a thread loads at once.
 
-  // A thread takes four of every 128 columns of a row at a time.
-  static constexpr int kVectors = Config::kTeamWarps, kRowItems = Config::kValueSize / kVectors / 4;
-  using Item = Partial<kVectors>;
+  // An item is a thread's vectors of four columns, spread evenly over a row.
+  template <class Item>
+  static constexpr int kRowItems = Config::kValueSize / Item::kVectors / 4;
 
-  template <class Visit>
-  FMHA_DEVICE void for_each_vector(int column, Visit visit) const {
+  template <class Item, class Visit>
+  FMHA_DEVICE void for_each_vector(Item& item, int column, Visit visit) const {
 #pragma unroll
-    for (int vector = 0; vector < kVectors; ++vector) {
-      if (vector == 0 || column + 4 * kRowItems * vector < problem_.value_size)
-        visit(vector, 4 * kRowItems * vector);
+    for (int vector = 0; vector < Item::kVectors; ++vector) {
+      const int offset = 4 * kRowItems<Item> * vector;
+      if (vector == 0 || column + offset < problem_.value_size) visit(item.out[vector], offset);
     }
   }
 
+  // `visit` gets an empty one. Each round over the threads waits for its loads, so many rows of few
+  // `parts` take larger items.
   template <class Visit>
-  FMHA_DEVICE void for_each_item(const DecodeSplit& split, Visit visit) const {
+  FMHA_DEVICE void for_each_item(const DecodeSplit& split, int parts, Visit visit) const {
+    using Small = Partial<Config::kTeamWarps>;
+    using Large = Partial<min(Config::kValueSize / 32, 4)>;
     const int head_bits = shared_.schedule.head_bits;
-    const int items = split.work.queries * problem_.group_heads * kRowItems << head_bits;
+    const int rows = split.work.queries * problem_.group_heads << head_bits;
+    const auto run = [&](auto empty) {
+      constexpr int kItems = kRowItems<decltype(empty)>;
 #pragma unroll 1
-    for (uint32_t item = threadIdx.x; item < items; item += Config::kConsumerThreads) {
-      const int column = item % kRowItems * 4, index = item / kRowItems;
-      if (column < problem_.value_size)
-        visit(index & ((1 << head_bits) - 1), index >> head_bits, column);
+      for (uint32_t item = threadIdx.x; item < rows * kItems; item += Config::kConsumerThreads) {
+        const int column = item % kItems * 4, index = item / kItems;
+        if (column < problem_.value_size)
+          visit(empty, index & ((1 << head_bits) - 1), index >> head_bits, column);
+      }
+    };
+    if (Config::kTeamWarps == 1 && rows * kRowItems<Small> > Config::kConsumerThreads &&
+        parts * Large::kVectors <= kInFlight) {
+      run(Large{});
+    } else {
+      run(Small{});
     }
     __syncwarp();
   }
@@ -152,6 +170,7 @@ class Epilogue {
     return before + split.finished;
   }
 
+  template <class Item>
   FMHA_DEVICE void store(const DecodeSplit& split, int head, int row, int column,
                          const Item& total) const {
     const QueryRow own = QueryRow::at(params_, row);
@@ -168,8 +187,7 @@ class Epilogue {
     const auto normalized = [&, sum = sum](float value) {
       return sum == 0.f ? 0.f : value * factor;
     };
-    for_each_vector(column, [&](int vector, int offset) {
-      const float4 out = total.out[vector];
+    for_each_vector(total, column, [&](float4 out, int offset) {
       const float values[] = {normalized(out.x), normalized(out.y), normalized(out.z),
                               normalized(out.w)};
       const int64_t first = index * problem_.value_size + column + offset;

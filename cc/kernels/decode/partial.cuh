@@ -9,8 +9,10 @@
 namespace fmha::decode {
 
 // Some columns of a row, over some of its keys.
-template <int kVectors>
+template <int kVectorCount>
 struct Partial {
+  static constexpr int kVectors = kVectorCount;
+
   RowState state = {-FLT_MAX, 0.f};
   float4 out[kVectors] = {};
 
