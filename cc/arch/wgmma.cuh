@@ -153,6 +153,25 @@ FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& righ
   cute::warpgroup_commit_batch();
 }
 
+// `gemm_ss`, where the left operand's first columns are also `held` in registers.
+template <class Element, int kCount, int kWords, class Left, class Right>
+FMHA_DEVICE void gemm_held(float (&acc)[kCount], uint32_t (&held)[kWords], const Left& left,
+                           const Right& right) {
+  using Mmas = Instruction<Element, 2 * kCount, kMajorK, Right::kOrder>;
+  constexpr auto kSums = std::make_index_sequence<kCount>{};
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kWords / 4; ++step) {
+    const uint32_t* const words = held + 4 * step;
+    detail::issue<typename Mmas::RS>(acc, step > 0, kSums, words[0], words[1], words[2], words[3],
+                                     right.step(step));
+  }
+#pragma unroll
+  for (int step = kWords / 4; step < Left::kSteps; ++step)
+    detail::issue<typename Mmas::SS>(acc, true, kSums, left.step(step), right.step(step));
+  cute::warpgroup_commit_batch();
+}
+
 // Issues acc += left * right as one commit group, with the left operand in registers. Without
 // `accumulate` it overwrites `acc`. K runs backwards: the first keys are often attention sinks, and
 // each step after them would truncate a little of their large terms. `also` adds MMAs to each step.
@@ -160,8 +179,7 @@ FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& righ
 template <class Element, int kMaxWidth = 256, int kCount, int kWords, class Right, class... Also>
 FMHA_DEVICE void gemm_rs(float (&acc)[kCount], uint32_t (&left)[kWords], const Right& right,
                          bool accumulate = true, Also... also) {
-  constexpr int kWidth = min(2 * kCount, kMaxWidth);
-  using Mma = typename Instruction<Element, kWidth, kMajorK, Right::kOrder>::RS;
+  constexpr int kWidth = min(2 * kCount, kMaxWidth), kRest = 2 * kCount % kWidth;
   static_assert(kWords == 4 * Right::kSteps);
   fence_operands(acc), fence_operands(left);
   cute::warpgroup_arrive();
@@ -169,12 +187,16 @@ FMHA_DEVICE void gemm_rs(float (&acc)[kCount], uint32_t (&left)[kWords], const R
   for (int step = Right::kSteps - 1; step >= 0; --step) {
     const uint32_t* words = left + 4 * step;
     const bool is_first = step == Right::kSteps - 1;
-#pragma unroll
-    for (int column = 0; column < 2 * kCount; column += kWidth) {
+    const auto issue = [&](auto width, int column) {
+      using Mma = typename Instruction<Element, width(), kMajorK, Right::kOrder>::RS;
       detail::issue<Mma>(acc + column / 2, !is_first || accumulate,
-                         std::make_index_sequence<kWidth / 2>{}, words[0], words[1], words[2],
+                         std::make_index_sequence<width() / 2>{}, words[0], words[1], words[2],
                          words[3], right.step(step, column));
-    }
+    };
+#pragma unroll
+    for (int column = 0; column < 2 * kCount - kRest; column += kWidth)
+      issue(std::integral_constant<int, kWidth>{}, column);
+    if constexpr (kRest > 0) issue(std::integral_constant<int, kRest>{}, 2 * kCount - kRest);
     (also(words, is_first), ...);
   }
   cute::warpgroup_commit_batch();

@@ -107,6 +107,34 @@ def test_a_prompt_of_a_trained_model(kernels, cache):
     check(kernels, batch, cache=cache)
 
 
+@pytest.mark.parametrize("power", [-95, 110])
+@pytest.mark.parametrize("cache", ["e4m3 by head", "e5m2 by token", "int8 by token"])
+@pytest.mark.parametrize("size", [128, 512])
+def test_values_of_any_size(kernels, size, cache, power):
+    batch = Batch([(70, 90), (1, 700)], (2, 1), (size, size), spread=2)
+    key, value, *metadata = caches.paged(batch, 16, cache=cache)
+    out, lse = paged_attention(
+        batch.query,
+        key,
+        dataclasses.replace(value, scale=np.ldexp(value.scale, power)),
+        *metadata,
+        query_offsets=batch.query_offsets,
+        return_lse=True,
+        implementation=kernels,
+    )
+    batch.assert_attention((out * 2.0**-power, lse), is_causal=True)
+
+
+@pytest.mark.parametrize("cache", ["e4m3 by head", "int8 by token"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_prompt_whose_queries_differ_in_size(kernels, size, cache):
+    """They are narrowed to float16, and a tile's rows must not share a range."""
+    batch = Batch([(150, 300)], (2, 1), (size, size))
+    sizes = np.resize([1e20, 1e18, 0, 1e-20, 1e20], 150)[:, None, None]
+    batch.query = (np.float32(batch.query) * sizes).astype(jnp.bfloat16)
+    check(kernels, batch, cache=cache, scale=-2e-20 * size**-0.5)
+
+
 @pytest.mark.parametrize("cache", ["e4m3 by head", "e5m2 by head", "int8 by token"])
 def test_a_hidden_value_may_be_nan(kernels, cache):
     batch, mask = Batch([(100, 300)]), np.arange(200) != 50

@@ -74,7 +74,7 @@ FMHA_VARIANT(d64_jvp_general,       64,    64, kGeneralJvp,                 2,  
 FMHA_VARIANT(d128_jvp,             128,   128, kJvp,                        2,  64, 4, 2, false,   600)
 FMHA_VARIANT(d128_jvp_general,     128,   128, kGeneralJvp,                 2,  64, 4, 2, false,   500)
 FMHA_VARIANT(d64_cache,             64,    64, kByHead,                     2, 128, 4, 2, false,   500)
-FMHA_VARIANT(d128_cache,           128,   128, kByHead,                     2, 128, 3, 1, true,    720)
+FMHA_VARIANT(d128_cache,           128,   128, kByHead,                     2, 128, 3, 1, false,   780)
 FMHA_VARIANT(d128_token_cache,     128,   128, kCache | needs(kPoolScales), 2, 128, 2, 2, false,   650)
 FMHA_VARIANT(d256_cache,           256,   256, kByHead,                     2,  64, 2, 1, false,   700)
 FMHA_VARIANT(d256_token_cache,     256,   256, kCache | needs(kPoolScales), 2,  64, 2, 1, false,   650)

@@ -55,8 +55,8 @@ enum class RoundedSums {
 
 // With `kHasBias` a score may be any float: models hide keys with the lowest one. `Prob` is the
 // type to which P is rounded. `Cell` holds the two numbers that are least used: it is a float, or a
-// `SharedFloat`.
-template <class Prob, bool kHasBias, RoundedSums kRoundedSums, class Cell = float>
+// `SharedFloat`. With two `kScales`, each row has its own.
+template <class Prob, bool kHasBias, RoundedSums kRoundedSums, class Cell = float, int kScales = 1>
 class OnlineSoftmax {
  public:
   // P at the row max is 2^kGain, for types that have little range below one. e4m3's gain leaves
@@ -80,7 +80,7 @@ class OnlineSoftmax {
   FMHA_DEVICE void allow_slack(float slack) { slack_ = slack; }
 
   // The scale must be positive.
-  FMHA_DEVICE void set_scale(float scale) { scale_log2_ = scale * kLog2OfE; }
+  FMHA_DEVICE void set_scale(float scale, int row = 0) { scales_log2_[row] = scale * kLog2OfE; }
 
   // A dead row's row max is NaN. That fails every comparison, so whatever the row holds has no say
   // in which path its warp takes, nor thereby in how its neighbours are rounded.
@@ -205,7 +205,7 @@ class OnlineSoftmax {
   FMHA_DEVICE bool try_stale_max(Fragment<kColumns>& scores, Probs& probs) {
     return try_exponents(
         [&](int row, int slot, float shift) {
-          return fmaf(scores.at(row, slot), scale_log2_, -shift);
+          return fmaf(scores.at(row, slot), scale_log2(row), -shift);
         },
         probs);
   }
@@ -222,7 +222,7 @@ class OnlineSoftmax {
       PackedFragment<Element, 32> own = {};
       if (mask_group(group)) {
         const auto exponent = [&](int row, int slot, float shift) {
-          return fmaf(scores.at(row, 8 * group + slot), scale_log2_, -shift);
+          return fmaf(scores.at(row, 8 * group + slot), scale_log2(row), -shift);
         };
         const Attempt part = attempt(exponent, own);
         result.sums[0] += part.sums[0], result.sums[1] += part.sums[1];
@@ -244,10 +244,10 @@ class OnlineSoftmax {
     float old_max[kLaneRows], added[kLaneRows], rescale[kLaneRows];
     spread_rows(row_max_, old_max);
     float row_max[] = {old_max[0], old_max[1]};
-    update_row_max(scores, row_max, slack_ > 0.f ? __fdividef(slack_, scale_log2_) : 0.f);
+    update_row_max(scores, row_max, slack_);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row)
-      rescale[row] = fast_exp2((old_max[row] - row_max[row]) * scale_log2_);
+      rescale[row] = fast_exp2((old_max[row] - row_max[row]) * scale_log2(row));
     exponentiate(scores, row_max, added);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row)
@@ -258,6 +258,10 @@ class OnlineSoftmax {
 
   // The sum of P so far. All lanes call this.
   FMHA_DEVICE float row_sum(int row) const { return quad_sum(row_sum_[row]); }
+
+  FMHA_DEVICE RowSummary summarize() const {
+    return summarize(of_kept_row(scales_log2_) * kLogOf2);
+  }
 
   // `scale` is that of `set_scale`. The backward pass must find the same logit for the row max.
   FMHA_DEVICE RowSummary summarize(float scale) const {
@@ -271,6 +275,7 @@ class OnlineSoftmax {
   }
 
  private:
+  FMHA_DEVICE float scale_log2(int row) const { return scales_log2_[row % kScales]; }
   FMHA_DEVICE float& kept_max() { return row_max_; }
   FMHA_DEVICE float& rounded_sum() { return rounded_sum_; }
 
@@ -291,9 +296,10 @@ class OnlineSoftmax {
 
   template <int kColumns>
   FMHA_DEVICE void update_row_max(Fragment<kColumns>& scores, float (&row_max)[kLaneRows],
-                                  float slack) {
+                                  float slack_log2) {
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
+      const float slack = slack_log2 > 0.f ? __fdividef(slack_log2, scale_log2(row)) : 0.f;
       // Two chains a row hide the latency of the comparison.
       float even = scores.at(row, 0), odd = scores.at(row, 1);
 #pragma unroll
@@ -303,7 +309,7 @@ class OnlineSoftmax {
       }
       float largest = quad_max(fmaxf(even, odd));
       if constexpr (std::is_same_v<Prob, E4m3>)
-        largest += margin_for(even - largest, odd - largest);
+        largest += margin_for(even - largest, odd - largest, scale_log2(row));
       const float limit = slack > 0.f ? __fadd_rd(row_max[row], slack) : row_max[row];
       row_max[row] = largest > limit ? largest : row_max[row];
     }
@@ -314,10 +320,10 @@ class OnlineSoftmax {
   // becomes the log-sum-exp of the quad's eight maxima, which are given less their largest. That is
   // no more than the row's `lse`, so an entry that underflows is as small a share of the row sum.
   // The margin is a whole number of bits, which keeps the largest entry exact.
-  FMHA_DEVICE float margin_for(float even, float odd) const {
-    const float sum = quad_sum(fast_exp2(even * scale_log2_) + fast_exp2(odd * scale_log2_));
+  static FMHA_DEVICE float margin_for(float even, float odd, float scale_log2) {
+    const float sum = quad_sum(fast_exp2(even * scale_log2) + fast_exp2(odd * scale_log2));
     const float bits = rintf(__log2f(fmaxf(sum, 1.f)));  // NaN, without any key, gives 0.
-    return __fdividef(bits, scale_log2_);
+    return __fdividef(bits, scale_log2);
   }
 
   template <int kColumns>
@@ -327,7 +333,7 @@ class OnlineSoftmax {
     float shift[kLaneRows], base[kLaneRows];
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const float scaled = row_max[row] * scale_log2_;
+      const float scaled = row_max[row] * scale_log2(row);
       const bool too_large = fabsf(scaled) > kMaxShift;
       shift[row] = without_gain(too_large ? 0.f : scaled);
       base[row] = too_large && (kHasBias || row_max[row] != kNoMax) ? row_max[row] : 0.f;
@@ -346,7 +352,7 @@ class OnlineSoftmax {
 #pragma unroll
       for (int row = 0; row < kLaneRows; ++row) {
         float& score = scores.at(row, slot);
-        score = fast_exp2(fmaf(score, scale_log2_, -shift[row]));
+        score = fast_exp2(fmaf(score, scale_log2(row), -shift[row]));
         sums[row] = slot == 0 ? score : sums[row] + score;
       }
     }
@@ -355,7 +361,7 @@ class OnlineSoftmax {
   }
 
   float max_prob_ = kMaxProb, log_sum_weight_ = 1.f, slack_ = 0.f;
-  float scale_log2_;
+  float scales_log2_[kScales];
   Cell row_max_;              // The kept row's, in units of the raw scores.
   float shift_[kLaneRows];    // The row max in the exponent's units.
   float row_sum_[kLaneRows];  // Of this lane's entries of P only.

@@ -46,13 +46,27 @@ struct Config : FeaturesOf<kVariant> {
                                      kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
   // A cache widens to float16 in a quarter of the instructions that bfloat16 takes. Values get that
-  // type unless they take their scales along, and keys where the consumer narrows Q to match.
-  using Widened = std::conditional_t<kWidens && kSplitsOutput, Float16, Element>;
+  // type unless they take their scales along. So do keys, and Q is narrowed to match, but for score
+  // mods, which have one scale for all rows.
+  static constexpr bool kHasFloat16Keys = kWidens && !kVariant.may_have(kScoreMods);
+  using Widened = std::conditional_t<kHasFloat16Keys, Float16, Element>;
+  static constexpr bool kNarrowsQuery = !std::is_same_v<Widened, Element>;
   using QkElement =
       std::conditional_t<kIs8Bit, std::conditional_t<kVariant.always_has(kInt8Query), Int8, E4m3>,
                          Widened>;
   using Prob = std::conditional_t<kIs8Bit, E4m3,
                                   std::conditional_t<kWidens && !kStagesScales, Float16, Element>>;
+
+  // MLA's leader gives 64 columns of O to the follower, and holds the follower's columns of Q. That
+  // leaves shared memory a third buffer for those of the latents. Masks and widening need the
+  // registers for themselves.
+  static constexpr bool kIsUneven = kIsMla && !kWidens && !kHasBlockRuns;
+  static constexpr int kFollowerColumns = kValueSize / 2 + (kIsUneven ? 64 : 0);
+  static constexpr int kValueStages = kKeyStages + kIsUneven;
+  // Of Q, in registers. Widening leaves the GEMMs too little of shared memory's bandwidth.
+  static constexpr int kHeldColumns = kIsUneven                             ? kFollowerColumns
+                                      : kHasFloat16Keys && kHeadSize <= 128 ? 64
+                                                                            : 0;
 
   static FMHA_DEVICE bool is_paged(const ForwardProblem& problem) {
     return kIsMla || kWidens || (Config::may_have(kPagedKv) && problem.is_paged());
@@ -72,13 +86,15 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kConverts = kIs8Bit || kWidens;
   static constexpr int kConsumerWGs = kSplitsOutput ? 2 : kWgTiles;
   static constexpr int kThreads = (1 + kConsumerWGs + kConverts) * kWarpgroupThreads;
-  static constexpr int kProducerRegisters = kIsMla && !kWidens ? 56 : kConsumerWGs == 2 ? 40 : 32;
+  static constexpr bool kHasLargeProducer = kIsMla && !kWidens && !kIsUneven;
+  static constexpr int kProducerRegisters = kHasLargeProducer ? 56 : kConsumerWGs == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kConverts           ? 216
-                                            : kIsMla            ? 224
+                                            : kHasLargeProducer ? 224
                                             : kConsumerWGs == 2 ? 232
                                                                 : 160;
-  static constexpr int kMaxGemmWidth =
-      kConverts ? 128 : 256;  // Their threads start with 128 registers.
+  static constexpr int kRegistersToLeader = kIsUneven ? 24 : 0;  // From the follower.
+  // Threads that convert start with 128 registers.
+  static constexpr int kMaxGemmWidth = kConverts ? 128 : kIsUneven ? 192 : 256;
 
   using PlainTile =
       std::conditional_t<kIsPlanned, PlannedForwardTile<kWgTiles>, ForwardTile<kWgTiles>>;
@@ -88,11 +104,13 @@ struct Config : FeaturesOf<kVariant> {
   using Scheduler = std::conditional_t<kIsPlanned, PlannedTileScheduler, DenseTileScheduler>;
   using Params =
       std::conditional_t<kHasTangents, TangentParams<Scheduler>, sm90_forward::Params<Scheduler>>;
-  using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize)>;
+  static constexpr int kFirstQueryColumn = kIsUneven ? kHeldColumns : 0;
+  using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize) - kFirstQueryColumn>;
   // MLA's latents take both pipelines: V's for their first columns, and K's for the rest.
-  static constexpr int kFirstKeyColumn = kIsMla ? kValueSize / 2 : 0;
+  static constexpr int kFirstKeyColumn = kIsMla ? kFollowerColumns : 0;
   using KeyBlock = SmemTile<kBlockN, columns_for(kHeadSize) / kColumnParts - kFirstKeyColumn>;
-  using ValueBlock = SmemTile<kBlockN, columns_for(kValueSize) / kColumnParts - kFirstKeyColumn>;
+  using ValueBlock =
+      SmemTile<kBlockN, kIsMla ? kFirstKeyColumn : columns_for(kValueSize) / kColumnParts>;
   // What a load fills of such a buffer.
   template <class Block>
   using Loaded = SmemTile<kBlockN, Block::kColumns / (kWidens ? 2 : 1)>;
@@ -187,7 +205,7 @@ template <class Config>
 struct SharedStorage {
   typename Config::QueryTile queries[Config::kWgTiles][Config::kQueryStages];
   typename Config::KeyBlock keys[Config::kKeyStages];
-  typename Config::ValueBlock values[Config::kKeyStages];
+  typename Config::ValueBlock values[Config::kValueStages];
   std::conditional_t<Config::always_has(kBias),
                      BiasBuffers<Config::kBlockN>[Config::kWgTiles * kWarpgroupWarps], char>
       biases;
@@ -196,7 +214,8 @@ struct SharedStorage {
   TileRow rows[Config::kWgTiles][kWgTileRows];  // The same for all tiles. Registers are too scarce.
   // Each warpgroup has its own pipeline, so that its next Q loads under the others' GEMMs.
   Pipeline<Config::kQueryStages> query_pipelines[Config::kWgTiles];
-  Pipeline<Config::kKeyStages> key_pipeline, value_pipeline;
+  Pipeline<Config::kKeyStages> key_pipeline;
+  Pipeline<Config::kValueStages> value_pipeline;
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;
   ClearedValues<Config::kBlockN> cleared_values[Config::kKeyStages];
   // memcheck ignores its strides of zero, and wants as many bytes again after it.
@@ -209,9 +228,9 @@ struct SharedStorage {
   std::conditional_t<Config::kWidens, Landing<Config>, char> key_landing, value_landing;
 
   // Waits for a free buffer, and returns the barrier for its loads.
-  template <class Ring, class Landed>
-  static FMHA_DEVICE Barrier& acquire(Ring& pipeline, Landed& landing,
-                                      PipelineState<Config::kKeyStages> at) {
+  template <int kStages, class Landed>
+  static FMHA_DEVICE Barrier& acquire(Pipeline<kStages>& pipeline, Landed& landing,
+                                      PipelineState<kStages> at) {
     Barrier& full = pipeline.acquire(at);
     if constexpr (Config::kWidens) {
       return landing.landed[at.stage()];

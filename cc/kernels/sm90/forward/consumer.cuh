@@ -7,6 +7,7 @@
 #include "kernels/common/tile/softmax.cuh"
 #include "kernels/sm90/forward/mainloop.cuh"
 #include "kernels/sm90/forward/options.cuh"
+#include "kernels/sm90/forward/prepare_q.cuh"
 
 namespace fmha::sm90_forward {
 
@@ -72,7 +73,7 @@ class Consumer {
     Fragment<kKeys> scores;
     wait_for_queries();
     issue_qk_and_pv(scores);
-    summary = softmax_.summarize(softmax_scale(finished));
+    summary = summarize(finished);
     finish_first_scores<1>(scores);
     start_softmax(scores);
     wait_last_pv(summary);
@@ -201,7 +202,7 @@ class Consumer {
     mainloop_.ping_pong_sync();
     issue_pv();
     mainloop_.ping_pong_arrive();
-    RowSummary summary = softmax_.summarize(softmax_scale(finished));
+    RowSummary summary = summarize(finished);
     wait_last_pv(summary);
     store(finished, summary);
   }
@@ -227,6 +228,11 @@ class Consumer {
   FMHA_DEVICE void wait_for_queries() {
     mainloop_.wait_for_queries();
     if (__builtin_expect(tile().scale < FLT_MIN, false)) move_sign_into_queries();
+    if constexpr (Config::kNarrowsQuery) {
+      query_units_ = narrow_queries(mainloop_.queries(), opaque(mainloop_.first_row()));
+      publish_queries();
+    }
+    mainloop_.hold_first_columns();
   }
 
   // For `positive_scale`: a negative scale negates the queries, and a zero one clears them.
@@ -238,6 +244,10 @@ class Consumer {
     mainloop_.queries().change_rows(first_row, first_row + kWarpRows, [&](uint4& chunk) {
       chunk = {change(chunk.x), change(chunk.y), change(chunk.z), change(chunk.w)};
     });
+    publish_queries();
+  }
+
+  FMHA_DEVICE void publish_queries() const {
     fence_proxy_async();
     cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, Config::kWgTiles + mainloop_.wg_tile());
   }
@@ -280,6 +290,14 @@ class Consumer {
     return ScoreMod::factor_after<Config>(problem_.options, scale);
   }
 
+  FMHA_DEVICE RowSummary summarize(const Tile& tile) const {
+    if constexpr (Config::kNarrowsQuery) {
+      return softmax_.summarize();
+    } else {
+      return softmax_.summarize(softmax_scale(tile));
+    }
+  }
+
   template <int kKeys>
   FMHA_DEVICE void mask(Fragment<kKeys>& scores, bool is_first = false) {
     if constexpr (kHasBlockLists) {
@@ -295,7 +313,13 @@ class Consumer {
   template <int kKeys>
   FMHA_DEVICE void start_softmax(Fragment<kKeys>& scores) {
     if (!mainloop_.is_interior()) mask(scores, true);
-    softmax_.set_scale(softmax_scale(tile()));
+    if constexpr (Config::kNarrowsQuery) {
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row)
+        softmax_.set_scale(fmaxf(softmax_scale(tile()) * query_units_.of_row[row], FLT_MIN), row);
+    } else {
+      softmax_.set_scale(softmax_scale(tile()));
+    }
     softmax_.reset(rows().is_live(kept_row()));
     softmax_.start(scores);
   }
@@ -306,7 +330,8 @@ class Consumer {
 
   PackedFragment<Prob, kBlockN> probs_;
   Fragment<Config::kValueSize> out_;
-  OnlineSoftmax<Prob, kHasOptions, kRoundedSums> softmax_;
+  OnlineSoftmax<Prob, kHasOptions, kRoundedSums, float, 1 + Config::kNarrowsQuery> softmax_;
+  RowFactors query_units_;  // From a tile's `wait_for_queries` to its `start_softmax`.
   BlockOptions<Config> options_;
   RowKeys first_keys_;
   ListReader list_;

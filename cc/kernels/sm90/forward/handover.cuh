@@ -9,8 +9,8 @@
 
 namespace fmha::sm90_forward {
 
-// Whole warps call `send` and `receive`, which advance their pipeline state. Factors that come with
-// P rescale the output so far. Those that come alone normalise it, and end the tile.
+// Whole warps call these. Each `send` follows a `reserve`, and like `receive` advances the pipeline
+// state. The factors that come with P rescale the output so far.
 template <class Element, int kKeys>
 class Handover {
  public:
@@ -18,28 +18,27 @@ class Handover {
 
   FMHA_DEVICE void initialize() { pipeline_.initialize(kWarpgroupWarps, kWarpgroupWarps); }
 
+  // Waits until the last has been received.
+  FMHA_DEVICE void reserve(PipelineState<1> state) { pipeline_.acquire(state); }
+
   FMHA_DEVICE void send(PipelineState<1>& state, int first_row, const float (&factors)[kLaneRows],
-                        const Probs* probs = nullptr) {
-    Barrier& full = pipeline_.acquire(state);
+                        const Probs& probs) {
 #pragma unroll
-    for (int chunk = 0; probs && chunk < kChunks; ++chunk) {
-      const uint32_t* const words = probs->words + 4 * chunk;
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const uint32_t* const words = probs.words + 4 * chunk;
       probs_[chunk][threadIdx.x % kWarpgroupThreads] = {words[0], words[1], words[2], words[3]};
     }
     if (quad_lane() == 0) factors_of(first_row) = {factors[0], factors[1]};
-    __syncwarp();
-    if (lane_index() == 0) full.arrive();
-    __syncwarp();
-    state.advance();
+    publish(state);
   }
 
   FMHA_DEVICE void receive(PipelineState<1>& state, int first_row, float (&factors)[kLaneRows],
-                           Probs* probs = nullptr) {
+                           Probs& probs) {
     pipeline_.wait(state);
 #pragma unroll
-    for (int chunk = 0; probs && chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint4 four = probs_[chunk][threadIdx.x % kWarpgroupThreads];
-      uint32_t* const words = probs->words + 4 * chunk;
+      uint32_t* const words = probs.words + 4 * chunk;
       words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
     }
     const float2 both = factors_of(first_row);
@@ -50,15 +49,11 @@ class Handover {
     state.advance();
   }
 
-  // These two end a tile too, for an epilogue that needs more than a factor.
+  // These two end a tile.
 
   FMHA_DEVICE void send(PipelineState<1>& state, const RowSummary& summary) {
-    Barrier& full = pipeline_.acquire(state);
     own_summary() = summary;
-    __syncwarp();
-    if (lane_index() == 0) full.arrive();
-    __syncwarp();
-    state.advance();
+    publish(state);
   }
 
   FMHA_DEVICE RowSummary receive(PipelineState<1>& state) {
@@ -72,6 +67,13 @@ class Handover {
   }
 
  private:
+  FMHA_DEVICE void publish(PipelineState<1>& state) {
+    __syncwarp();
+    if (lane_index() == 0) pipeline_.full(state).arrive();
+    __syncwarp();
+    state.advance();
+  }
+
   FMHA_DEVICE RowSummary& own_summary() {
     static_assert(sizeof(RowSummary) == sizeof(uint4));
     return reinterpret_cast<RowSummary&>(probs_[0][threadIdx.x % kWarpgroupThreads]);

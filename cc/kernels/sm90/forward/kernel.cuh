@@ -16,8 +16,17 @@ namespace fmha::sm90_forward {
 
 template <class Config>
 FMHA_DEVICE void consume(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp) {
+  using cutlass::arch::warpgroup_reg_alloc;
+  if constexpr (Config::kConsumerWGs > 1 && !Config::kSplitsOutput)
+    warpgroup_reg_alloc<Config::kConsumerRegisters>();
   if constexpr (Config::kSplitsOutput) {
-    ConsumerWide<Config>(problem, shared, warp).run();
+    if (warp < kWarpgroupWarps) {
+      warpgroup_reg_alloc<Config::kConsumerRegisters + Config::kRegistersToLeader>();
+      Leader<Config>(problem, shared, warp).run();
+    } else {
+      warpgroup_reg_alloc<Config::kConsumerRegisters - Config::kRegistersToLeader>();
+      Follower<Config>(problem, shared, warp).run();
+    }
   } else if constexpr (Config::kHasTangents) {
     ConsumerTangent<Config>(problem, shared, warp).run();
   } else if constexpr (Config::kIs8Bit) {
@@ -68,8 +77,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if constexpr (Config::kWidens)
       Widener<Config>(params.problem, shared, warp % kWarpgroupWarps).run();
   } else {
-    if constexpr (Config::kConsumerWGs > 1)
-      cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     consume(params.problem, shared, warp - kWarpgroupWarps);
   }
 }

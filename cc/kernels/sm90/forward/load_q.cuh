@@ -1,4 +1,4 @@
-// The producer's TMA loads of Q in the Hopper forward kernel, with one thread.
+// The producer's TMA loads of Q in the Hopper forward kernel.
 #pragma once
 
 #include "arch/tma.cuh"
@@ -19,7 +19,8 @@ FMHA_DEVICE void load_q_tiles(const typename Config::Params& params, SharedStora
   const int wg_tile_tokens = params.scheduler.wg_tile_tokens;
   const int rows = wg_tile_tokens * params.scheduler.pack_heads.value();
   const auto origin_of = [&](int wg_tile) {
-    return BoxOrigin{first.batch, first.token + wg_tile * wg_tile_tokens, first.head};
+    return BoxOrigin{first.batch, first.token + wg_tile * wg_tile_tokens, first.head,
+                     Config::kFirstQueryColumn};
   };
   if constexpr (Config::kQueryStages == 1 + Config::kHasTangents) {
     // The only buffer comes free just before it is needed again: too late to go to memory.
@@ -36,6 +37,25 @@ FMHA_DEVICE void load_q_tiles(const typename Config::Params& params, SharedStora
   }
 }
 
+// A whole warp. The columns that MLA's leader holds in registers pass through a buffer of V's.
+template <class Config>
+FMHA_DEVICE void load_held_columns(const typename Config::Params& params,
+                                   SharedStorage<Config>& shared, const typename Config::Tile& tile,
+                                   PipelineState<Config::kValueStages>& state) {
+  Barrier& full = shared.value_pipeline.acquire(state);
+  if (cute::elect_one_sync()) {
+    tma_load_tile(shared.values[state.stage()],
+                  params.scheduler.wg_tile_tokens * params.scheduler.pack_heads.value(),
+                  params.query, queries_at(params.problem, tile.place, tile.first_query),
+                  CacheHint::EVICT_FIRST, full);
+  } else {
+    full.arrive();
+  }
+  __syncwarp();
+  state.advance();
+}
+
+// One thread.
 template <class Config>
 FMHA_DEVICE void load_queries(const typename Config::Params& params,
                               SharedStorage<Config>& shared) {

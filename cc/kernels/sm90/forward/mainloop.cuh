@@ -8,6 +8,7 @@
 #include "arch/wgmma.cuh"
 #include "kernels/common/tile/fragment.cuh"
 #include "kernels/sm90/forward/config.cuh"
+#include "kernels/sm90/forward/prepare_q.cuh"
 
 namespace fmha::sm90_forward {
 
@@ -62,6 +63,9 @@ class Mainloop {
 
   FMHA_DEVICE void wait_for_queries() { shared_.query_pipelines[wg_tile_].wait(query_state_); }
   FMHA_DEVICE auto& queries() { return shared_.queries[wg_tile_][query_state_.stage()]; }
+  FMHA_DEVICE void hold_first_columns() {
+    if constexpr (Config::kHeldColumns > 0) hold_queries(held_, queries());
+  }
   FMHA_DEVICE void ping_pong_sync() const { ping_pong_.sync(); }
   FMHA_DEVICE void ping_pong_arrive() const { ping_pong_.arrive(); }
 
@@ -73,9 +77,13 @@ class Mainloop {
     int query_buffer = wg_tile_ * Config::kQueryStages + query_state_.stage();
     if constexpr (Config::kHeadSize > 128 && (Config::kIsPlanned || Config::kKeepsResiduals))
       query_buffer = opaque(query_buffer);
-    wgmma::gemm_ss<typename Config::QkElement>(scores.values,
-                                               wgmma::k_major(shared_.queries[0], query_buffer),
-                                               wgmma::k_major(shared_.keys, key_state_.stage()));
+    const auto queries = wgmma::k_major(shared_.queries[0], query_buffer);
+    const auto keys = wgmma::k_major(shared_.keys, key_state_.stage());
+    if constexpr (Config::kHeldColumns > 0) {
+      wgmma::gemm_held<typename Config::QkElement>(scores.values, held_, queries, keys);
+    } else {
+      wgmma::gemm_ss<typename Config::QkElement>(scores.values, queries, keys);
+    }
   }
 
   template <int kRunning, class Scores>
@@ -180,6 +188,7 @@ class Mainloop {
   PipelineState<Config::kIs8Bit ? 2 : Config::kKeyStages> value_state_;
   const Tile* tile_;
   int block_;
+  uint32_t held_[max(Config::kHeldColumns / 4, 1)];
   Fragment<8> prob_sums_;  // With `Config::kSumsByMma`.
 };
 

@@ -11,12 +11,12 @@
 
 namespace fmha::sm90_forward {
 
-// Shared memory holds too few latents to hide the latency of DRAM. Their first half comes free in
-// time, unless it must be widened too.
+// Two buffers of latents are too few to hide the latency of DRAM. The leader's come free in time,
+// unless they must be widened too.
 template <class Config>
 inline constexpr PageDuties kOfKeys = {true, Config::kIsMla && Config::kWidens};
 template <class Config>
-inline constexpr PageDuties kOfValues = {false, Config::kIsMla};
+inline constexpr PageDuties kOfValues = {false, Config::kIsMla && !Config::kIsUneven};
 
 // Scales by token go with their rows, which TMA therefore does not load.
 template <class Config, class Landed, class Rows>
@@ -83,13 +83,14 @@ FMHA_DEVICE void load_planned_keys(const typename Config::Params& params,
 template <class Config>
 FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorage<Config>& shared) {
   const ForwardProblem& problem = params.problem;
-  PipelineState<Config::kKeyStages> state;
+  PipelineState<Config::kValueStages> state;
   LiveRowLoader loader(shared.unclean_values_loaded);
   ValueBuffers<Config> buffers(problem, shared);
 
   for (typename TileQueue<Config>::Position position;; position.advance()) {
     const auto& tile = shared.tiles.wait_for(position);
     if (!tile.exists()) break;
+    if constexpr (Config::kIsUneven) load_held_columns(params, shared, tile, state);
     const int batch = problem.value_batch.element_for(tile.place.batch);
     if constexpr (Config::may_have(kPagedKv)) {
       if (Config::is_paged(problem)) {

@@ -10,7 +10,7 @@ namespace fmha::sm90_forward {
 template <class Config>
 class ValueBuffers {
  public:
-  using Position = PipelineState<Config::kKeyStages>;
+  using Position = PipelineState<Config::kValueStages>;
 
   FMHA_DEVICE ValueBuffers(const ForwardProblem& problem, SharedStorage<Config>& shared)
       : problem_(problem), shared_(shared) {}

@@ -48,6 +48,7 @@ using conditional_t = typename conditional<kCondition, Then, Else>::type;
 template <class T, T kValue>
 struct integral_constant {
   static constexpr T value = kValue;
+  constexpr T operator()() const { return kValue; }
   constexpr operator T() const { return kValue; }
 };
 template <bool kValue>
