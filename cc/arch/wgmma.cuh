@@ -155,8 +155,8 @@ FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& righ
 
 // `gemm_ss`, where the left operand's first columns are also `held` in registers.
 template <class Element, int kCount, int kWords, class Left, class Right>
-FMHA_DEVICE void gemm_held(float (&acc)[kCount], uint32_t (&held)[kWords], const Left& left,
-                           const Right& right) {
+FMHA_DEVICE void gemm_rs_then_ss(float (&acc)[kCount], uint32_t (&held)[kWords], const Left& left,
+                                 const Right& right) {
   using Mmas = Instruction<Element, 2 * kCount, kMajorK, Right::kOrder>;
   constexpr auto kSums = std::make_index_sequence<kCount>{};
   cute::warpgroup_arrive();

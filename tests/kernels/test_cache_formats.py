@@ -125,14 +125,56 @@ def test_values_of_any_size(kernels, size, cache, power):
     batch.assert_attention((out * 2.0**-power, lse), is_causal=True)
 
 
-@pytest.mark.parametrize("cache", ["e4m3 by head", "int8 by token"])
+@pytest.mark.parametrize("power", [-90, 90])
+@pytest.mark.parametrize("cache", ["e4m3 by head", "e4m3 by token"])
+def test_keys_of_any_size(kernels, cache, power):
+    batch = Batch([(70, 90), (1, 300)], (2, 1))
+    key, *others = caches.paged(batch, 16, cache=cache)
+    results = paged_attention(
+        batch.query,
+        dataclasses.replace(key, scale=np.ldexp(key.scale, power)),
+        *others,
+        scale=0.25 * 2.0**-power,
+        query_offsets=batch.query_offsets,
+        return_lse=True,
+        implementation=kernels,
+    )
+    batch.assert_attention(results, is_causal=True, scale=0.25)
+
+
+@pytest.mark.parametrize("size", [64, 512])
+def test_a_key_scale_of_nan_spoils_its_head(implementation, size):
+    batch = Batch([(70, 90), (1, 30)], (2, 2), (size, size))
+    key, *others = caches.paged(batch, 16, cache="e4m3 by head")
+    out = paged_attention(
+        batch.query,
+        dataclasses.replace(key, scale=key.scale * np.float32([1, np.nan])),
+        *others,
+        query_offsets=batch.query_offsets,
+        implementation=implementation,
+    )
+    assert np.isfinite(out[:, 0]).all()
+    assert np.isnan(out[:, 1]).all()
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_a_prompt_whose_queries_differ_in_size(kernels, size, cache):
+def test_a_prompt_whose_queries_differ_in_size(kernels, size, reproducible):
     """They are narrowed to float16, and a tile's rows must not share a range."""
     batch = Batch([(150, 300)], (2, 1), (size, size))
     sizes = np.resize([1e20, 1e18, 0, 1e-20, 1e20], 150)[:, None, None]
     batch.query = (np.float32(batch.query) * sizes).astype(jnp.bfloat16)
-    check(kernels, batch, cache=cache, scale=-2e-20 * size**-0.5)
+    options = {"scale": -2e-20 * size**-0.5, "is_causal": True}
+    results = paged_attention(
+        batch.query,
+        *caches.paged(batch, 16, cache="e4m3 by head"),
+        query_offsets=batch.query_offsets,
+        reproducible=reproducible,
+        return_lse=True,
+        implementation=kernels,
+        **options,
+    )
+    batch.assert_attention(results, **options)
 
 
 @pytest.mark.parametrize("cache", ["e4m3 by head", "e5m2 by head", "int8 by token"])

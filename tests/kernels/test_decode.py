@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fmha import paged_attention, paged_mla_attention
+from jax_fmha import Quantized, paged_attention, paged_mla_attention
 from tests import _on_cpu
 from tests.support import caches
 from tests.support.batches import Batch, offsets_of
@@ -112,6 +112,17 @@ def test_values_whose_scales_lie_far_apart(kernels):
         batch.value.astype(np.float32) * np.float32([1e-12, *[1e4] * 299])[:, None, None]
     ).astype(jnp.bfloat16)
     check(kernels, batch, "int8 by token")
+
+
+@pytest.mark.parametrize("block_size", [None, 1])
+def test_tiny_values_beside_a_large_sink(implementation, block_size):
+    scale = np.full((1, 16, 1) if block_size else (), 1e-30, np.float32)
+    pool = Quantized(np.full((1, 16, 1, 128), 100, np.int8), scale, block_size)
+    query = np.zeros((1, 1, 128), jnp.bfloat16)
+    out = paged_attention(
+        query, pool, pool, [[0]], [16], sinks=[12.0], implementation=implementation
+    )
+    np.testing.assert_allclose(np.float32(out), 16e-28 / (16 + np.exp(12)), rtol=2**-8)
 
 
 @pytest.mark.parametrize("cache", [None, "e4m3 by head", "int8 by token"])

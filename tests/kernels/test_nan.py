@@ -181,3 +181,15 @@ def test_nan_in_an_e4m3_cache_shows_in_its_sequence(implementation, name, querie
     is_nan = np.isnan(np.float32(out)).any(-1)
     assert not is_nan[:queries].any()
     assert is_nan[queries:].all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+def test_a_scale_of_zero_hides_no_bad_query(implementation, spoilt, dtype):
+    ones = np.ones((1, 200, 1, 128), dtype)
+    query = ones.copy()
+    query[0, 7, 0, 3] = spoilt
+    out = dot_product_attention(query, ones, ones, scale=0.0, implementation=implementation)
+    expected = np.ones(ones.shape, np.float32)
+    expected[0, 7] = np.nan
+    np.testing.assert_array_equal(np.float32(out), expected)

@@ -8,7 +8,7 @@ namespace fmha {
 struct Sm90ForwardVariant : Variant {
   int wg_tiles;  // Of 64 query rows, one for each consumer warpgroup.
   int block_n;
-  int key_stages;  // Buffers for blocks of keys, and as many for values.
+  int key_stages;  // Buffers for blocks of keys. Values have as many, or with MLA maybe one more.
   int query_stages;
   bool early_softmax;  // Spends registers to start on a block's P while the last is in use.
   int speed;           // A rough guess at its TFLOP/s on long sequences, to compare variants by.

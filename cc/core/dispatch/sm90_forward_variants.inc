@@ -12,8 +12,8 @@
 //   head, value  The largest head sizes of Q and K, and of V.
 //   WGs          wg_tiles: warpgroup tiles of 64 query rows in a CTA's tile.
 //   N            block_n: the keys in a block.
-//   K, Q         key_stages (for K, and as many for V) and query_stages: pipeline depths. A block
-//                takes two stages if it is wider than 256, or has a tangent.
+//   K, Q         key_stages (for K, and at least as many for V) and query_stages: pipeline depths. A
+//                block takes two stages if it is wider than 256, or has a tangent.
 //   early        early_softmax: start on a block's P while the PV GEMM still reads the last.
 //   speed        A rough TFLOP/s on long sequences, to compare variants by.
 

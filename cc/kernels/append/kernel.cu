@@ -264,7 +264,7 @@ FMHA_DEVICE void prefetch_pages(const ForwardProblem& problem, const Prefetch& p
   const auto [skipped, part] = plan.page_parts.divmod(ordinal);
   const int keys = clamp(pages.lengths[sequence], 0, problem.keys);
   int entry = skipped;
-  // Otherwise the two loads are in flight together.
+  // Unless the entry depends on the length, the two loads are in flight together.
   if (plan.left < problem.keys || plan.spacing > 0) {
     const int first = pages.size.divmod(max(keys - plan.left, 0)).quotient;
     const int live = pages.size.divmod(keys).quotient - first;

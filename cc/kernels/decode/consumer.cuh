@@ -240,14 +240,17 @@ class Consumer {
       if (row_in_warp(row) >= rows) continue;
       if (quad_lane() == 0 && warp_ % Config::kTeamWarps == 0)
         shared_.states[team()][row_in_warp(row)] = {row_max, sum};
-      const float factor = weight * units_.of_row[row];
+      // One after the other, since their product could underflow.
+      const auto scaled = [&](float value) {
+        return Config::kIs8Bit ? __fmul_rn(value, weight) * units_.of_row[row] : value * weight;
+      };
       const uint32_t first = epilogue_.index_of(team(), row_in_warp(row), gemms_.column_of(0, 0));
 #pragma unroll
       for (int index = 0; index < 2 * Gemms<Config>::kOutGroups; ++index) {
         const float2 pair = gemms_.pair_of(out_, row, index / 2, index % 2);
         const int offset = gemms_.column_of(index / 2, index % 2) - gemms_.column_of(0, 0);
         reinterpret_cast<float2&>(epilogue_.floats_in(stage)[epilogue_.moved(first, offset)]) = {
-            pair.x * factor, pair.y * factor};
+            scaled(pair.x), scaled(pair.y)};
       }
     }
     __syncwarp();

@@ -67,7 +67,7 @@ struct Fragment {
   }
 };
 
-// Stands in for the O accumulator, and records how its rows are to be rescaled.
+// What a lane's rows stand to be multiplied by. In place of an accumulator, it records a rescale.
 struct RowFactors {
   float of_row[kLaneRows] = {1.f, 1.f};
 

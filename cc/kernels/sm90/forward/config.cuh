@@ -45,28 +45,26 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kSumsByMma = kKeepsResiduals && !kVariant.may_have(kDropout) &&
                                      kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
-  // A cache widens to float16 in a quarter of the instructions that bfloat16 takes. Values get that
-  // type unless they take their scales along. So do keys, and Q is narrowed to match, but for score
-  // mods, which have one scale for all rows.
-  static constexpr bool kHasFloat16Keys = kWidens && !kVariant.may_have(kScoreMods);
-  using Widened = std::conditional_t<kHasFloat16Keys, Float16, Element>;
+  // A cache widens to float16 in a quarter of the instructions that bfloat16 takes, and Q is
+  // narrowed to match. Staged scales by token need the range of the query's own type.
+  static constexpr bool kWidensToFloat16 = kWidens && !kStagesScales;
+  using Widened = std::conditional_t<kWidensToFloat16, Float16, Element>;
   static constexpr bool kNarrowsQuery = !std::is_same_v<Widened, Element>;
   using QkElement =
       std::conditional_t<kIs8Bit, std::conditional_t<kVariant.always_has(kInt8Query), Int8, E4m3>,
                          Widened>;
-  using Prob = std::conditional_t<kIs8Bit, E4m3,
-                                  std::conditional_t<kWidens && !kStagesScales, Float16, Element>>;
+  using Prob = std::conditional_t<kIs8Bit, E4m3, Widened>;
 
   // MLA's leader gives 64 columns of O to the follower, and holds the follower's columns of Q. That
   // leaves shared memory a third buffer for those of the latents. Masks and widening need the
   // registers for themselves.
-  static constexpr bool kIsUneven = kIsMla && !kWidens && !kHasBlockRuns;
-  static constexpr int kFollowerColumns = kValueSize / 2 + (kIsUneven ? 64 : 0);
-  static constexpr int kValueStages = kKeyStages + kIsUneven;
-  // Of Q, in registers. Widening leaves the GEMMs too little of shared memory's bandwidth.
-  static constexpr int kHeldColumns = kIsUneven                             ? kFollowerColumns
-                                      : kHasFloat16Keys && kHeadSize <= 128 ? 64
-                                                                            : 0;
+  static constexpr bool kSplitsUnevenly = kIsMla && !kWidens && !kHasBlockRuns;
+  static constexpr int kFollowerColumns = kValueSize / 2 + (kSplitsUnevenly ? 64 : 0);
+  static constexpr int kValueStages = kKeyStages + kSplitsUnevenly;
+  // Widening leaves the GEMMs too little of shared memory's bandwidth.
+  static constexpr int kQColumnsInRegs = kSplitsUnevenly                        ? kFollowerColumns
+                                         : kWidensToFloat16 && kHeadSize <= 128 ? 64
+                                                                                : 0;
 
   static FMHA_DEVICE bool is_paged(const ForwardProblem& problem) {
     return kIsMla || kWidens || (Config::may_have(kPagedKv) && problem.is_paged());
@@ -86,15 +84,15 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kConverts = kIs8Bit || kWidens;
   static constexpr int kConsumerWGs = kSplitsOutput ? 2 : kWgTiles;
   static constexpr int kThreads = (1 + kConsumerWGs + kConverts) * kWarpgroupThreads;
-  static constexpr bool kHasLargeProducer = kIsMla && !kWidens && !kIsUneven;
+  static constexpr bool kHasLargeProducer = kIsMla && !kWidens && !kSplitsUnevenly;
   static constexpr int kProducerRegisters = kHasLargeProducer ? 56 : kConsumerWGs == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kConverts           ? 216
                                             : kHasLargeProducer ? 224
                                             : kConsumerWGs == 2 ? 232
                                                                 : 160;
-  static constexpr int kRegistersToLeader = kIsUneven ? 24 : 0;  // From the follower.
+  static constexpr int kRegistersToLeader = kSplitsUnevenly ? 24 : 0;  // From the follower.
   // Threads that convert start with 128 registers.
-  static constexpr int kMaxGemmWidth = kConverts ? 128 : kIsUneven ? 192 : 256;
+  static constexpr int kMaxGemmWidth = kConverts ? 128 : kSplitsUnevenly ? 192 : 256;
 
   using PlainTile =
       std::conditional_t<kIsPlanned, PlannedForwardTile<kWgTiles>, ForwardTile<kWgTiles>>;
@@ -104,7 +102,7 @@ struct Config : FeaturesOf<kVariant> {
   using Scheduler = std::conditional_t<kIsPlanned, PlannedTileScheduler, DenseTileScheduler>;
   using Params =
       std::conditional_t<kHasTangents, TangentParams<Scheduler>, sm90_forward::Params<Scheduler>>;
-  static constexpr int kFirstQueryColumn = kIsUneven ? kHeldColumns : 0;
+  static constexpr int kFirstQueryColumn = kSplitsUnevenly ? kQColumnsInRegs : 0;
   using QueryTile = SmemTile<kWgTileRows, columns_for(kHeadSize) - kFirstQueryColumn>;
   // MLA's latents take both pipelines: V's for their first columns, and K's for the rest.
   static constexpr int kFirstKeyColumn = kIsMla ? kFollowerColumns : 0;

@@ -40,6 +40,8 @@ class Consumer {
                                               : Config::kKeepsResiduals ? RoundedSums::kByLanes
                                                                         : RoundedSums::kNone;
   static_assert(!kHasOptions || !Config::kEarlySoftmax);
+  // Score mods and the backward pass know nothing of a row's own scale.
+  static_assert(!Config::kNarrowsQuery || !(kHasOptions || Config::kKeepsResiduals));
 
   // The steps that `Mainloop::run` calls.
 
@@ -232,13 +234,14 @@ class Consumer {
       query_units_ = narrow_queries(mainloop_.queries(), opaque(mainloop_.first_row()));
       publish_queries();
     }
-    mainloop_.hold_first_columns();
+    mainloop_.move_q_to_regs();
   }
 
-  // For `positive_scale`: a negative scale negates the queries, and a zero one clears them.
+  // For `positive_scale`: multiplies the queries by -1, or by 0, which keeps NaN.
   FMHA_DEVICE void move_sign_into_queries() {
-    const uint32_t kept = tile().scale <= -FLT_MIN ? ~0u : 0u;
-    const auto change = [&](uint32_t pair) { return (pair ^ 0x80008000u) & kept; };
+    using Element = typename Config::Element;
+    const uint32_t signs = tile().scale <= -FLT_MIN ? pack<Element>(-1.f, -1.f) : 0u;
+    const auto change = [&](uint32_t pair) { return fma_pairs<Element>(pair, signs, 0); };
     const int first_row =
         Config::kIsPlanned ? opaque(mainloop_.first_row()) : mainloop_.first_row();
     mainloop_.queries().change_rows(first_row, first_row + kWarpRows, [&](uint4& chunk) {
@@ -315,8 +318,12 @@ class Consumer {
     if (!mainloop_.is_interior()) mask(scores, true);
     if constexpr (Config::kNarrowsQuery) {
 #pragma unroll
-      for (int row = 0; row < kLaneRows; ++row)
-        softmax_.set_scale(fmaxf(softmax_scale(tile()) * query_units_.of_row[row], FLT_MIN), row);
+      for (int row = 0; row < kLaneRows; ++row) {
+        // No score could tell a smaller scale from this one, as in a row of zeros. NaN stays.
+        constexpr float kMinScale = 0x1p-80f;
+        const float scale = softmax_scale(tile()) * query_units_.of_row[row];
+        softmax_.set_scale(scale < kMinScale ? kMinScale : scale, row);
+      }
     } else {
       softmax_.set_scale(softmax_scale(tile()));
     }

@@ -18,14 +18,14 @@
 
 namespace fmha::sm90_forward {
 
-// What both warpgroups do: PV for their half of O, and its epilogue. Half 0 is the leader's.
-template <class Config, int kHalf>
-class HalfOutput {
+// What both warpgroups do: PV for their part of O, and its epilogue. Part 0 is the leader's.
+template <class Config, int kPart>
+class OutputPart {
  public:
   using Element = typename Config::Prob;  // Of both GEMMs.
   using Probs = PackedFragment<Element, Config::kBlockN>;
 
-  FMHA_DEVICE HalfOutput(const ForwardProblem& problem, SharedStorage<Config>& shared)
+  FMHA_DEVICE OutputPart(const ForwardProblem& problem, SharedStorage<Config>& shared)
       : problem_(problem), shared_(shared) {}
 
   FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) { out_.scale_rows(factors); }
@@ -54,7 +54,7 @@ class HalfOutput {
   FMHA_DEVICE void finish_pv(Probs& probs) {
     wgmma::wait<kRunning>(out_.values, probs.words);
     if (!kIsMla && __builtin_expect(Config::is_retry(problem_.options), false)) {
-      shared_.cleared_values[kHalf].spoil(probs, out_);
+      shared_.cleared_values[kPart].spoil(probs, out_);
       __syncwarp();
     }
     if constexpr (kIsInKeys) {
@@ -68,15 +68,15 @@ class HalfOutput {
 
   FMHA_DEVICE void store(const typename Config::Tile& tile, const TileRow* warp_rows,
                          const RowSummary& summary) {
-    const bool comes_first = kHalf == kIsMla;
+    const bool comes_first = kPart == kIsMla;
     store_output<Config>(problem_, tile, warp_rows, summary, out_,
                          comes_first ? 0 : Config::kValueSize - kColumns);
   }
 
  private:
-  static constexpr bool kIsMla = Config::kIsMla, kIsInKeys = kIsMla && kHalf == 0;
+  static constexpr bool kIsMla = Config::kIsMla, kIsInKeys = kIsMla && kPart == 0;
   static constexpr int kColumns =
-      kHalf == 0 ? Config::kValueSize - Config::kFollowerColumns : Config::kFollowerColumns;
+      kPart == 0 ? Config::kValueSize - Config::kFollowerColumns : Config::kFollowerColumns;
 
   const ForwardProblem& problem_;
   SharedStorage<Config>& shared_;
@@ -116,10 +116,10 @@ class Follower {
 
  private:
   FMHA_DEVICE void run_tile() {
-    if (Config::kIsUneven) out_.skip_buffer();  // Q's.
+    if (Config::kSplitsUnevenly) out_.skip_buffer();  // Q's.
 #pragma unroll 1
     for (bool is_first = true;; is_first = false, walk_.next_block()) {
-      typename HalfOutput<Config, 1>::Probs probs;
+      typename OutputPart<Config, 1>::Probs probs;
       float rescale[kLaneRows];
       shared_.handover.receive(handover_state_, first_row_, rescale, probs);
       if (any_lane(rescale[0] != 1.f || rescale[1] != 1.f)) out_.scale_rows(rescale);
@@ -137,7 +137,7 @@ class Follower {
   const int first_row_;
   TileWalk<Config> walk_;
   PipelineState<1> handover_state_;
-  HalfOutput<Config, 1> out_;
+  OutputPart<Config, 1> out_;
 };
 
 // Its instructions from the end of one QK to the start of the next PV bound the kernel. So all that
@@ -157,8 +157,8 @@ class Leader {
   }
 
  private:
-  using Element = typename HalfOutput<Config, 0>::Element;
-  using Probs = typename HalfOutput<Config, 0>::Probs;
+  using Element = typename OutputPart<Config, 0>::Element;
+  using Probs = typename OutputPart<Config, 0>::Probs;
   using Scores = Fragment<Config::kBlockN>;
   using Softmax = ScaledSoftmax<Config>;
   static constexpr bool kIsMla = Config::kIsMla;
@@ -195,7 +195,7 @@ class Leader {
     }
     out_.wait_for_values();
     out_.issue_pv(probs, is_first);
-    shared_.handover.reserve(handover_state_);
+    shared_.handover.acquire(handover_state_);
     FollowersTurn<Config>::give();
     out_.template finish_pv<0>(probs);
     query_state_.advance();
@@ -211,10 +211,10 @@ class Leader {
       fence_proxy_async();
       sync_warps();
     }
-    if constexpr (Config::kIsUneven) {
+    if constexpr (Config::kSplitsUnevenly) {
       shared_.value_pipeline.wait(value_state_);
-      hold_queries(held_, shared_.values[value_state_.stage()]);
-      wgmma::fence_operands(held_);
+      load_q_to_regs(q_in_regs_, shared_.values[value_state_.stage()]);
+      wgmma::fence_operands(q_in_regs_);
       __syncwarp();
       shared_.value_pipeline.release(value_state_);
       value_state_.advance();
@@ -233,21 +233,21 @@ class Leader {
   // In two parts. Of latents, that whose buffer came free last goes second.
   template <int kPart>
   FMHA_DEVICE void issue_qk(Scores& scores) {
-    constexpr bool kIsInValues = kIsMla && kPart == !Config::kIsUneven;
+    constexpr bool kIsInValues = kIsMla && kPart == !Config::kSplitsUnevenly;
     const auto issue = [&](auto& pipeline, auto state, const auto* buffers, int first_column) {
       pipeline.wait(state);
       // Or each step's descriptors would hold registers through the whole loop.
       const int zero = opaque(0);
       const auto keys = wgmma::k_major(buffers, state.stage() + zero);
-      if constexpr (kIsInValues && Config::kIsUneven) {
-        wgmma::gemm_rs<Element>(scores.values, held_, keys, false);
+      if constexpr (kIsInValues && Config::kSplitsUnevenly) {
+        wgmma::gemm_rs<Element>(scores.values, q_in_regs_, keys, false);
       } else {
         const int atom = (first_column - Config::kFirstQueryColumn) / SwizzleAtom::kColumns;
         wgmma::gemm_ss<Element>(scores.values, wgmma::k_major(shared_.queries[0], zero, atom), keys,
                                 kPart > 0);
       }
     };
-    if constexpr (kIsInValues && Config::kIsUneven) {
+    if constexpr (kIsInValues && Config::kSplitsUnevenly) {
       issue(shared_.value_pipeline, value_state_, shared_.values, 0);
       value_state_.advance();
     } else if constexpr (kIsInValues) {
@@ -263,7 +263,7 @@ class Leader {
   FMHA_DEVICE void finish_qk(Scores& scores, bool is_first) {
     issue_qk<1>(scores);
     if constexpr (!kIsMla) wgmma::wait<1>(), shared_.key_pipeline.release(0);
-    shared_.handover.reserve(handover_state_);
+    shared_.handover.acquire(handover_state_);
     if (!is_first) FollowersTurn<Config>::give();
     wgmma::wait<0>(scores.values);
     if (!kIsMla) shared_.key_pipeline.release(1);
@@ -317,11 +317,11 @@ class Leader {
   TileWalk<Config> walk_;
   PipelineState<1> query_state_, handover_state_;
   PipelineState<Config::kKeyStages> key_state_;
-  PipelineState<Config::kValueStages> value_state_;  // For QK, with `Config::kIsUneven`.
-  HalfOutput<Config, 0> out_;
+  PipelineState<Config::kValueStages> value_state_;  // For QK, with `Config::kSplitsUnevenly`.
+  OutputPart<Config, 0> out_;
   Softmax softmax_;
   RowFactors query_units_;
-  uint32_t held_[max(Config::kHeldColumns / 4, 1)];
+  uint32_t q_in_regs_[max(Config::kQColumnsInRegs / 4, 1)];
 };
 
 }  // namespace fmha::sm90_forward

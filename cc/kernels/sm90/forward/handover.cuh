@@ -9,8 +9,8 @@
 
 namespace fmha::sm90_forward {
 
-// Whole warps call these. Each `send` follows a `reserve`, and like `receive` advances the pipeline
-// state. The factors that come with P rescale the output so far.
+// Whole warps call these. Each `send` follows an `acquire`, and like `receive` advances the
+// pipeline state. The factors that come with P rescale the output so far.
 template <class Element, int kKeys>
 class Handover {
  public:
@@ -19,7 +19,7 @@ class Handover {
   FMHA_DEVICE void initialize() { pipeline_.initialize(kWarpgroupWarps, kWarpgroupWarps); }
 
   // Waits until the last has been received.
-  FMHA_DEVICE void reserve(PipelineState<1> state) { pipeline_.acquire(state); }
+  FMHA_DEVICE void acquire(PipelineState<1> state) { pipeline_.acquire(state); }
 
   FMHA_DEVICE void send(PipelineState<1>& state, int first_row, const float (&factors)[kLaneRows],
                         const Probs& probs) {

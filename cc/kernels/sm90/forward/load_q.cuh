@@ -39,9 +39,11 @@ FMHA_DEVICE void load_q_tiles(const typename Config::Params& params, SharedStora
 
 // A whole warp. The columns that MLA's leader holds in registers pass through a buffer of V's.
 template <class Config>
-FMHA_DEVICE void load_held_columns(const typename Config::Params& params,
-                                   SharedStorage<Config>& shared, const typename Config::Tile& tile,
-                                   PipelineState<Config::kValueStages>& state) {
+FMHA_DEVICE void load_q_through_values(const typename Config::Params& params,
+                                       SharedStorage<Config>& shared,
+                                       const typename Config::Tile& tile,
+                                       PipelineState<Config::kValueStages>& state) {
+  static_assert(Config::kBlockN == kWgTileRows);
   Barrier& full = shared.value_pipeline.acquire(state);
   if (cute::elect_one_sync()) {
     tma_load_tile(shared.values[state.stage()],

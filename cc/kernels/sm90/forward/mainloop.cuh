@@ -63,8 +63,8 @@ class Mainloop {
 
   FMHA_DEVICE void wait_for_queries() { shared_.query_pipelines[wg_tile_].wait(query_state_); }
   FMHA_DEVICE auto& queries() { return shared_.queries[wg_tile_][query_state_.stage()]; }
-  FMHA_DEVICE void hold_first_columns() {
-    if constexpr (Config::kHeldColumns > 0) hold_queries(held_, queries());
+  FMHA_DEVICE void move_q_to_regs() {
+    if constexpr (Config::kQColumnsInRegs > 0) load_q_to_regs(q_in_regs_, queries());
   }
   FMHA_DEVICE void ping_pong_sync() const { ping_pong_.sync(); }
   FMHA_DEVICE void ping_pong_arrive() const { ping_pong_.arrive(); }
@@ -79,8 +79,8 @@ class Mainloop {
       query_buffer = opaque(query_buffer);
     const auto queries = wgmma::k_major(shared_.queries[0], query_buffer);
     const auto keys = wgmma::k_major(shared_.keys, key_state_.stage());
-    if constexpr (Config::kHeldColumns > 0) {
-      wgmma::gemm_held<typename Config::QkElement>(scores.values, held_, queries, keys);
+    if constexpr (Config::kQColumnsInRegs > 0) {
+      wgmma::gemm_rs_then_ss<typename Config::QkElement>(scores.values, q_in_regs_, queries, keys);
     } else {
       wgmma::gemm_ss<typename Config::QkElement>(scores.values, queries, keys);
     }
@@ -188,7 +188,7 @@ class Mainloop {
   PipelineState<Config::kIs8Bit ? 2 : Config::kKeyStages> value_state_;
   const Tile* tile_;
   int block_;
-  uint32_t held_[max(Config::kHeldColumns / 4, 1)];
+  uint32_t q_in_regs_[max(Config::kQColumnsInRegs / 4, 1)];
   Fragment<8> prob_sums_;  // With `Config::kSumsByMma`.
 };
 

@@ -34,7 +34,7 @@ FMHA_DEVICE RowFactors narrow_queries(QueryTile& queries, int first_row) {
 
 // Loads the first columns as an A operand. QK then reads less of shared memory.
 template <int kWords, class QueryTile>
-FMHA_DEVICE void hold_queries(uint32_t (&words)[kWords], const QueryTile& queries) {
+FMHA_DEVICE void load_q_to_regs(uint32_t (&words)[kWords], const QueryTile& queries) {
   const uint32_t thread = opaque(threadIdx.x) % kWarpgroupThreads;
   const LanePlace place(queries, thread / kWarpSize * kWarpRows + thread % 16, thread / 16 % 2 * 8);
 #pragma unroll

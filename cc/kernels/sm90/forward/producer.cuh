@@ -1,5 +1,6 @@
 // The producer of the Hopper forward kernel: one warp each for keys, values and queries, so that
-// none waits behind another's full buffers. Blocks go from a tile's last to its first.
+// none waits behind another's full buffers. Only MLA's Q is partly loaded by the warp for values.
+// Blocks go from a tile's last to its first.
 #pragma once
 
 #include "arch/live_rows.cuh"
@@ -16,7 +17,7 @@ namespace fmha::sm90_forward {
 template <class Config>
 inline constexpr PageDuties kOfKeys = {true, Config::kIsMla && Config::kWidens};
 template <class Config>
-inline constexpr PageDuties kOfValues = {false, Config::kIsMla && !Config::kIsUneven};
+inline constexpr PageDuties kOfValues = {false, Config::kIsMla && !Config::kSplitsUnevenly};
 
 // Scales by token go with their rows, which TMA therefore does not load.
 template <class Config, class Landed, class Rows>
@@ -90,7 +91,7 @@ FMHA_DEVICE void load_values(const typename Config::Params& params, SharedStorag
   for (typename TileQueue<Config>::Position position;; position.advance()) {
     const auto& tile = shared.tiles.wait_for(position);
     if (!tile.exists()) break;
-    if constexpr (Config::kIsUneven) load_held_columns(params, shared, tile, state);
+    if constexpr (Config::kSplitsUnevenly) load_q_through_values(params, shared, tile, state);
     const int batch = problem.value_batch.element_for(tile.place.batch);
     if constexpr (Config::may_have(kPagedKv)) {
       if (Config::is_paged(problem)) {
