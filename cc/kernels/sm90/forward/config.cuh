@@ -7,8 +7,8 @@
 #include "core/dispatch/sm90_forward_variants.h"
 #include "kernels/common/score_mod/bias_staged.cuh"
 #include "kernels/common/tile/forward/block_runs.cuh"
+#include "kernels/common/tile/forward/handover.cuh"
 #include "kernels/common/tile/forward/retry.cuh"
-#include "kernels/sm90/forward/handover.cuh"
 #include "kernels/sm90/forward/params.h"
 
 namespace fmha::sm90_forward {

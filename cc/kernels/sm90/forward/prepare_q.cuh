@@ -1,8 +1,8 @@
 // What a consumer may do to a tile's Q before its first GEMM. A warp takes its own 16 rows.
 #pragma once
 
-#include "arch/ldmatrix.cuh"
 #include "arch/narrowing.cuh"
+#include "kernels/common/tile/forward/q_in_regs.cuh"
 #include "kernels/common/tile/fragment.cuh"
 
 namespace fmha::sm90_forward {
@@ -30,16 +30,6 @@ FMHA_DEVICE RowFactors narrow_queries(QueryTile& queries, int first_row) {
     });
   }
   return units;
-}
-
-// Loads the first columns as an A operand. QK then reads less of shared memory.
-template <int kWords, class QueryTile>
-FMHA_DEVICE void load_q_to_regs(uint32_t (&words)[kWords], const QueryTile& queries) {
-  const uint32_t thread = opaque(threadIdx.x) % kWarpgroupThreads;
-  const LanePlace place(queries, thread / kWarpSize * kWarpRows + thread % 16, thread / 16 % 2 * 8);
-#pragma unroll
-  for (int step = 0; step < kWords / 4; ++step)
-    ldmatrix<false>(reinterpret_cast<uint32_t (&)[4]>(words[4 * step]), place.plus(0, 16 * step));
 }
 
 }  // namespace fmha::sm90_forward

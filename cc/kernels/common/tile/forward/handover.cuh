@@ -7,7 +7,7 @@
 #include "core/scheduler/pack_gqa.h"
 #include "kernels/common/tile/softmax.cuh"
 
-namespace fmha::sm90_forward {
+namespace fmha {
 
 // Whole warps call these. Each `send` follows an `acquire`, and like `receive` advances the
 // pipeline state. The factors that come with P rescale the output so far.
@@ -90,4 +90,4 @@ class Handover {
   Pipeline<1> pipeline_;
 };
 
-}  // namespace fmha::sm90_forward
+}  // namespace fmha
