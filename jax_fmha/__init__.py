@@ -21,6 +21,7 @@ from jax_fmha.quantized import quantize, sage_attention
 from jax_fmha.ragged import ragged_attention
 from jax_fmha.ring import from_zigzag, ring_attention, to_zigzag
 from jax_fmha.rotary import apply_rotary
+from jax_fmha.sparse import sparse_attention
 from jax_fmha.states import merge_state, merge_states, merge_states_across, sum_states
 from jax_fmha.step import append_and_attend
 
@@ -56,6 +57,7 @@ __all__ = [
     "ragged_attention",
     "ring_attention",
     "sage_attention",
+    "sparse_attention",
     "sum_states",
     "to_zigzag",
     "write_pages",

@@ -89,6 +89,8 @@ class Inputs(NamedTuple):
     new_tokens: NewTokens | None = None
     # int32[*b, T], or -1 for a token of no tree. The mask says what drafts see of each other.
     draft_depths: jax.Array | None = None
+    # int32[*b, T, M]: a row sees only the keys that it lists, in blocks of `Options.block_size`.
+    key_indices: jax.Array | None = None
 
     query_segments: jax.Array | None = None  # int32[*b, T]
     key_segments: jax.Array | None = None  # int32[*b, S]
@@ -230,6 +232,7 @@ class Options:
     has_equal_offsets: bool = False  # Whether a ragged call is known to be self-attention.
     is_part: bool = False  # Whether the backward pass will get this call's keys among others.
     has_max_logit: bool = False  # Then the last result is each head's, as `[*b, G]`.
+    block_size: int = 1  # The keys that an entry of `Inputs.key_indices` stands for.
 
     @property
     def has_out_low(self) -> bool:

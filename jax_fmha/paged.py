@@ -9,6 +9,7 @@ from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import Integers
 from jax_fmha._frontend.attend import Window
 from jax_fmha._frontend.functions import Function
+from jax_fmha._frontend.key_lists import KeyLists, checked_value_dim
 from jax_fmha._frontend.options import Given, KeyRanges
 from jax_fmha._frontend.paged_call import PagedCall, attend_to_pools
 from jax_fmha._frontend.pools import checked_pool
@@ -44,6 +45,8 @@ def paged_attention(
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
     draft_parents: Integers | None = None,
+    key_indices: Integers | None = None,
+    block_size: int = 1,
 ) -> Any:
     """Attention of each sequence's last tokens over all its tokens in a paged KV cache.
 
@@ -72,14 +75,18 @@ def paged_attention(
       draft_parents: `int[B, T]` or `int[T]`: each query's parent among its sequence's, or -1. It
         sees the cache, its ancestors and itself, and its position follows from its depth. With
         `query_offsets`, a sequence of more than `T` queries is an ordinary prompt.
+      key_indices, block_size: As in `sparse_attention`, with `int[query rows, K or 1, M]` that
+        count from the sequence's first token. Then only the listed keys that a row sees need lie
+        in the pool. One that does not makes NaN of that row and KV head alone.
 
     Returns:
       `out`, shaped like `query` with `Dv` for `D`, or `(out, lse)`.
     """
     given = Given.among(locals())
     metadata = page_table, key_value_seq_lengths, query_offsets
+    lists = KeyLists(key_indices, block_size)
     return attend_to_pools(
-        query, key_pages, value_pages, page_layout, metadata, given, draft_parents
+        query, key_pages, value_pages, page_layout, metadata, given, draft_parents, lists
     )
 
 
@@ -101,6 +108,7 @@ def paged_mla_attention(
     mask: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     draft_parents: Integers | None = None,
+    key_indices: Integers | None = None,
 ) -> Any:
     """Multi-head latent attention (MLA): `paged_attention` where all heads share a token's row.
 
@@ -110,21 +118,17 @@ def paged_mla_attention(
       query: `[B, N, D]` or `[B, T, N, D]`; with `query_offsets`, `[Tq, N, D]`. `D` is mostly 576.
       latent_pages: `[P, page, D]`, in the query's dtype, or `Quantized` as a whole or by token.
       scale: It has no default, since models derive it from sizes that the latent form hides.
+      key_indices: `int[query rows, M]`, such as `top_k_keys` gives. All heads share the lists.
 
     Returns:
       `out`, shaped like `query` with `value_dim` for `D`, or `(out, lse)`.
     """
     given = Given.among(locals())
     pool = checked_pool("latent_pages", latent_pages, NHD, holds_latents=True)
-    latents = pool.array
-    if not (arguments.is_integer(value_dim) and 0 < value_dim <= latents.shape[-1]):
-        raise ValueError(
-            f"value_dim must be an int from 1 to the rows' {latents.shape[-1]}, and static "
-            f"under jit, but is {arguments.describe(value_dim)}"
-        )
+    value_dim = checked_value_dim(value_dim, pool.array.shape[-1])
     given = given._replace(scale=arguments.real_scalar("scale", scale))
     metadata = page_table, key_value_seq_lengths, query_offsets
     names = "latent_pages", "latent_pages"
     return PagedCall.checked(
-        query, pool, pool, names, metadata, given, draft_parents, int(value_dim)
+        query, pool, pool, names, metadata, given, draft_parents, value_dim, KeyLists(key_indices)
     ).run()[0]

@@ -12,8 +12,10 @@ from jax.typing import ArrayLike
 from jax_fmha._frontend import arguments, rotation
 from jax_fmha._frontend import pools as pool_checks
 from jax_fmha._frontend.arguments import Integers
+from jax_fmha._frontend.key_lists import KeyLists
 from jax_fmha._frontend.options import Given, per_row
 from jax_fmha._frontend.paged_call import PagedCall, checked_pools, rows_of
+from jax_fmha._frontend.paging import MaskOptions, checked_metadata
 from jax_fmha._jax import sharding
 from jax_fmha._layouts import Layout
 from jax_fmha._ops import append
@@ -62,9 +64,13 @@ def append_and_attend(
     given_pools, names = _given_pools(pools, layout)
     both = checked_pools(*given_pools, layout, names)
     metadata = page_table, key_value_seq_lengths, options["query_offsets"]
+    lists = KeyLists(options["key_indices"], options["block_size"])
     call = PagedCall.checked(
-        query, *both, names, metadata, Given.among(options), options["draft_parents"]
+        query, *both, names, metadata, Given.among(options), options["draft_parents"], lists=lists
     )
+    if lists.indices is not None:  # The new tokens need their pages, listed or not.
+        rows = call.inputs.query.shape[:-2]
+        checked_metadata(both[0].sizes, *metadata, rows=rows, masks=MaskOptions((0, 0)))
     new = NewTokens(
         _checked_tokens("key", key, both[0], names[0], call.inputs.query),
         _checked_tokens("value", value, both[1], names[1], call.inputs.query),

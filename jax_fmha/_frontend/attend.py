@@ -48,6 +48,7 @@ class Form:
     packing: Packing = None
     latent_value_size: int | None = None
     has_equal_offsets: bool = False
+    block_size: int = 1
     operation: Callable[..., Sequence[jax.Array]] = forward
     refusal: str | None = None  # Why it cannot be differentiated.
     # Calls `bind`, between changes to the arrays, which under `jit` cost the host nothing.
@@ -119,6 +120,7 @@ def attend(inputs: Inputs, form: Form, given: Given) -> list[jax.Array]:
         form.packing,
         form.latent_value_size,
         has_max_logit=arguments.flag("return_max_logit", given.return_max_logit),
+        block_size=form.block_size,
     )
     inputs = inputs._replace(
         scale=scales,
@@ -209,6 +211,8 @@ def _bind(
     }
     for name, array in _with_an_axis_of_heads(inputs, rng, options).items():
         arranged[name] = _in_groups(array, rank, groups, query)
+    if inputs.key_indices is not None:
+        arranged["key_indices"] = by_key_head(inputs.key_indices, False)
     if inputs.mask_blocks is not None:
         arranged["mask_blocks"] = Blocks(
             *(_in_groups(array, rank, groups, query) for array in inputs.mask_blocks)

@@ -10,6 +10,7 @@ from jax_fmha import _quantized
 from jax_fmha._frontend import arguments, drafts, pools
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.attend import Bind, Form, attend, check_agreement
+from jax_fmha._frontend.key_lists import NO_LISTS, KeyLists, check_listed_pages
 from jax_fmha._frontend.options import Given
 from jax_fmha._frontend.paging import GivenMetadata, MaskOptions, checked_metadata
 from jax_fmha._frontend.pools import CheckedPool
@@ -58,6 +59,7 @@ class PagedCall(NamedTuple):
         given: Given,
         draft_parents: Any = None,
         latent_value_size: int | None = None,
+        lists: KeyLists = NO_LISTS,
     ) -> "PagedCall":
         has_tokens = metadata[2] is not None or np.ndim(getattr(query, "values", query)) > 3
         query, query_scales = _quantized.operand(
@@ -68,8 +70,17 @@ class PagedCall(NamedTuple):
         window = arguments.window(
             given.local_window_size, arguments.flag("is_causal", given.is_causal)
         )
-        masks = MaskOptions(window, given.key_ranges, given.global_keys)
+        has_lists = lists.indices is not None
+        masks = None if has_lists else MaskOptions(window, given.key_ranges, given.global_keys)
         own = checked_metadata(keys.sizes, *metadata, rows=query.shape[:-2], masks=masks)
+        lists = lists.checked(
+            query.shape[:-2],
+            keys.sizes.heads if latent_value_size is None else None,
+            own.table.shape[1] * keys.sizes.page_size,
+        )
+        other_masks = given.key_ranges, given.mask, given.mask_mod, draft_parents
+        if has_lists and all(each is None for each in other_masks):
+            check_listed_pages(lists, own, keys.sizes, window)
         rows = rows_of(query, own)
         inputs = Inputs(
             query,
@@ -78,6 +89,7 @@ class PagedCall(NamedTuple):
             query_offsets=own.offsets,
             page_table=own.table,
             page_lengths=own.lengths,
+            key_indices=lists.indices,
             query_scales=query_scales,
             key_scales=keys.scales[0],
             value_scales=values.scales[-1],
@@ -87,7 +99,12 @@ class PagedCall(NamedTuple):
             inputs, given = drafts.with_trees(inputs, given, draft_parents, own, rows, window[0])
         packing: Any = None if latent_value_size is None else "latent"
         form = Form(
-            0, keys.sizes.layout, packing, latent_value_size, refusal=_NO_DERIVATIVE, frame=_frame
+            page_layout=keys.sizes.layout,
+            packing=packing,
+            latent_value_size=latent_value_size,
+            block_size=lists.block_size,
+            refusal=_NO_DERIVATIVE,
+            frame=_frame,
         )
         return cls(inputs, form, given, own)
 
@@ -111,10 +128,12 @@ def attend_to_pools(
     metadata: GivenMetadata,
     given: Given,
     draft_parents: Any = None,
+    lists: KeyLists = NO_LISTS,
 ) -> Any:
     names = "key_pages", "value_pages"
     both = checked_pools(key_pages, value_pages, pools.checked_layout(page_layout), names)
-    return PagedCall.checked(query, *both, names, metadata, given, draft_parents).run()[0]
+    call = PagedCall.checked(query, *both, names, metadata, given, draft_parents, lists=lists)
+    return call.run()[0]
 
 
 def _frame(bind: Bind, inputs: Inputs, options: Options) -> list[jax.Array]:
@@ -149,7 +168,8 @@ def _with_a_batch_axis(inputs: Inputs) -> Inputs:
     of_sequences: dict[str, Any] = {
         name: jnp.expand_dims(getattr(inputs, name), 1) for name in ("page_table", "page_lengths")
     }
-    return inputs._replace(query=with_tokens(inputs.query), new_tokens=new, **of_sequences)
+    query, lists = jax.tree.map(with_tokens, (inputs.query, inputs.key_indices))
+    return inputs._replace(query=query, key_indices=lists, new_tokens=new, **of_sequences)
 
 
 def _with_offsets(inputs: Inputs) -> Inputs:
@@ -166,7 +186,7 @@ def _with_offsets(inputs: Inputs) -> Inputs:
         new = jax.tree.map(joined, new._replace(rotary=None))._replace(rotary=new.rotary)
     of_rows = {
         name: getattr(inputs, name)
-        for name in ("query", "range_starts", "range_ends", "draft_depths")
+        for name in ("query", "range_starts", "range_ends", "draft_depths", "key_indices")
     }
     of_sequences = {name: getattr(inputs, name)[:, 0] for name in ("page_table", "page_lengths")}
     return inputs._replace(

@@ -37,12 +37,13 @@ def checked_metadata(
     query_offsets: Integers | None,
     *,
     rows: tuple[int, ...] | None,
-    masks: MaskOptions,
+    masks: MaskOptions | None,
     rows_name: str = "query",
 ) -> Metadata:
     """Checks the shapes, and those values that are on the host, where they stay.
 
-    `rows` are the axes of the queries before their heads, if those are known.
+    `rows` are the axes of the queries before their heads, if those are known. Without `masks`, the
+    caller checks the pages.
     """
     table = arguments.saturated("page_table", page_table)
     if table.ndim != 2:
@@ -79,6 +80,8 @@ def checked_metadata(
         )
 
     metadata = Metadata(table, lengths, offsets)
+    if masks is None:
+        return metadata
     needed = table, lengths, offsets, masks.key_ranges, masks.global_keys, pool, rows
     if not any(map(arguments.is_on_device, needed)):
         for is_broken, message in broken_rules(metadata, pool, rows, masks):

@@ -44,11 +44,12 @@ paged_attention(query, key_pages, value_pages, page_table, key_value_seq_lengths
     query_offsets=None, is_causal=True, page_layout='NHD', scale=None, local_window_size=None,
     key_ranges=None, global_keys=None, mask=None, logits_soft_cap=None, alibi_slopes=None,
     sinks=None, return_lse=False, out_dtype=None, out_scale=None, reproducible=False,
-    precision=None, implementation=None, score_mod=None, mask_mod=None, draft_parents=None)
+    precision=None, implementation=None, score_mod=None, mask_mod=None, draft_parents=None,
+    key_indices=None, block_size=1)
 paged_mla_attention(query, latent_pages, page_table, key_value_seq_lengths, *, scale,
     value_dim=512, query_offsets=None, is_causal=True, return_lse=False, out_dtype=None,
     reproducible=False, implementation=None, local_window_size=None, mask=None, sinks=None,
-    draft_parents=None)
+    draft_parents=None, key_indices=None)
 quantize(x, dtype=float8_e4m3fn, *, block_size=None, head_axis=-2)
 ragged_attention(query, key, value, query_offsets, key_value_offsets=None, *, is_causal=False,
     scale=None, local_window_size=None, key_ranges=None, global_keys=None, mask=None,
@@ -60,6 +61,9 @@ ring_attention(query, key, value, *, axis_name, layout='contiguous', scale=None,
     return_lse=False, out_dtype=None, reproducible=False, precision=None, return_max_logit=False,
     implementation=None, score_mod=None, mask_mod=None)
 sage_attention(query, key, value, **options)
+sparse_attention(query, key, value, key_indices, *, block_size=1, value_dim=None, is_causal=False,
+    first_query_position=0, key_value_seq_lengths=None, scale=None, logits_soft_cap=None,
+    sinks=None, return_lse=False, out_dtype=None, reproducible=False, implementation=None)
 sum_states(outs, *, offsets=None, out_dtype=None, implementation=None)
 to_zigzag(x, num_shards, axis=1)
 write_pages(pages, tokens, page_table, key_value_seq_lengths, *, query_offsets=None,
@@ -123,7 +127,8 @@ def test_every_option_travels():
     _, _, _, *options = inspect.signature(jax_fmha.dot_product_attention).parameters.values()
     assert {each.name: each.default for each in options} == Given._field_defaults
     of_forms = {"query_offsets", "page_layout", "value_dim", "axis_name", "layout", "draft_parents"}
-    for form in ("ragged", "paged", "paged_mla", "cascade", "ring"):
+    of_forms |= {"key_indices", "block_size"}
+    for form in ("ragged", "paged", "paged_mla", "cascade", "ring", "sparse"):
         parameters = inspect.signature(getattr(jax_fmha, f"{form}_attention")).parameters.values()
         keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
         assert keywords - of_forms <= set(Given._fields), form

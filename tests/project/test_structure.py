@@ -15,6 +15,7 @@ PYTHON_LAYERS = [
         "attention",
         "packed",
         "ragged",
+        "sparse",
         "paged",
         "ring",
         "quantized",
