@@ -27,6 +27,7 @@ from jax_fmha._xla.key_blocks import (
 from jax_fmha._xla.quantization import widened
 from jax_fmha._xla.resizing import truncated_to
 from jax_fmha._xla.softmax import State
+from jax_fmha._xla.sparse import sparse_attention
 from jax_fmha._xla.visibility import Rows
 
 BLOCK_TOKENS = 512
@@ -46,6 +47,8 @@ class _Block(NamedTuple):
 
 def attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     """Returns `out [*b, T, G, Dv]`, `lse [*b, T, G]`, and maybe its low part and `max_logit`."""
+    if inputs.key_indices is not None:
+        return sparse_attention(inputs, options)
     if one_key.applies(inputs, options):
         return one_key.attention(inputs, options)
     queries, keys = inputs.query.shape[-3], inputs.keys

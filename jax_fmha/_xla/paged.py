@@ -22,6 +22,7 @@ from jax_fmha._xla.coordinates import Coordinates, coordinates_of
 from jax_fmha._xla.offsets import count_up_to
 from jax_fmha._xla.pages import any_in_runs, reaches_outside
 from jax_fmha._xla.quantization import widened
+from jax_fmha._xla.sparse import sparse_attention
 from jax_fmha._xla.visibility import Rows
 
 TILE_TOKENS = 32
@@ -33,6 +34,8 @@ State = tuple[jax.Array, ...]
 
 def paged_attention(inputs: Inputs, options: Options) -> State:
     """Returns `out [*b, T, G, Dv]` and `lse [*b, T, G]`."""
+    if inputs.key_indices is not None:
+        return sparse_attention(inputs, options)
     rank = inputs.batch_rank - 1
     # Undoes the caller's transposition, which XLA then drops instead of making a copy.
     restore = functools.partial(options.page_layout.as_in_memory, rank=rank)
