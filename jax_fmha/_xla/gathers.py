@@ -1,7 +1,10 @@
-"""Gathers each row's listed keys and values, from dense arrays or from pools of pages."""
+"""Gathers each row's listed keys and values, from dense arrays or from pools of pages.
 
-import functools
-from collections.abc import Sequence
+Sources are made outside any loop. There they undo the caller's transposition, which XLA then drops
+instead of making a copy.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +20,41 @@ from jax_fmha._xla.zeros import zeros_with_derivative
 _SIZE_BITS = 30
 
 
+class _Batched(NamedTuple):
+    """An array less its batch axes of size 1.
+
+    A reshape inside a loop would make XLA copy it, and add whole gradients where it could scatter.
+    """
+
+    array: jax.Array
+    shared_axes: tuple[int, ...]
+    rank: int
+
+    @classmethod
+    def of(cls, array: jax.Array, rank: int) -> "_Batched":
+        shared_axes = tuple(axis for axis in range(rank) if array.shape[axis] == 1)
+        return cls(array.squeeze(shared_axes), shared_axes, rank)
+
+    def map(self, function: Callable[..., jax.Array], *indices: jax.Array) -> jax.Array:
+        whole = jnp.expand_dims(self.array, self.shared_axes)
+        return map_broadcast(function, self.rank, whole, *indices)
+
+    def gather(self, axes: Sequence[str], places: dict[str, jax.Array]) -> jax.Array:
+        """`axes` follow the batch axes. `places` has indices `[*B, K, T, L]` for all but "K"."""
+
+        def of_element(array: jax.Array, *indices: jax.Array) -> jax.Array:
+            heads = jnp.arange(array.shape[axes.index("K")], dtype=jnp.int32)[:, None, None]
+            own = dict(zip(places, indices, strict=True), K=heads)
+            return _taken(array, *(own[axis] for axis in axes))
+
+        return self.map(of_element, *places.values())
+
+
 class DenseSource(NamedTuple):
     """Keys or values. Only their tangent is widened as a whole, so that gradients add up wide."""
 
-    array: jax.Array  # [*B, S, K, D], as the caller's.
-    wide: jax.Array  # [*b, S, D]
+    given: _Batched  # [*B, S, K, D]
+    wide: _Batched  # [*b, S, D]
     reproducible: bool
 
     @classmethod
@@ -30,25 +63,24 @@ class DenseSource(NamedTuple):
 
         Elements that share keys then scatter to copies, even under a `vmap` outside the call.
         """
-        wide = array.astype(dtype)
+        rank, wide = array.ndim - 2, array.astype(dtype)
         if apart is not None:
             wide += 0 * apart.astype(dtype)[..., None, None]
-        # Undoes the caller's transposition, which XLA then drops instead of making a copy.
-        return cls(lax.stop_gradient(jnp.swapaxes(array, -3, -2)), wide, apart is not None)
+        given = lax.stop_gradient(jnp.swapaxes(array, -3, -2))
+        return cls(_Batched.of(given, rank - 1), _Batched.of(wide, rank), apart is not None)
 
     def read(self, columns: jax.Array) -> jax.Array:
         """From `[*b, T, L]` to `[*b, T, L, D]`, with zeros for negative columns."""
-        rank = self.wide.ndim - 2
-        values = _gathered(self.array, ("S", "K"), {"S": columns}).astype(self.wide.dtype)
-        take = _taken_in_order if self.reproducible else _taken
-        return values + zeros_with_derivative(map_broadcast(take, rank, self.wide, columns))
+        moving = self.wide.map(_taken_in_order if self.reproducible else _taken, columns)
+        values = self.given.gather(("S", "K"), {"S": columns})
+        return values.astype(moving.dtype) + zeros_with_derivative(moving)
 
 
 class PagedSource(NamedTuple):
     """A pool, or one half of a joint pool."""
 
-    pool: jax.Array
-    scales: Scales | None
+    pool: _Batched
+    scales: _Batched | jax.Array | None  # By row, or `[*b, 1]`.
     layout: Layout
     half: int  # 1 for values.
 
@@ -56,19 +88,20 @@ class PagedSource(NamedTuple):
     def of(
         cls, pool: jax.Array, scales: Scales | None, layout: Layout, half: int, rank: int
     ) -> "PagedSource":
-        restore = functools.partial(layout.as_in_memory, rank=rank - 1)
-        scales = jax.tree.map(restore, scales) if is_by_row(scales) else scales
-        return cls(restore(pool), scales, layout, half)
+        def as_given(array: jax.Array) -> _Batched:
+            return _Batched.of(layout.as_in_memory(array, rank - 1), rank - 1)
+
+        if is_by_row(scales):
+            return cls(as_given(pool), as_given(scales.values), layout, half)
+        return cls(as_given(pool), None if scales is None else scales.values, layout, half)
 
     def read(self, pages: jax.Array, slots: jax.Array, dtype: Any) -> jax.Array:
         """From `[*b, T, L]` to `[*b, T, L, D]`, with zeros for pages outside the pool."""
         places = {"P": pages, "page": slots, "2": jnp.full_like(slots, self.half)}
-        rows = _gathered(self.pool, self.layout.axes, places).astype(dtype)
-        if self.scales is None:
-            return rows
-        if is_by_row(self.scales):
-            return rows * _gathered(self.scales.values, self.layout.axes, places)[..., None]
-        return rows * self.scales.values[..., None, None]
+        rows = self.pool.gather(self.layout.axes, places).astype(dtype)
+        if isinstance(self.scales, _Batched):
+            return rows * self.scales.gather(self.layout.axes, places)[..., None]
+        return rows if self.scales is None else rows * self.scales[..., None, None]
 
 
 def _taken(array: jax.Array, *index: jax.Array) -> jax.Array:
@@ -76,19 +109,6 @@ def _taken(array: jax.Array, *index: jax.Array) -> jax.Array:
         shape = jnp.broadcast_shapes(*(each.shape for each in index))
         return jnp.zeros(shape + array.shape[len(index) :], array.dtype)
     return array.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def _gathered(array: jax.Array, axes: Sequence[str], places: dict[str, jax.Array]) -> jax.Array:
-    """`array` has `axes` after `*B`. `places` has indices `[*B, K, T, L]` for all but "K"."""
-
-    def of_element(array: jax.Array, *indices: jax.Array) -> jax.Array:
-        heads = jnp.arange(array.shape[axes.index("K")], dtype=jnp.int32)[:, None, None]
-        own = dict(zip(places, indices, strict=True), K=heads)
-        return _taken(array, *(own[axis] for axis in axes))
-
-    rank = next(iter(places.values())).ndim - 3
-    result: jax.Array = map_broadcast(of_element, rank, array, *places.values())
-    return result
 
 
 def _taken_in_order(array: jax.Array, columns: jax.Array) -> jax.Array:

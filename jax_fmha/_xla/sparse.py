@@ -35,6 +35,7 @@ def sparse_attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     """Returns `out [*b, T, G, Dv]`, `lse [*b, T, G]`, and maybe its low part."""
     assert inputs.key_indices is not None
     rank, queries = inputs.batch_rank, inputs.query.shape[-3]
+    listed = inputs.key_indices.shape[-1] * minimum(options.block_size, inputs.keys)
     if inputs.has_8_bit_keys:
         query = widened(inputs.query, inputs.query_scales, rank, softmax.precision_of(inputs))
         inputs = inputs._replace(query=query, query_scales=None)
@@ -46,10 +47,9 @@ def sparse_attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     # A loop over a row's list has a gradient of all keys to itself, so that must be worth it.
     piece = maximum(pairs, inputs.keys) if inputs.is_dense else pairs
     attend = functools.partial(_attend, inputs, options, read, piece)
-    listed = inputs.key_indices.shape[-1] * minimum(options.block_size, inputs.keys)
     chunk = maximum(pairs // maximum(listed, 1), 1)
     if is_at_most(queries, chunk):
-        return jax.checkpoint(attend, prevent_cse=False)(lists)  # type: ignore[no-any-return]
+        return jax.checkpoint(attend, prevent_cse=False)(lists)
 
     leaves, tree = jax.tree.flatten(lists)
     chunks = {
@@ -59,7 +59,9 @@ def sparse_attention(inputs: Inputs, options: Options) -> tuple[jax.Array, ...]:
     }
 
     def step(_: None, own: dict[int, jax.Array]) -> tuple[None, Any]:
-        return None, attend(tree.unflatten(own.get(*each) for each in enumerate(leaves)))
+        return None, attend(
+            jax.tree.unflatten(tree, [own.get(*each) for each in enumerate(leaves)])
+        )
 
     _, results = lax.scan(jax.checkpoint(step, prevent_cse=False), None, chunks)
     return tuple(
