@@ -27,7 +27,9 @@ add_library(
   cc/ffi/decode_scales.cc
   cc/ffi/decode_score_function.cc
   cc/ffi/decode_score_options.cc
-  cc/ffi/decode_serving.cc)
+  cc/ffi/decode_serving.cc
+  cc/ffi/decode_sparse.cc
+  cc/ffi/decode_state.cc)
 target_include_directories(decoding PUBLIC cc)
 target_compile_options(decoding PUBLIC -Wno-unknown-pragmas) # cc/core/ has nvcc's.
 target_include_directories(decoding SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
@@ -72,6 +74,7 @@ if(CMAKE_CUDA_COMPILER)
     cc/runtime/sm90_backward.cc
     cc/runtime/sm90_forward.cc
     cc/runtime/sm90_wide_backward.cc
+    cc/runtime/sparse_attention.cc
     cc/runtime/tensor_map.cc
     ${embedded_headers})
   target_include_directories(runtime SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -26,7 +26,8 @@ function(add_family library arch pass)
   endforeach()
 endfunction()
 
-add_library(hopper_kernels STATIC cc/kernels/decode/hopper.cu)
+add_library(hopper_kernels STATIC cc/kernels/decode/hopper.cu cc/kernels/sparse/latent_backward.cu
+                                  cc/kernels/sparse/latent_forward.cu)
 add_family(hopper_kernels sm90 forward)
 add_family(hopper_kernels sm90 backward)
 add_family(hopper_kernels sm90 wide_backward)
@@ -45,7 +46,11 @@ add_library(
   cc/kernels/quantize/kernel.cu
   cc/kernels/short/backward.cu
   cc/kernels/short/forward.cu
-  cc/kernels/short/tangent.cu)
+  cc/kernels/short/tangent.cu
+  cc/kernels/sparse/backward.cu
+  cc/kernels/sparse/dkv.cu
+  cc/kernels/sparse/forward.cu
+  cc/kernels/sparse/helpers.cu)
 add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)

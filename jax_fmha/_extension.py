@@ -8,9 +8,18 @@ import jax
 
 FORWARD_TARGET = "jax_fmha_forward_v1"
 BACKWARD_TARGET = "jax_fmha_backward_v1"
+SPARSE_FORWARD_TARGET = "jax_fmha_sparse_forward_v1"
+SPARSE_BACKWARD_TARGET = "jax_fmha_sparse_backward_v1"
 MERGE_TARGET = "jax_fmha_merge_v1"
 QUANTIZE_TARGET = "jax_fmha_quantize_v1"
-TARGETS = (FORWARD_TARGET, BACKWARD_TARGET, MERGE_TARGET, QUANTIZE_TARGET)
+TARGETS = (
+    FORWARD_TARGET,
+    BACKWARD_TARGET,
+    SPARSE_FORWARD_TARGET,
+    SPARSE_BACKWARD_TARGET,
+    MERGE_TARGET,
+    QUANTIZE_TARGET,
+)
 
 EXPORT_DISABLED_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS))
 """What `jax.export.export(..., disabled_checks=)` needs for a program that calls the kernels."""

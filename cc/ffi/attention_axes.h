@@ -42,6 +42,9 @@ enum class Optional {
   kCount
 };
 
+// The attribute `packing`: which of Q, K and V share an array.
+enum Packed { kApart, kStacked, kGrouped, kKeyValue, kMla };
+
 inline bool has(Call& call, Optional operand) {
   return (call.attribute<uint32_t>("optional_operands") >> int(operand) & 1) != 0;
 }
@@ -93,6 +96,18 @@ Axes decode_inputs(Call& call, ForwardProblem* problem);
 // used. `sharers` numbers the key heads that use the same part.
 PairShape decode_pair_shape(Call& call, const Axes& axes, const Buffer& buffer,
                             AxisMap* sharers = nullptr);
+
+// Checks a buffer that is in float32 or in the inputs' type, and returns which.
+DataType decode_wide_or_narrow(Call& call, const Buffer& buffer, const Shape& shape,
+                               const ForwardProblem& problem);
+
+void decode_state(Call& call, const Axes& axes, const Buffer& out, const Buffer& lse,
+                  ForwardProblem* problem);
+// `next` gives a result of the forward pass, or an operand of the backward pass.
+void decode_low_parts(Call& call, const Axes& axes, Buffer (Call::*next)(std::string_view),
+                      ForwardProblem* problem);
+void decode_cotangents(Call& call, const Axes& axes, const ForwardProblem& problem,
+                       const void** dout, const float** dlse);
 
 // The operands from the sinks on.
 void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem);

@@ -8,53 +8,6 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// Checks a buffer that is in float32 or in the inputs' type, and returns which.
-DataType decode_wide_or_narrow(Call& call, const Buffer& buffer, const Shape& shape,
-                               const ForwardProblem& problem) {
-  const DataType type = call.floating_type_of(buffer);
-  const bool may_be_narrow = problem.query_type != DataType::kFloat32;
-  call.require((may_be_narrow && type == problem.input_type) || type == DataType::kFloat32,
-               buffer.name, " must be float32 or have the query's type");
-  call.require_layout(buffer, buffer.type, shape);
-  call.require_alignment(buffer);
-  return type;
-}
-
-void decode_state(Call& call, const Axes& axes, const Buffer& out, const Buffer& lse,
-                  ForwardProblem* problem) {
-  const Shape shape = joined(axes.of_rows(), {problem->value_size});
-  if (out.type == ffi::F8E4M3FN && is_8_bit(problem->key_type)) {
-    call.require_layout(out, out.type, shape);
-    call.require_alignment(out);
-    problem->out_type = DataType::kE4m3;
-  } else {
-    call.require(!problem->out_scales, "out_scales need an e4m3 output");
-    problem->out_type = decode_wide_or_narrow(call, out, shape, *problem);
-  }
-  call.require_layout(lse, ffi::F32, axes.of_rows());
-  problem->out = out.data;
-  problem->lse = static_cast<float*>(lse.data);
-}
-
-// `next` gives a result of the forward pass, or an operand of the backward pass.
-void decode_low_parts(Call& call, const Axes& axes, Buffer (Call::*next)(std::string_view),
-                      ForwardProblem* problem) {
-  if (has(call, Optional::kLseLow)) {
-    const Buffer low = (call.*next)("lse_low");
-    call.require_layout(low, ffi::F32, axes.of_rows());
-    problem->lse_low = static_cast<float*>(low.data);
-  }
-  if (has(call, Optional::kOutLow)) {
-    const Buffer low = (call.*next)("out_low");
-    call.require(bytes_of(problem->out_type) == 2 && !is_8_bit(problem->key_type) &&
-                     !problem->is_paged() && !problem->is_short,
-                 "out_low needs 16-bit inputs and output, and is not for pages or a short call");
-    call.require_layout(low, ffi::BF16, joined(axes.of_rows(), {problem->value_size}));
-    call.require_alignment(low);
-    problem->out_low = low.data;
-  }
-}
-
 void decode_max_logits(Call& call, const Axes& axes, ForwardProblem* problem) {
   if (!has(call, Optional::kMaxLogits)) return;
   const Buffer buffer = call.next_result("max_logits");
@@ -159,6 +112,7 @@ void decode_dkv_partials(Call& call, const Axes& axes, BackwardProblem* problem)
 Status decode(Call& call, ForwardCall* whole) {
   ForwardProblem* const problem = &whole->problem;
   const Axes axes = decode_inputs(call, problem);
+  call.require(!problem->is_mla || problem->is_paged(), "latents need pages, or lists of keys");
   const Buffer out = call.next_result("out");
   if (is_8_bit(problem->query_type) && out.type == ffi::F16)
     problem->input_type = DataType::kFloat16;
@@ -191,6 +145,7 @@ Status decode(Call& call, BackwardProblem* problem) {
   ForwardProblem& forward = problem->forward;
   const Axes axes = decode_inputs(call, &forward);
   call.require(!forward.is_paged(), "pages have no gradient");
+  call.require(!forward.is_mla, "latents have gradients only with lists of keys");
   call.require(!is_8_bit(forward.key_type), "8-bit inputs have no gradient");
   if (!forward.is_short) {
     const Buffer out = call.next_operand("out");
@@ -199,16 +154,7 @@ Status decode(Call& call, BackwardProblem* problem) {
   }
   problem->is_part = call.attribute_or("is_part", false);
 
-  const Buffer dout = call.next_operand("dout");
-  const Shape shape = joined(axes.of_rows(), {forward.value_size});
-  call.require(decode_wide_or_narrow(call, dout, shape, forward) == forward.query_type,
-               "dout must have the query's type");
-  problem->dout = dout.data;
-  if (call.attribute<bool>("has_lse_gradient")) {
-    const Buffer dlse = call.next_operand("dlse");
-    call.require_layout(dlse, ffi::F32, axes.of_rows());
-    problem->dlse = static_cast<const float*>(dlse.data);
-  }
+  decode_cotangents(call, axes, forward, &problem->dout, &problem->dlse);
   decode_gradients(call, axes, problem);
   if (!call.ok()) return call.finish();
   decode_option_gradients(call, axes, problem);

@@ -87,9 +87,6 @@ void decode_sequences(Call& call, Axes& axes, const Shape& key_axes, ForwardProb
   if (has(call, Optional::kPages)) decode_pages(call, axes, key_axes, problem);
 }
 
-// The attribute `packing`: which of Q, K and V share an array.
-enum Packed { kApart, kStacked, kGrouped, kKeyValue, kMla };
-
 struct Arrays {
   Buffer query, key, value;
   RowSteps query_steps, key_steps;
@@ -105,12 +102,12 @@ Arrays take_arrays(Call& call) {
   const int heads = arrays.query.size(-5), group_heads = arrays.query.size(-2);
   arrays.query_steps = {static_cast<int>(int64_t{heads} * group_heads), 1};
   if (packed == kMla) {
-    arrays.key = arrays.value = call.next_operand("latent_pages");
+    arrays.key = arrays.value = call.next_operand("latents");
     arrays.value.shape =
         joined(arrays.key.leading_axes(1), {call.attribute<int32_t>("value_size")});
-    call.require(has(call, Optional::kPages) && page_layout_of(call) < PageLayout::kHPND &&
-                     arrays.value.size(-1) <= arrays.key.size(-1),
-                 "latent_pages need a table, the layout NHD, and rows of at least value_size");
+    call.require(
+        page_layout_of(call) < PageLayout::kHPND && arrays.value.size(-1) <= arrays.key.size(-1),
+        "latents need the layout NHD, and rows of at least value_size");
     return arrays;
   }
   if (packed == kApart && is_joint(page_layout_of(call))) {

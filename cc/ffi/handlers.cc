@@ -52,6 +52,10 @@ Target target(std::string_view name) {
 std::vector<Target> cuda_targets() {
   return {target<ForwardCall, launch_forward, forward_images>("jax_fmha_forward_v1"),
           target<BackwardProblem, launch_backward, backward_images>("jax_fmha_backward_v1"),
+          target<SparseCall, launch_sparse_forward, sparse_forward_images>(
+              "jax_fmha_sparse_forward_v1"),
+          target<SparseBackwardProblem, launch_sparse_backward, sparse_backward_images>(
+              "jax_fmha_sparse_backward_v1"),
           target<MergeProblem, launch_merge, merge_images>("jax_fmha_merge_v1"),
           target<QuantizeProblem, launch_quantize, quantize_images>("jax_fmha_quantize_v1")};
 }

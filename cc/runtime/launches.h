@@ -12,12 +12,15 @@
 #include "core/problem/merge_problem.h"
 #include "core/problem/quantize_problem.h"
 #include "core/problem/serving_step.h"
+#include "core/problem/sparse_problem.h"
 #include "runtime/device.h"
 
 namespace fmha {
 
 Status launch_forward(const ForwardCall& call, cudaStream_t stream);
 Status launch_backward(const BackwardProblem& problem, cudaStream_t stream);
+Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream);
+Status launch_sparse_backward(const SparseBackwardProblem& problem, cudaStream_t stream);
 Status launch_merge(const MergeProblem& problem, cudaStream_t stream);
 Status launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
 
@@ -28,6 +31,8 @@ Status load_function_kernels(const BackwardProblem& problem);
 // All else that each may launch for a call that works in the 16-bit `type`.
 Images forward_images(DataType type, const Device& device);
 Images backward_images(DataType type, const Device& device);
+Images sparse_forward_images(DataType type, const Device& device);
+Images sparse_backward_images(DataType type, const Device& device);
 Images merge_images(DataType type, const Device& device);
 Images quantize_images(DataType type, const Device& device);
 

@@ -82,6 +82,11 @@ class Arrangement:
         *batch, heads, shared = range(self.split_rank + 1)
         return Operand(array, (heads, shared, *batch, *range(shared + 1, array.ndim)))
 
+    def lists(self, array: jax.Array) -> Operand:
+        """`[*b, T, M]`, which keeps size 1 along the KV heads if it has it."""
+        spanning = jnp.broadcast_to(array, (*self._batch_shape[:-1], *array.shape[-3:]))
+        return Operand(self._arranged(spanning), self._order(2))
+
     def pairs(self, array: jax.Array) -> Operand:
         """A bias or mask. It keeps size 1 wherever it has it, so the axes of R stay apart."""
         array = array.transpose(*self._split, *self._shared, *range(array.ndim - 3, array.ndim))

@@ -16,7 +16,7 @@ from jax_fmha._ffi.logit_sums import WithLogitSums
 from jax_fmha._ffi.mask_operands import packed_mask, row_table
 from jax_fmha._ffi.score_tables import ScoreProgram
 from jax_fmha._ffi.slope_program import SlopeProgram
-from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum
+from jax_fmha._integers import ceil_div, exceeds, is_symbolic, maximum, minimum
 from jax_fmha._problem import Blocks, Inputs, Options, Packing, Scales, is_by_row
 from jax_fmha._xla.resizing import in_whole_groups
 
@@ -45,6 +45,8 @@ def unsupported_reason(
     if dtype.itemsize > 2 and (inputs.has_8_bit_keys or options.packing == "latent"):
         beside = "8-bit keys" if inputs.has_8_bit_keys else "latents"
         return f"query is {dtype}, but beside {beside} the kernels take float16 or bfloat16"
+    if inputs.key_indices is not None and (reason := _reason_against_lists(inputs, options)):
+        return reason
     if options.has_max_logit and inputs.has_8_bit_keys:
         return "return_max_logit is True, but the kernels for 8-bit keys do not report it"
     if dtype.itemsize > 4:
@@ -107,6 +109,24 @@ def unsupported_reason(
     return score_tables.unsupported_reason(inputs, options, wanted)
 
 
+def _reason_against_lists(inputs: Inputs, options: Options) -> str | None:
+    assert inputs.key_indices is not None
+    if (dtype := inputs.query.dtype).itemsize > 2:
+        return f"query is {dtype}, but with key_indices the kernels take float16 or bfloat16"
+    positions = inputs.key_indices.shape[-1] * minimum(options.block_size, inputs.keys)
+    if exceeds(positions, MAX_TOKENS):
+        return f"a row of key_indices lists {positions} keys, but the kernels take at most {MAX_TOKENS}"
+    others = {
+        "score_mod": options.score_mod.function is not None,
+        "a mask_mod that reads its head": inputs.head_index is not None,
+        "alibi_slopes beside draft_parents": all(
+            each is not None for each in (inputs.slopes, inputs.draft_depths)
+        ),
+    }
+    lacking = [name for name, is_given in others.items() if is_given]
+    return f"the kernels for key_indices do not take {lacking[0]}" if lacking else None
+
+
 def _runs(pairs: jax.Array | None, inputs: Inputs) -> int:
     """Of either kind, whichever has more. The kernels find an element with a division for each."""
     if pairs is None:
@@ -119,6 +139,7 @@ def _runs(pairs: jax.Array | None, inputs: Inputs) -> int:
 def is_empty(inputs: Inputs, batch_shape: tuple[int, ...]) -> bool:
     """Whether there is no pair of a query and a key, and so nothing for a kernel to do."""
     key_axes = inputs.key.shape[inputs.batch_rank : -1]
+    key_axes += () if inputs.key_indices is None else inputs.key_indices.shape[-1:]
     return 0 in (*batch_shape, *inputs.query.shape[-3:-1], *key_axes, inputs.keys, inputs.sequences)
 
 
@@ -192,7 +213,7 @@ def arguments(
         attributes["dropout_threshold"] = np.uint32(options.dropout.threshold)
         attributes["dropout_factor"] = np.float32(options.dropout.factor)
     if packing == "latent":
-        attributes["value_size"] = np.int32(options.value_size(inputs))
+        attributes["value_size"] = np.int32(padded_size(options.value_size(inputs), inputs))
     for name in ("query", "key", "value"):
         if (scales := getattr(inputs, f"{name}_scales")) is not None:
             attributes[f"{name}_scale_tokens"] = np.int32(scales.block_tokens)

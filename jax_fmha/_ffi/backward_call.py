@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import BACKWARD_TARGET
-from jax_fmha._ffi import attention_call, routes, score_tables, scratch, short_call
+from jax_fmha._ffi import attention_call, routes, score_tables, scratch, short_call, sparse_call
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.attention_call import Program, padded, padded_size
 from jax_fmha._ffi.custom_call import Result, custom_call
@@ -94,6 +94,8 @@ def _call(
 ) -> dict[str, jax.Array]:
     """Results are in float32 if `wide`, or if they need more work."""
     inputs, batch_shape = operands.inputs, operands.batch_shape
+    if inputs.key_indices is not None:
+        return sparse_call.backward(operands, request, wide=wide)
     queries, group_heads, head_size = inputs.query.shape[-3:]
     keys, value_size = inputs.value.shape[-2:]
     dtype, arrangement = inputs.query.dtype, Arrangement(inputs, batch_shape)

@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._extension import FORWARD_TARGET
-from jax_fmha._ffi import attention_call, forward_results, routes, score_tables, scratch, short_call
+from jax_fmha._ffi import (
+    attention_call,
+    forward_results,
+    routes,
+    score_tables,
+    scratch,
+    short_call,
+    sparse_call,
+)
 from jax_fmha._ffi.arrangement import Arrangement
 from jax_fmha._ffi.custom_call import Result, custom_call
 from jax_fmha._ffi.serving_call import ServingCall
@@ -23,6 +31,8 @@ from jax_fmha._problem import Blocks, Inputs, Options
 def call_forward(
     inputs: Inputs, options: Options, blocks: Blocks | None, types: Sequence[ResultType]
 ) -> list[jax.Array]:
+    if inputs.key_indices is not None:
+        return sparse_call.forward(inputs, options, types)
     if routes.is_short(inputs, options, "training" if options.has_low_parts else "inference"):
         return short_call.forward(inputs, options, blocks)
     arrangement, serving = Arrangement(inputs, inputs.batch_shape), None

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jax_fmha._ffi.attention_call import MAX_ROWS
+from jax_fmha._ffi.attention_call import MAX_ROWS, MAX_TOKENS
 from jax_fmha._integers import ceil_div, exceeds, is_at_most, is_symbolic
 from jax_fmha._problem import Inputs, Options
 
@@ -28,6 +28,10 @@ _DECODE_ROWS = (128, 64), (256, 32)  # `max_decode_rows`, by head size.
 _MIN_DECODE_ROWS = 16
 _MAX_DECODE_BLOCKS = 2**30  # Of a sequence: `DecodeBatch::max_sequences`.
 _MAX_USUAL_DRAFTS = 8
+
+_MIN_WIDE_LATENTS = 257  # `SparseProblem::kMinWideLatents`, before padding.
+_MAX_SORTED_HEAD_SIZE = 256  # `PairsByBlock::kMaxHeadSize`
+_MIN_SORTED_BLOCK = 8  # Smaller blocks would fill too little of a tile.
 
 
 class ShortBlocks(NamedTuple):
@@ -107,7 +111,9 @@ def decode_queries(inputs: Inputs, options: Options) -> int:
     """
     if inputs.page_table is None or inputs.query.dtype.itemsize != 2 or options.has_functions:
         return 0
-    if inputs.range_starts is not None or inputs.global_keys is not None:
+    if any(
+        each is not None for each in (inputs.range_starts, inputs.global_keys, inputs.key_indices)
+    ):
         return 0
     queries, group_heads, head_size = inputs.query.shape[-3:]
     size = max(head_size, inputs.value.shape[-1])
@@ -134,3 +140,19 @@ def tries_float16(inputs: Inputs, options: Options) -> bool:
         return False
     pairs = math.prod(inputs.batch_shape) * queries * group_heads * inputs.keys
     return not is_at_most(pairs, _MIN_COPIED_PRODUCTS // max(head_size + inputs.value.shape[-1], 1))
+
+
+def has_wide_latents(inputs: Inputs, options: Options) -> bool:
+    """Whether a top-k call is for Hopper's latent kernels, which need scratch for its lists."""
+    return options.packing == "latent" and inputs.query.shape[-1] >= _MIN_WIDE_LATENTS
+
+
+def sorts_pairs_by_block(inputs: Inputs, options: Options) -> bool:
+    """Whether a top-k call's dK and dV come from a kernel that gathers each block's queries."""
+    assert inputs.key_indices is not None
+    return (
+        options.packing != "latent"
+        and options.block_size >= _MIN_SORTED_BLOCK
+        and max(inputs.query.shape[-1], inputs.value.shape[-1]) <= _MAX_SORTED_HEAD_SIZE
+        and not exceeds(math.prod(inputs.key_indices.shape[-2:]), MAX_TOKENS)
+    )

@@ -12,6 +12,7 @@ Tokens and batch sizes may be symbolic. JAX then works these sizes out in 32 bit
 """
 
 import itertools
+from collections.abc import Sequence
 
 from jax_fmha._integers import ceil_div, is_at_most, is_symbolic, maximum, minimum, one_if_at_most
 
@@ -27,6 +28,8 @@ O_ACCUM_SLOT_WORDS = _TILE_ROWS * 256
 _FIXED_SPLIT_KEYS, _MAX_FIXED_PARTS, _MAX_FIXED_PART_ROWS = 2048, 16, 1024  # FixedSplits
 _DECODE_COUNTERS, _DECODE_SPLIT_KEYS, _MAX_DECODE_SPLITS = 256, 512, 32  # DecodeScratch
 _MAX_DECODE_WORDS, _MAX_REPRODUCIBLE_DECODE_WORDS = 3 * 2**22, 2**25
+
+_LIST_TILES, _MIN_SPLIT_POSITIONS, _MAX_LIST_SPLITS = 8 * _MAX_SMS, 64, 32
 
 _TILE_KEYS, _Q_BLOCK_ROWS = 128, 64
 _ENOUGH_BACKWARD_TILES, _FEW_BACKWARD_TILES = 512, 288  # A few waves, and two.
@@ -209,3 +212,24 @@ def dkv_partials_shape(
 ) -> tuple[int, int, int, int]:
     """Each split's float32 dK and dV. A single split needs none."""
     return shared, keys, splits, head_size + value_size
+
+
+def resolved_lists_words(*, lists: int, positions: int) -> int:
+    return lists * (2 + positions)
+
+
+def list_splits(*, lists: int, group_heads: int, positions: int) -> int:
+    """For how many partials of each row there is room: enough to fill any GPU, or else none."""
+    tiles = lists * ceil_div(group_heads, 16)
+    splits = minimum(_LIST_TILES // tiles, positions // _MIN_SPLIT_POSITIONS, _MAX_LIST_SPLITS)
+    return splits * (1 - one_if_at_most(splits, 1))
+
+
+def list_partial_words(*, rows: int, value_size: int) -> int:
+    return rows * (value_size + 2)
+
+
+def key_sums_words(*, rows: int, sizes: Sequence[int], reproducible: bool) -> int:
+    """`sizes` are the head sizes of dK and of any dV."""
+    columns = sum(32 * max(ceil_div(size, 32), 1) for size in sizes)
+    return rows * (2 * (columns + 1) if reproducible else columns)

@@ -56,6 +56,8 @@ class Forward(Operation[Inputs, Options]):
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):
             return Forward.with_xla(self, operands, options)  # Not what a subclass adds to it.
+        if operands.key_indices is not None:  # Its masks take no rounds.
+            return call_forward(operands, options, None, forward.result_types(operands, options))
 
         def call(inputs: Inputs, options: Options, blocks: Blocks | None) -> Sequence[jax.Array]:
             return call_forward(inputs, options, blocks, self.result_types(inputs, options))

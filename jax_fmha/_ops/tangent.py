@@ -42,6 +42,8 @@ class Tangent(Operation[Tangents, Options]):
         return forward.result_types(operands.inputs, options)
 
     def unsupported_reason(self, operands: Tangents, options: Options) -> str | None:
+        if operands.inputs.key_indices is not None:
+            return "the kernels for key_indices have no forward mode"
         if others := [name for name in operands.moving if name not in _ON_KERNELS]:
             name = "what score_mod closes over" if others[0].startswith("score_") else others[0]
             name = "alibi_slopes" if name == "slopes" else name

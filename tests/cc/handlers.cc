@@ -62,6 +62,10 @@ nanobind::dict cpu_handlers() {
   nanobind::dict capsules;
   capsules["jax_fmha_forward_v1"] = handler<ForwardCall, launch_forward, forward_images>();
   capsules["jax_fmha_backward_v1"] = handler<BackwardProblem, launch_backward, backward_images>();
+  capsules["jax_fmha_sparse_forward_v1"] =
+      handler<SparseCall, launch_sparse_forward, sparse_forward_images>();
+  capsules["jax_fmha_sparse_backward_v1"] =
+      handler<SparseBackwardProblem, launch_sparse_backward, sparse_backward_images>();
   capsules["jax_fmha_merge_v1"] = handler<MergeProblem, launch_merge, merge_images>();
   capsules["jax_fmha_quantize_v1"] = handler<QuantizeProblem, launch_quantize, quantize_images>();
   return capsules;

@@ -1,0 +1,414 @@
+// The forward pass over lists of wide latents, on Hopper.
+//
+// It is persistent, and a tile is 64 heads of one token. The consumers work as those of dense MLA
+// do (sm90/forward/consumer_wide.cuh): the leader computes P and hands it to the follower, whose PV
+// runs under the next softmax. A latent comes in two parts, each with a ring of its own:
+//
+//   columns       | 0 .. 319               | 320 .. 575
+//   Q is in       | the leader's registers | shared memory
+//   PV is done by | the follower           | the leader, up to column 511
+//   gathered by   | producer warps 0, 1    | producer warps 2, 3
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "arch/gather.cuh"
+#include "arch/wgmma.cuh"
+#include "core/fragment_layout.h"
+#include "kernels/common/tile/forward/handover.cuh"
+#include "kernels/common/tile/forward/q_in_regs.cuh"
+#include "kernels/sparse/epilogue.cuh"
+#include "kernels/sparse/latent_gather.cuh"
+
+namespace fmha::sparse {
+namespace {
+
+constexpr int kFrontColumns = 320, kFrontStages = 3, kBackStages = 2;
+constexpr int kThreads = 3 * kWarpgroupThreads;
+constexpr int kMaxGemmWidth = 192;
+
+template <class Element>
+struct SharedStorage {
+  using Back = SmemTile<kLatentKeys, kLatentColumns - kFrontColumns>;
+
+  SmemTile<kLatentKeys, kFrontColumns> fronts[kFrontStages];  // Q's passes through here too.
+  Back backs[kBackStages], query;
+  Handover<Element, kLatentKeys> handover;
+  alignas(8) float scales[kBackStages][kLatentKeys];
+  Logits logits[kWarpgroupWarps];  // The leader has no registers for them.
+  Pipeline<kFrontStages> front_pipeline;
+  Pipeline<kBackStages> back_pipeline;
+  Pipeline<1> query_pipeline;
+
+  FMHA_DEVICE void initialize() {
+    constexpr int kLoaders = 2 * kWarpSize;
+    front_pipeline.initialize(kWarpgroupWarps, kLoaders);
+    back_pipeline.initialize(kWarpgroupWarps, kLoaders);
+    query_pipeline.initialize(kWarpgroupWarps, kLoaders);
+    handover.initialize();
+  }
+};
+
+// The tile's part of its resolved list. An empty one takes a block too, with every key masked.
+FMHA_DEVICE Range keys_of(const ForwardParams& params, const SparseTile& tile) {
+  return params.scheduler.share_of<kLatentKeys>(params.resolved.headers[tile.list].count,
+                                                tile.split);
+}
+
+template <class Element, bool kWidens, bool kIsFront>
+class Producer {
+ public:
+  FMHA_DEVICE Producer(const ForwardParams& params, SharedStorage<Element>& shared, int warp)
+      : params_(params),
+        attention_(params.problem.attention),
+        shared_(shared),
+        first_row_(warp % 2 * kWarpSize) {}
+
+  FMHA_DEVICE void run() {
+    for (int index = blockIdx.x; index < params_.scheduler.count(); index += gridDim.x)
+      run_tile(index);
+    wait_for_gathers();
+  }
+
+ private:
+  using Gather = RowGather<kWarpSize, kWidens ? 1 : 2>;
+  static constexpr int kFirstColumn = kIsFront ? 0 : kFrontColumns;
+
+  FMHA_DEVICE void run_tile(int index) {
+    const SparseTile tile = params_.scheduler.tile_at(index);
+    const Range keys = keys_of(params_, tile);
+    const int own = first_row_ + lane_index();
+    const int* list = params_.resolved.rows_of(tile.list) + keys.begin + own;
+    int left = keys.end - keys.begin;
+    int row = own < left ? *list : -1;
+    if (kIsFront) load_query(index);
+    const StoredRows stored =
+        StoredRows::of(attention_, attention_.key_batch, tile.element, tile.key_head);
+    const Gather gather(attention_.key, attention_.head_size, stored, kFirstColumn);
+#pragma unroll 1
+    for (bool is_first = true; is_first || left > 0; is_first = false) {
+      left -= kLatentKeys, list += kLatentKeys;
+      const int next = own < left ? *list : -1;
+      load_block(gather, row, stored.first);
+      row = next;
+      // Q's buffer comes free later than that of the first block.
+      if (!kIsFront && is_first) load_query(opaque(index));
+    }
+  }
+
+  FMHA_DEVICE void load_query(int index) {
+    const auto load = [&](Barrier& full, auto& target) {
+      gather_heads<kWarpSize>(target, first_row_, attention_.query, attention_.head_size,
+                              attention_, params_.scheduler.tile_at(index), kFirstColumn);
+      arrive_after_gathers(full);
+    };
+    if constexpr (kIsFront) {
+      load(shared_.front_pipeline.acquire(state_), shared_.fronts[state_.stage()]);
+      state_.advance();
+    } else {
+      load(shared_.query_pipeline.acquire(query_state_), shared_.query);
+      query_state_.advance();
+    }
+  }
+
+  FMHA_DEVICE void load_block(const Gather& gather, int row, int first_stored_row) {
+    const auto load = [&](Barrier& full, auto& target) {
+      gather.copy(target, first_row_, row);
+      if constexpr (kWidens) {
+        if (!kIsFront && attention_.key_scales.is_by_row) {
+          cp_async_float(shared_.scales[state_.stage()][first_row_ + lane_index()],
+                         attention_.key_scales.values + (first_stored_row + row), row >= 0);
+        }
+        wait_for_gathers();
+        Gather::template widen<Element>(attention_.key_type, target, first_row_);
+        fence_proxy_async();
+        full.arrive();
+      } else {
+        arrive_after_gathers(full);
+      }
+    };
+    if constexpr (kIsFront) {
+      load(shared_.front_pipeline.acquire(state_), shared_.fronts[state_.stage()]);
+    } else {
+      load(shared_.back_pipeline.acquire(state_), shared_.backs[state_.stage()]);
+    }
+    state_.advance();
+  }
+
+  const ForwardParams& params_;
+  const ForwardProblem& attention_;
+  SharedStorage<Element>& shared_;
+  const int first_row_;
+  PipelineState<kIsFront ? kFrontStages : kBackStages> state_;
+  PipelineState<1> query_state_;
+};
+
+// Holds the follower's PV back until the next QK is nearly done.
+struct FollowersTurn {
+  static constexpr int kBarrier = 1, kBoth = 2 * kWarpgroupThreads;
+
+  static FMHA_DEVICE void give() { cutlass::arch::NamedBarrier::arrive(kBoth, kBarrier); }
+  static FMHA_DEVICE void wait() { cutlass::arch::NamedBarrier::sync(kBoth, kBarrier); }
+};
+
+FMHA_DEVICE int first_row_of_warp() { return opaque(threadIdx.x) / kWarpSize % 4 * kWarpRows; }
+
+template <class Element, bool kIsPrecise, int kColumns>
+FMHA_DEVICE void store_output(const SparseProblem& problem, const SparseTile& tile,
+                              const RowSummary& summary, Fragment<kColumns>& out,
+                              int first_column) {
+  const ForwardProblem& attention = problem.attention;
+  const RowFactors factors = output_factors(summary, out);
+  if (!kIsPrecise) out.scale_rows(factors.of_row);
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const int head = first_row_of_warp() + row_in_warp(row);
+    const int64_t first =
+        (first_output_row(problem, tile) + head) * attention.value_size + first_column;
+    const int columns = head < tile.heads ? attention.value_size - first_column : 0;
+    if constexpr (kIsPrecise) {
+      const OutputRemainder remainder(summary, row);
+      if (attention.out_type == DataType::kFloat32) {
+#pragma unroll
+        for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot)
+          out.at(row, slot) = remainder.quotient(out.at(row, slot));
+        store_row(static_cast<float*>(attention.out) + first, columns, out, row);
+      } else {
+        store_high_and_low(static_cast<Element*>(attention.out) + first,
+                           static_cast<Bfloat16*>(attention.out_low) + first, columns, out, row,
+                           factors.of_row[row], remainder);
+      }
+    } else {
+      store_row<Element>(attention.out_type, attention.out, first, columns, out, row);
+    }
+  }
+  __syncwarp();
+}
+
+template <class Element, LatentPass kPass>
+FMHA_DEVICE void follow(const ForwardParams& params, SharedStorage<Element>& shared, int warp) {
+  PipelineState<kFrontStages> state;
+  PipelineState<1> handover_state;
+  for (int index = blockIdx.x; index < params.scheduler.count(); index += gridDim.x) {
+    const Range keys = keys_of(params, params.scheduler.tile_at(index));
+    int left = __shfl_sync(kAllLanes, keys.end - keys.begin, 0);
+    Fragment<kFrontColumns> out;
+    state.advance();  // Q's buffer.
+#pragma unroll 1
+    for (bool is_first = true; is_first || left > 0; is_first = false, left -= kLatentKeys) {
+      PackedFragment<Element, kLatentKeys> probs;
+      float rescale[kLaneRows];
+      shared.handover.receive(handover_state, warp * kWarpRows, rescale, probs);
+      if (any_lane(rescale[0] != 1.f || rescale[1] != 1.f)) out.scale_rows(rescale);
+      shared.front_pipeline.wait(state);
+      FollowersTurn::wait();
+      wgmma::gemm_rs<Element, kMaxGemmWidth>(
+          out.values, probs.words, wgmma::mn_major(shared.fronts, state.stage()), !is_first);
+      wgmma::wait<0>(out.values, probs.words);
+      shared.front_pipeline.release(state);
+      state.advance();
+    }
+    const RowSummary summary = shared.handover.receive(handover_state);
+    store_output<Element, kPass == LatentPass::kTraining>(
+        params.problem, params.scheduler.tile_at(opaque(index)), summary, out, 0);
+  }
+}
+
+template <class Element, LatentPass kPass>
+class Leader {
+ public:
+  FMHA_DEVICE Leader(const ForwardParams& params, SharedStorage<Element>& shared, int warp)
+      : params_(params), shared_(shared), first_row_(warp * kWarpRows) {}
+
+  FMHA_DEVICE void run() {
+    for (int index = blockIdx.x; index < params_.scheduler.count(); index += gridDim.x)
+      run_tile(index);
+  }
+
+ private:
+  using Probs = PackedFragment<Element, kLatentKeys>;
+  using Scores = Fragment<kLatentKeys>;
+  static constexpr bool kIsPrecise = kPass == LatentPass::kTraining;
+
+  FMHA_DEVICE void run_tile(int index) {
+    const SparseTile tile = params_.scheduler.tile_at(index);
+    const Range keys = keys_of(params_, tile);
+    left_ = __shfl_sync(kAllLanes, keys.end - keys.begin, 0);
+    const Logits logits = Logits::of(params_.problem, tile.element, tile.key_head);
+    if (lane_index() == 0) own_logits() = logits;
+    is_plain_ = any_lane(logits.keeps_scores() && !has_scales_by_row());
+    softmax_.set_scale(logits.factor()), softmax_.reset(true), softmax_.clear();
+    load_query();
+
+    Scores scores;
+    Probs probs;
+    bool is_first = true;
+    start_qk(scores);
+    finish_qk(scores, is_first);
+#pragma unroll 1
+    while (true) {
+      const RowFactors rescale = compute_probs(is_first, scores, probs);
+      shared_.handover.send(handover_state_, first_row_, rescale.of_row, probs);
+      // With a GEMM in flight at a branch, ptxas would serialise them all.
+      if (left_ <= kLatentKeys) break;
+      left_ -= kLatentKeys;
+      issue_pv(probs, is_first);
+      start_qk(scores);
+      finish_pv<1>(probs);
+      finish_qk(scores, is_first = false);
+    }
+    issue_pv(probs, is_first);
+    shared_.handover.acquire(handover_state_);
+    FollowersTurn::give();
+    finish_pv<0>(probs);
+    query_state_.advance();
+    store(params_.scheduler.tile_at(opaque(index)), softmax_.summarize(own_logits().factor()));
+  }
+
+  FMHA_DEVICE Logits& own_logits() const { return shared_.logits[first_row_ / kWarpRows]; }
+
+  FMHA_DEVICE void load_query() {
+    shared_.front_pipeline.wait(front_state_);
+    load_q_to_regs(query_, shared_.fronts[front_state_.stage()]);
+    wgmma::fence_operands(query_);
+    __syncwarp();
+    shared_.front_pipeline.release(front_state_);
+    front_state_.advance();
+    shared_.query_pipeline.wait(query_state_);
+    __syncwarp();
+  }
+
+  // The columns go in rising order, as in the backward pass, which must find the same scores.
+  FMHA_DEVICE void start_qk(Scores& scores) {
+    shared_.front_pipeline.wait(front_state_);
+    // Or each step's descriptors would hold registers through the whole loop.
+    const auto front = wgmma::k_major(shared_.fronts, front_state_.stage() + opaque(0));
+    wgmma::fence_operands(scores.values);
+    wgmma::gemm_rs_then_ss<Element>(scores.values, query_, front, front);
+    front_state_.advance();
+  }
+
+  FMHA_DEVICE void finish_qk(Scores& scores, bool is_first) {
+    shared_.back_pipeline.wait(back_state_);
+    const int zero = opaque(0);
+    wgmma::gemm_ss<Element>(scores.values, wgmma::k_major(&shared_.query, zero),
+                            wgmma::k_major(shared_.backs, back_state_.stage() + zero), true);
+    shared_.handover.acquire(handover_state_);
+    if (!is_first) FollowersTurn::give();
+    wgmma::wait<0>(scores.values);
+    if (left_ <= kLatentKeys) shared_.query_pipeline.release(query_state_);
+    __syncwarp();
+  }
+
+  FMHA_DEVICE void issue_pv(Probs& probs, bool is_first) {
+    wgmma::gemm_rs<Element, kMaxGemmWidth>(
+        out_.values, probs.words, wgmma::mn_major(shared_.backs, back_state_.stage()), !is_first);
+  }
+
+  template <int kRunning>
+  FMHA_DEVICE void finish_pv(Probs& probs) {
+    wgmma::wait<kRunning>(out_.values, probs.words);
+    shared_.back_pipeline.release(back_state_);
+    back_state_.advance();
+  }
+
+  FMHA_DEVICE bool has_scales_by_row() const {
+    return kPass == LatentPass::k8BitCache && params_.problem.attention.key_scales.is_by_row;
+  }
+
+  FMHA_DEVICE void scale_columns(Scores& scores) const {
+    const float* const scales = shared_.scales[back_state_.stage()] + 2 * quad_lane();
+#pragma unroll
+    for (int slot = 0; slot < Scores::kSlots; slot += 2) {
+      const float2 pair = *reinterpret_cast<const float2*>(scales + 4 * slot);
+#pragma unroll
+      for (int row = 0; row < kLaneRows; ++row)
+        scores.at(row, slot) *= pair.x, scores.at(row, slot + 1) *= pair.y;
+    }
+  }
+
+  // Returns the factors by which it has rescaled O.
+  FMHA_DEVICE RowFactors compute_probs(bool is_first, Scores& scores, Probs& probs) {
+    RowFactors rescale;
+    if (is_plain_ && !is_first && left_ >= kLatentKeys && softmax_.try_stale_max(scores, probs))
+      return rescale;
+    if (has_scales_by_row()) scale_columns(scores);
+    Logits(own_logits()).reduce(scores);
+    if (left_ < kLatentKeys) {
+      const int slots = slots_before(left_, quad_lane());
+#pragma unroll
+      for (int slot = 0; slot < Scores::kSlots; ++slot) {
+        if (slot >= slots) scores.at(0, slot) = scores.at(1, slot) = -INFINITY;
+      }
+    }
+    softmax_.update(scores, rescale);
+    if (has_scales_by_row()) scale_columns(scores);
+    probs.round_from(scores);
+    softmax_.add_rounded(probs);
+    if (any_lane(rescale.of_row[0] != 1.f || rescale.of_row[1] != 1.f))
+      out_.scale_rows(rescale.of_row);
+    return rescale;
+  }
+
+  FMHA_DEVICE void store(const SparseTile& tile, RowSummary summary) {
+    const ResolvedLists::Header header = params_.resolved.headers[tile.list];
+    finish_row(params_.problem, tile, first_row_ + row_in_warp(kept_row()), header.has_sequence,
+               header.has_bad_page, summary, true);
+    __syncwarp();
+    shared_.handover.send(handover_state_, summary);
+    store_output<Element, kIsPrecise>(params_.problem, tile, summary, out_, kFrontColumns);
+  }
+
+  const ForwardParams& params_;
+  SharedStorage<Element>& shared_;
+  const int first_row_;
+  bool is_plain_;
+  int left_;  // The keys from the current block on.
+  PipelineState<1> query_state_, handover_state_;
+  PipelineState<kFrontStages> front_state_;
+  PipelineState<kBackStages> back_state_;
+  OnlineSoftmax<Element, false, kIsPrecise ? RoundedSums::kByLanes : RoundedSums::kNone> softmax_;
+  uint32_t query_[kFrontColumns / 4];
+  Fragment<kLatentValueColumns - kFrontColumns> out_;
+};
+
+template <class Element, LatentPass kPass>
+__global__ void __launch_bounds__(kThreads, 1)
+    latent_forward(const __grid_constant__ ForwardParams params) {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  auto& shared = *reinterpret_cast<SharedStorage<Element>*>(shared_bytes);
+  if (threadIdx.x == 0) shared.initialize();
+  __syncthreads();
+
+  constexpr bool kWidens = kPass == LatentPass::k8BitCache;
+  constexpr int kProducerRegisters = 40;
+  const int warp = warp_index();
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp < 2) {
+      Producer<Element, kWidens, true>(params, shared, warp).run();
+    } else {
+      Producer<Element, kWidens, false>(params, shared, warp).run();
+    }
+  } else if (warp < 2 * kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_alloc<256>();
+    Leader<Element, kPass>(params, shared, warp % kWarpgroupWarps).run();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<248 - kProducerRegisters>();
+    follow<Element, kPass>(params, shared, warp % kWarpgroupWarps);
+  }
+}
+
+template <class Element>
+KernelImage image_for(LatentPass pass) {
+  return image_of(pass == LatentPass::kInference  ? latent_forward<Element, LatentPass::kInference>
+                  : pass == LatentPass::kTraining ? latent_forward<Element, LatentPass::kTraining>
+                                                  : latent_forward<Element, LatentPass::k8BitCache>,
+                  kThreads, sizeof(SharedStorage<Element>));
+}
+
+}  // namespace
+
+KernelImage latent_forward_image(DataType type, LatentPass pass) {
+  return type == DataType::kFloat16 ? image_for<Float16>(pass) : image_for<Bfloat16>(pass);
+}
+
+}  // namespace fmha::sparse

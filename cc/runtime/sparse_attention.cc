@@ -1,0 +1,163 @@
+// Chooses and launches the kernels of top-k attention.
+#include "kernels/append/instances.h"
+#include "kernels/sparse/instances.h"
+#include "runtime/launches.h"
+#include "runtime/serving_step.h"
+
+namespace fmha {
+namespace {
+
+using namespace sparse;
+
+bool runs_latent_kernels(const SparseProblem& problem, const Device& device) {
+  // They round P times the scales as it is, for which float16 lacks the range.
+  const ForwardProblem& attention = problem.attention;
+  const bool needs_range =
+      attention.key_scales.is_by_row && attention.input_type == DataType::kFloat16;
+  return device.runs_hopper_kernels() && problem.has_wide_latents() && !problem.slopes &&
+         !needs_range;
+}
+
+// As many as keep one wave of `slots` tiles busy, if each still gets `least` positions.
+int splits_for(const SparseProblem& problem, int tile_heads, int slots, int least) {
+  const int tiles = SparseScheduler(problem.attention, tile_heads).count();
+  return clamp(min(slots / tiles, problem.lists.positions() / least), 1, problem.max_splits);
+}
+
+Status launch_helper(const KernelImage& image, int64_t warps, const void* params,
+                     cudaStream_t stream) {
+  return launch(image, ceil_div<int64_t>(warps, kHelperWarps), params, stream);
+}
+
+Status resolve_lists(const SparseProblem& problem, cudaStream_t stream) {
+  const ForwardParams params = {
+      problem, {problem.attention, problem.attention.group_heads}, ResolvedLists::of(problem)};
+  return launch(resolve_image(), problem.list_count(), &params, stream);
+}
+
+// Tiles that share a list also share a CTA where they can, and so its L1.
+template <class Params>
+Status launch_teams(KernelImage image, const ForwardProblem& problem, const Params& params,
+                    cudaStream_t stream) {
+  const int warps = team_warps(problem);
+  const int teams = clamp(ceil_div(problem.group_heads, kTeamHeads), 1, kMaxCtaWarps / warps);
+  image.threads = 32 * warps * teams;
+  return launch(image, ceil_div(params.scheduler.count(), teams), &params, stream);
+}
+
+Status launch_dkv(const SparseBackwardProblem& problem, cudaStream_t stream) {
+  constexpr int kChunkRows = 4096;  // Beside these, a chunk's atomic adds are few.
+  const ForwardProblem& attention = problem.forward.attention;
+  const int pairs = clamp(kChunkRows / attention.group_heads, 1, kMaxChunkPairs);
+  const int slices = team_warps(attention), chunks = ceil_div(problem.pairs.count, pairs);
+  const int tiles = ceil_div(problem.forward.lists.block_size.value(), kDkvTileKeys);
+  const int64_t grid = int64_t{attention.batch} * attention.key_heads * chunks * tiles * slices;
+  if (grid > kMaxRows) return invalid_argument("key_indices lists too many pairs");
+  const DkvParams params = {problem,
+                            pairs,
+                            FastDivmod(slices),
+                            FastDivmod(tiles),
+                            FastDivmod(chunks),
+                            FastDivmod(attention.group_heads)};
+  return launch(dkv_image(attention.input_type, slices), grid, &params, stream);
+}
+
+Status clear_sums(const SparseBackwardProblem& problem, cudaStream_t stream) {
+  const size_t columns = problem.sums.columns;
+  const size_t words = problem.forward.attention.reproducible ? 2 * (columns + 1) : columns;
+  return check_cuda(cudaMemsetAsync(problem.sums.words, 0, 4 * words * problem.key_rows(), stream),
+                    "clear dK and dV");
+}
+
+}  // namespace
+
+Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
+  const SparseProblem& problem = call.problem;
+  const ForwardProblem& attention = problem.attention;
+  Device device;
+  FMHA_RETURN_IF_FAILED(current_device(&device));
+  if (attention.is_paged())
+    FMHA_RETURN_IF_FAILED(launch_serving_step({attention, call.step}, stream));
+
+  const bool is_latent = runs_latent_kernels(problem, device);
+  const int tile_heads = is_latent ? kLatentHeads : kTeamHeads;
+  const int slots = device.num_sms * (is_latent ? 1 : kMaxCtaWarps / team_warps(attention));
+  const int splits = splits_for(problem, tile_heads, slots, is_latent ? 2 * kLatentKeys : 64);
+  const ForwardParams whole = {
+      problem, {attention, tile_heads, splits}, ResolvedLists::of(problem)};
+  ForwardParams params = whole;
+  if (ForwardProblem& own = params.problem.attention; splits > 1) {
+    const Partials partials = Partials::of(problem, splits);
+    own.out = partials.out, own.lse = partials.lse, own.lse_low = partials.lse_low;
+    own.out_type = DataType::kFloat32;
+  }
+
+  const DataType type = attention.input_type;
+  const bool has_8_bit_cache = is_8_bit(attention.key_type);
+  if (is_latent) {
+    const LatentPass pass = has_8_bit_cache                ? LatentPass::k8BitCache
+                            : attention.sums_rounded_probs ? LatentPass::kTraining
+                                                           : LatentPass::kInference;
+    FMHA_RETURN_IF_FAILED(resolve_lists(problem, stream));
+    FMHA_RETURN_IF_FAILED(launch(latent_forward_image(type, pass),
+                                 min(params.scheduler.count(), device.num_sms), &params, stream));
+  } else {
+    FMHA_RETURN_IF_FAILED(
+        launch_teams(forward_image(type, has_8_bit_cache), attention, params, stream));
+  }
+  if (splits == 1) return {};
+  return launch_helper(combine_image(),
+                       problem.rows() * ceil_div(attention.value_size, kSliceColumns), &whole,
+                       stream);
+}
+
+Status launch_sparse_backward(const SparseBackwardProblem& given, cudaStream_t stream) {
+  const ForwardProblem& attention = given.forward.attention;
+  Device device;
+  FMHA_RETURN_IF_FAILED(current_device(&device));
+  const DataType type = attention.input_type;
+  const bool is_latent = runs_latent_kernels(given.forward, device);
+  HelperParams helper = {given, is_latent ? ColumnOrder::kNatural : ColumnOrder::kByLane};
+  FMHA_RETURN_IF_FAILED(clear_sums(given, stream));
+  FMHA_RETURN_IF_FAILED(launch_helper(preprocess_image(type),
+                                      ceil_div<int64_t>(given.forward.rows(), kTeamHeads), &helper,
+                                      stream));
+
+  BackwardParams params = {
+      given, {attention, is_latent ? kLatentHeads : kTeamHeads}, ResolvedLists::of(given.forward)};
+  const auto go_through_lists = [&] {
+    return is_latent
+               ? launch(latent_backward_image(type), params.scheduler.count(), &params, stream)
+               : launch_teams(backward_image(type), attention, params, stream);
+  };
+  if (is_latent) FMHA_RETURN_IF_FAILED(resolve_lists(given.forward, stream));
+  if (given.pairs.blocks) FMHA_RETURN_IF_FAILED(go_through_lists());
+  const auto add_to_keys = [&](KeySums::Mode mode) {
+    helper.problem.sums.mode = params.problem.sums.mode = mode;
+    return given.pairs.blocks ? launch_dkv(params.problem, stream) : go_through_lists();
+  };
+  if (attention.reproducible) FMHA_RETURN_IF_FAILED(add_to_keys(KeySums::Mode::kMeasure));
+  FMHA_RETURN_IF_FAILED(
+      add_to_keys(attention.reproducible ? KeySums::Mode::kAddIntegers : KeySums::Mode::kAdd));
+
+  if (given.pairs.blocks) helper.order = ColumnOrder::kNatural;
+  return launch_helper(postprocess_image(), given.key_rows(), &helper, stream);
+}
+
+Images sparse_forward_images(DataType type, const Device& device) {
+  Images images = {append::image(), forward_image(type, false), forward_image(type, true),
+                   resolve_image(), combine_image()};
+  if (device.capability != 90) return images;
+  for (const auto pass : {LatentPass::kInference, LatentPass::kTraining, LatentPass::k8BitCache})
+    images.push_back(latent_forward_image(type, pass));
+  return images;
+}
+
+Images sparse_backward_images(DataType type, const Device& device) {
+  Images images = {preprocess_image(type), backward_image(type), dkv_image(type, 1),
+                   dkv_image(type, 2),     resolve_image(),      postprocess_image()};
+  if (device.capability == 90) images.push_back(latent_backward_image(type));
+  return images;
+}
+
+}  // namespace fmha
