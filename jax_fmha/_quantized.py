@@ -51,6 +51,8 @@ class Quantized:
 
 def spread(like: Quantized, scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Makes a checked scale broadcast against values of `shape`."""
+    if like.block_size == 1:
+        return scale[..., None]
     if like.block_size is not None:
         return by_token(Scales(scale, like.block_size), len(shape) - 3, shape[-3])[..., None]
     if scale.ndim == 0:
@@ -72,7 +74,7 @@ def check_layout(name: str, shape: tuple[int, ...], block_size: Any, head_axis: 
         raise ValueError(
             f"{name}block_size must be a positive int or None, but is {describe(block_size)}"
         )
-    if len(shape) < 3 or (block_size != 1 and head_axis % len(shape) != len(shape) - 2):
+    if block_size != 1 and (len(shape) < 3 or head_axis % len(shape) != len(shape) - 2):
         raise ValueError(
             f"{name}block_size needs values [*B, tokens, heads, size] and head_axis=-2, but they "
             f"have shape {shape} and head_axis is {head_axis}"
@@ -91,12 +93,12 @@ def checked(name: str, array: Quantized) -> tuple[jax.Array, jax.Array]:
     check_layout(f"{name}.", values.shape, array.block_size, array.head_axis)
     shape: tuple[int, ...] = (values.shape[array.head_axis],)
     accepted = "be a scalar or have one for each head"
-    if array.block_size is not None:
+    if array.block_size == 1:
+        shape, accepted = values.shape[:-1], "have the shape of the values without their last axis"
+    elif array.block_size is not None:
         shape = (*values.shape[:-3], ceil_div(values.shape[-3], array.block_size), values.shape[-2])
         accepted = "have shape [*B, blocks, heads]"
     if scale.shape != shape:
-        if array.block_size == 1:
-            accepted = "have the shape of the values without their last axis"
         remedy = ""
         if array.block_size is None and scale.shape == values.shape[:-1]:
             remedy = "; scales by token need block_size=1"

@@ -62,7 +62,9 @@ def _quantize(array: jax.Array, dtype: Any, block_size: int | None, head_axis: i
         # So that an empty pool can be written to.
         scale = jnp.where(maxima == 0, 1, quantization.scale_for(maxima, dtype))
     else:
-        maxima = quantization.block_maxima(sizes.max(-1, initial=0), array.ndim - 3, block_size)
+        maxima = sizes.max(-1, initial=0)
+        if block_size > 1:
+            maxima = quantization.block_maxima(maxima, array.ndim - 3, block_size)
         scale = quantization.scale_for(maxima, dtype)
     divisors = _quantized.spread(Quantized(None, None, block_size, head_axis), scale, array.shape)
     values = quantization.rounded(array.astype(jnp.float32) / divisors, dtype)
