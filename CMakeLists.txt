@@ -29,7 +29,8 @@ add_library(
   cc/ffi/decode_score_options.cc
   cc/ffi/decode_serving.cc
   cc/ffi/decode_sparse.cc
-  cc/ffi/decode_state.cc)
+  cc/ffi/decode_state.cc
+  cc/ffi/decode_top_k.cc)
 target_include_directories(decoding PUBLIC cc)
 target_compile_options(decoding PUBLIC -Wno-unknown-pragmas) # cc/core/ has nvcc's.
 target_include_directories(decoding SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
@@ -76,6 +77,7 @@ if(CMAKE_CUDA_COMPILER)
     cc/runtime/sm90_wide_backward.cc
     cc/runtime/sparse_attention.cc
     cc/runtime/tensor_map.cc
+    cc/runtime/top_k.cc
     ${embedded_headers})
   target_include_directories(runtime SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(runtime PUBLIC kernels ${CMAKE_DL_LIBS})

@@ -27,7 +27,7 @@ function(add_family library arch pass)
 endfunction()
 
 add_library(hopper_kernels STATIC cc/kernels/decode/hopper.cu cc/kernels/sparse/latent_backward.cu
-                                  cc/kernels/sparse/latent_forward.cu)
+                                  cc/kernels/sparse/latent_forward.cu cc/kernels/top_k/hopper_scores.cu)
 add_family(hopper_kernels sm90 forward)
 add_family(hopper_kernels sm90 backward)
 add_family(hopper_kernels sm90 wide_backward)
@@ -50,7 +50,9 @@ add_library(
   cc/kernels/sparse/backward.cu
   cc/kernels/sparse/dkv.cu
   cc/kernels/sparse/forward.cu
-  cc/kernels/sparse/helpers.cu)
+  cc/kernels/sparse/helpers.cu
+  cc/kernels/top_k/portable_scores.cu
+  cc/kernels/top_k/select.cu)
 add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)

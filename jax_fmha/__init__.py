@@ -14,6 +14,7 @@ from jax_fmha.attention import dot_product_attention
 from jax_fmha.block_mask import BlockMask, and_masks, create_block_mask, or_masks
 from jax_fmha.cache import check_metadata, write_pages
 from jax_fmha.cascade import CascadeLevel, cascade_attention
+from jax_fmha.indexer import top_k_keys
 from jax_fmha.packed import packed_kv_attention, packed_qkv_attention
 from jax_fmha.paged import paged_attention, paged_mla_attention
 from jax_fmha.positions import alibi_slopes, multi_item_ranges
@@ -60,5 +61,6 @@ __all__ = [
     "sparse_attention",
     "sum_states",
     "to_zigzag",
+    "top_k_keys",
     "write_pages",
 ]

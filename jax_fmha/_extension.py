@@ -12,6 +12,7 @@ SPARSE_FORWARD_TARGET = "jax_fmha_sparse_forward_v1"
 SPARSE_BACKWARD_TARGET = "jax_fmha_sparse_backward_v1"
 MERGE_TARGET = "jax_fmha_merge_v1"
 QUANTIZE_TARGET = "jax_fmha_quantize_v1"
+TOP_K_TARGET = "jax_fmha_top_k_v1"
 TARGETS = (
     FORWARD_TARGET,
     BACKWARD_TARGET,
@@ -19,6 +20,7 @@ TARGETS = (
     SPARSE_BACKWARD_TARGET,
     MERGE_TARGET,
     QUANTIZE_TARGET,
+    TOP_K_TARGET,
 )
 
 EXPORT_DISABLED_CHECKS = tuple(map(jax.export.DisabledSafetyCheck.custom_call, TARGETS))

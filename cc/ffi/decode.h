@@ -6,6 +6,7 @@
 #include "core/problem/quantize_problem.h"
 #include "core/problem/serving_step.h"
 #include "core/problem/sparse_problem.h"
+#include "core/problem/top_k_problem.h"
 #include "ffi/call.h"
 
 namespace fmha {
@@ -16,5 +17,6 @@ Status decode(Call& call, SparseCall* whole);
 Status decode(Call& call, SparseBackwardProblem* problem);
 Status decode(Call& call, MergeProblem* problem);
 Status decode(Call& call, QuantizeProblem* problem);
+Status decode(Call& call, TopKProblem* problem);
 
 }  // namespace fmha

@@ -57,7 +57,8 @@ std::vector<Target> cuda_targets() {
           target<SparseBackwardProblem, launch_sparse_backward, sparse_backward_images>(
               "jax_fmha_sparse_backward_v1"),
           target<MergeProblem, launch_merge, merge_images>("jax_fmha_merge_v1"),
-          target<QuantizeProblem, launch_quantize, quantize_images>("jax_fmha_quantize_v1")};
+          target<QuantizeProblem, launch_quantize, quantize_images>("jax_fmha_quantize_v1"),
+          target<TopKProblem, launch_top_k, top_k_images>("jax_fmha_top_k_v1")};
 }
 
 }  // namespace fmha

@@ -13,6 +13,7 @@
 #include "core/problem/quantize_problem.h"
 #include "core/problem/serving_step.h"
 #include "core/problem/sparse_problem.h"
+#include "core/problem/top_k_problem.h"
 #include "runtime/device.h"
 
 namespace fmha {
@@ -23,6 +24,7 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream);
 Status launch_sparse_backward(const SparseBackwardProblem& problem, cudaStream_t stream);
 Status launch_merge(const MergeProblem& problem, cudaStream_t stream);
 Status launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
+Status launch_top_k(const TopKProblem& problem, cudaStream_t stream);
 
 // Compiles and loads the kernels of a call with a score function. It reads no buffer's address.
 Status load_function_kernels(const ForwardCall& call);
@@ -35,6 +37,7 @@ Images sparse_forward_images(DataType type, const Device& device);
 Images sparse_backward_images(DataType type, const Device& device);
 Images merge_images(DataType type, const Device& device);
 Images quantize_images(DataType type, const Device& device);
+Images top_k_images(DataType type, const Device& device);
 
 // The variants in this build, by family.
 using KernelNames = std::map<std::string, std::vector<std::string>>;

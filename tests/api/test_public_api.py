@@ -66,6 +66,8 @@ sparse_attention(query, key, value, key_indices, *, block_size=1, value_dim=None
     sinks=None, return_lse=False, out_dtype=None, reproducible=False, implementation=None)
 sum_states(outs, *, offsets=None, out_dtype=None, implementation=None)
 to_zigzag(x, num_shards, axis=1)
+top_k_keys(query, key, weights, k, *, is_causal=True, first_query_position=0,
+    key_value_seq_lengths=None, page_table=None, query_offsets=None, implementation=None)
 write_pages(pages, tokens, page_table, key_value_seq_lengths, *, query_offsets=None,
     page_layout='NHD')
 Quantized.dequantize(self)
@@ -118,7 +120,7 @@ def test_signatures():
 
 def test_names_that_are_stored():
     assert jax_fmha.RESIDUAL_NAME == "jax_fmha_residuals"
-    operations = ("forward", "backward", "merge", "quantize")
+    operations = ("forward", "backward", "merge", "quantize", "top_k")
     assert set(_extension.TARGETS) == {f"jax_fmha_{operation}_v1" for operation in operations}
 
 

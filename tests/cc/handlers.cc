@@ -68,6 +68,7 @@ nanobind::dict cpu_handlers() {
       handler<SparseBackwardProblem, launch_sparse_backward, sparse_backward_images>();
   capsules["jax_fmha_merge_v1"] = handler<MergeProblem, launch_merge, merge_images>();
   capsules["jax_fmha_quantize_v1"] = handler<QuantizeProblem, launch_quantize, quantize_images>();
+  capsules["jax_fmha_top_k_v1"] = handler<TopKProblem, launch_top_k, top_k_images>();
   return capsules;
 }
 

@@ -23,6 +23,7 @@ PYTHON_LAYERS = [
         "states",
         "positions",
         "rotary",
+        "indexer",
     ],
     ["_frontend", "_quantized", "block_mask"],
     ["_ops"],
