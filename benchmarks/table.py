@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from benchmarks import drop_in, programmable, step
+from benchmarks import drop_in, indexer, programmable, step
 from benchmarks.attention import Attention
 from benchmarks.merge import Merge
 from benchmarks.options import PairBias, costs
@@ -101,5 +101,6 @@ WORKLOADS: tuple[Workload, ...] = (
     Merge(8, 4096),
     Merge(128, 64),
     *programmable.ROWS.values(),
+    *indexer.ROWS,
     *drop_in.ROWS,
 )

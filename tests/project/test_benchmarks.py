@@ -24,6 +24,7 @@ from benchmarks import (
     calls,
     drop_in,
     drop_in_sweep,
+    indexer,
     measurement,
     preparation,
     programmable,
@@ -54,6 +55,7 @@ KINDS = (
     *("flex/alibi", "flex/relative", "flex/t5-train", "flex/documents-train"),
     *("flex/neighbours", "flex/video", "sparse/blocks-train"),
     *("float32/d64-train", "jvp/d64", "short/swin-train"),
+    *("topk/indexer", "topk/indexer-decode"),
 )
 SMALL = {
     "batch": 2,
@@ -72,6 +74,9 @@ def shrunk(original):
     if isinstance(original, drop_in.DropIn):
         tokens = tuple(min(each, 80) for each in original.tokens)
         return dataclasses.replace(original, batch=2, tokens=tokens, heads=(4, 2))
+    if isinstance(original, indexer.Indexer):
+        tokens = min(original.tokens, 9)
+        return dataclasses.replace(original, sequences=2, tokens=tokens, keys=128, k=16)
     if isinstance(original, Paged):
         return dataclasses.replace(original, queries=original.queries[:2], keys=(128, 100))
     sizes = {name: size for name, size in SMALL.items() if hasattr(original, name)}
