@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from benchmarks import drop_in, indexer, programmable, step
+from benchmarks import drop_in, indexer, programmable, sparse, step
 from benchmarks.attention import Attention
 from benchmarks.merge import Merge
 from benchmarks.options import PairBias, costs
@@ -101,6 +101,7 @@ WORKLOADS: tuple[Workload, ...] = (
     Merge(8, 4096),
     Merge(128, 64),
     *programmable.ROWS.values(),
+    *sparse.ROWS,
     *indexer.ROWS,
     *drop_in.ROWS,
 )

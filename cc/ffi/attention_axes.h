@@ -43,7 +43,7 @@ enum class Optional {
 };
 
 // The attribute `packing`: which of Q, K and V share an array.
-enum Packed { kApart, kStacked, kGrouped, kKeyValue, kMla };
+enum Packed { kApart, kStacked, kGrouped, kKeyValue, kLatent };
 
 inline bool has(Call& call, Optional operand) {
   return (call.attribute<uint32_t>("optional_operands") >> int(operand) & 1) != 0;

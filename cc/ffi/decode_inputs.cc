@@ -101,7 +101,7 @@ Arrays take_arrays(Call& call) {
   Arrays arrays = {call.next_operand("query")};
   const int heads = arrays.query.size(-5), group_heads = arrays.query.size(-2);
   arrays.query_steps = {static_cast<int>(int64_t{heads} * group_heads), 1};
-  if (packed == kMla) {
+  if (packed == kLatent) {
     arrays.key = arrays.value = call.next_operand("latents");
     arrays.value.shape =
         joined(arrays.key.leading_axes(1), {call.attribute<int32_t>("value_size")});
@@ -191,7 +191,7 @@ Axes decode_inputs(Call& call, ForwardProblem* problem) {
   };
 
   decode_types(call, query, key, value, problem);
-  problem->is_mla = call.attribute<int32_t>("packing") == kMla;
+  problem->is_mla = call.attribute<int32_t>("packing") == kLatent;
   call.require_layout(key, key.type, key_shape(key_shared, head_size));
   call.require_layout(value, value.type, key_shape(value_shared, value_size));
   const int multiple = is_8_bit(problem->key_type) ? 16 : 8;

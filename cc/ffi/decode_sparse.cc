@@ -41,7 +41,7 @@ Axes decode_sparse_inputs(Call& call, SparseProblem* problem) {
   const uint32_t allowed = has(call, Optional::kPages) ? kOfPagedCalls : kOfDenseCalls;
   const int packing = call.attribute<int32_t>("packing");
   call.require((call.attribute<uint32_t>("optional_operands") & ~allowed) == 0 &&
-                   (packing == kApart || packing == kMla),
+                   (packing == kApart || packing == kLatent),
                "the call has options that lists of keys do not go with");
   const Axes axes = decode_inputs(call, &attention);
   if (!call.ok()) return axes;

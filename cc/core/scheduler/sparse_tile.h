@@ -84,9 +84,9 @@ class KeyList {
              (int64_t{tile.element} * attention.sequences.value() + index) * pages_.table_width;
   }
 
-  // Loads the entry of a position. Those from `end` on list nothing.
-  FMHA_HOST_DEVICE int entry_at(int at, int end) const {
-    return at < end ? entries_[lists_.block_size.divmod(at).quotient] : kNone;
+  // Loads the entry of a position. Those outside `positions` list nothing.
+  FMHA_HOST_DEVICE int entry_at(int at, Range positions) const {
+    return positions.contains(at) ? entries_[lists_.block_size.divmod(at).quotient] : kNone;
   }
 
   // `kNone` unless the query sees it.
@@ -125,7 +125,8 @@ struct StoredRows {
   }
 };
 
-// Lists as the Hopper kernels read them: the rows of the keys that each query sees, with no gaps.
+// Lists as the Hopper kernels read them: the rows of the keys that each query sees, with no gaps,
+// and last to first, as `ListWalk` takes them.
 struct ResolvedLists {
   struct Header {
     int count;

@@ -21,14 +21,13 @@ class BackwardTile {
         dout_(rows_of(problem.dout, attention_.value_size)) {}
 
   FMHA_DEVICE void run() {
-    const auto reader = [&](const void* array, int size, const BatchSharing& sharing) {
-      return SliceReader<2>(array, size,
-                            StoredRows::of(attention_, sharing, tile_.element, tile_.key_head),
-                            team_.slice());
+    const auto stored = [&](const BatchSharing& sharing) {
+      return StoredRows::of(attention_, sharing, tile_.element, tile_.key_head);
     };
-    const auto key_reader = reader(attention_.key, attention_.head_size, attention_.key_batch);
+    const SliceReader<2> key_reader(attention_.key, attention_.head_size,
+                                    stored(attention_.key_batch), team_.slice());
     const auto value_reader =
-        reader(attention_.value, attention_.value_size, attention_.value_batch);
+        SliceReader<2>::of_values(attention_, stored(attention_.value_batch), team_.slice());
     const Logits logits = Logits::of(problem_.forward, tile_.element, tile_.key_head);
     const RowStatistics statistics[] = {statistics_of(problem_, tile_, row_in_warp(0)),
                                         statistics_of(problem_, tile_, row_in_warp(1))};

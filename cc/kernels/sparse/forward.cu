@@ -29,7 +29,7 @@ class ForwardTile {
                                                     {tile_.first_row(attention_), 1}, slice)
                             .load_first(tile_.heads);
     const Reader key_reader(attention_.key, attention_.head_size, key_rows_, slice);
-    const Reader value_reader(attention_.value, attention_.value_size, value_rows_, slice);
+    const Reader value_reader = Reader::of_values(attention_, value_rows_, slice);
     softmax_.set_scale(logits_.factor()), softmax_.reset(true), softmax_.clear();
 
     ListWalk walk(list_, positions);

@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kThreads)
     int keys[kEach], rows[kEach], own = 0;
 #pragma unroll
     for (int index = 0; index < kEach; ++index) {
-      const int position = first + threadIdx.x * kEach + index;
-      keys[index] = list.key_at(position, list.entry_at(position, end));
+      const int position = end - 1 - (first + threadIdx.x * kEach + index);
+      keys[index] = list.key_at(position, list.entry_at(position, {0, end}));
     }
 #pragma unroll
     for (int index = 0; index < kEach; ++index) rows[index] = list.row_of(keys[index]);

@@ -43,6 +43,15 @@ class SliceReader {
         row_bytes_(rows.step * size * kBytes),
         columns_(size - slice * kSliceColumns - chunk_column<kCacheBytes>(0)) {}
 
+  // A latent's value is the start of its row.
+  static FMHA_DEVICE SliceReader of_values(const ForwardProblem& problem, StoredRows rows,
+                                           int slice) {
+    const int size = problem.is_mla ? problem.head_size : problem.value_size;
+    SliceReader reader(problem.value, size, rows, slice);
+    reader.columns_ -= size - problem.value_size;
+    return reader;
+  }
+
   // Bytes fill the even chunks, until they are widened.
   FMHA_DEVICE void load(const int (&rows)[kLaneRows], Slice& target) const {
 #pragma unroll

@@ -65,20 +65,22 @@ struct Step {
   }
 };
 
+// It runs backwards. A list's first keys are often attention sinks, and each step after them would
+// truncate a little of their large terms.
 class ListWalk {
  public:
   FMHA_DEVICE ListWalk(const KeyList& list, Range positions)
       : list_(list),
-        first_(positions.begin),
-        end_(list.visible.empty() ? 0 : positions.end),
-        entry_(list.entry_at(position(), end_)) {}
+        positions_(list.visible.empty() ? Range{} : positions),
+        first_(positions_.empty() ? -kStepKeys : (positions_.end - 1) / kStepKeys * kStepKeys),
+        entry_(list.entry_at(position(), positions_)) {}
 
   // Passes over steps in which the query sees nothing.
   FMHA_DEVICE Step next() {
     Step step = {KeyList::kNone};
-    for (; !step.exists() && first_ < end_; first_ += kStepKeys) {
+    for (; !step.exists() && first_ >= positions_.begin; first_ -= kStepKeys) {
       step.key = list_.key_at(position(), entry_);
-      entry_ = list_.entry_at(position() + kStepKeys, end_);
+      entry_ = list_.entry_at(position() - kStepKeys, positions_);
       step.listed = __ballot_sync(kAllLanes, step.key != KeyList::kNone);
     }
     step.row = list_.row_of(step.key);
@@ -95,8 +97,8 @@ class ListWalk {
   FMHA_DEVICE int position() const { return first_ + lane_index() % kStepKeys; }
 
   const KeyList& list_;
+  const Range positions_;
   int first_;
-  const int end_;
   int entry_;  // Loaded a step ahead.
   bool saw_bad_page_ = false;
 };
