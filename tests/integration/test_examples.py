@@ -47,6 +47,22 @@ def test_the_speed_of_decoding(platform):
     assert re.findall(r"(\S+): \d+ tokens per second", output) == ["jax_fmha", "jax.nn"]
 
 
+@PLATFORMS
+def test_top_k_attention_retrieves_once_its_indexer_is_trained(platform):
+    output = example("top_k", platform=platform)
+    untrained, *others = (float(each) for each in re.findall(r"(\S+)% with the indexer's", output))
+    assert untrained < 30
+    others += map(float, re.findall(r"(\S+)%(?: with all|, and| as in)", output))
+    assert len(others) == 7
+    assert min(others) > 95
+
+
+@PLATFORMS
+def test_the_speed_of_top_k_attention(platform):
+    output = example("top_k_speed", "--chunk=16", "--tokens", "100", "256", platform=platform)
+    assert re.findall(r"(\d+) tokens: dense .* times as fast", output) == 2 * ["100", "256"]
+
+
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
