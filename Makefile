@@ -12,7 +12,8 @@ PYTEST_FLAGS ?=
 ROUNDS ?= 25
 SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts or bad_offsets or bad_metadata \
   or ends_inside_a_block or index_out_of_range or share_a_row_of_blocks or size_of_hidden_data \
-  or outside_all_sequences or sequences_in_a_tile or blocks_of_rows
+  or outside_all_sequences or sequences_in_a_tile or blocks_of_rows or far_outside or lengths_of_lists \
+  or bad_page_spoils or pages_of_any_size or lengths_around_steps or outside_the_pool_scores
 # How many processes share those tests.
 SHARES ?= 8
 

@@ -115,7 +115,7 @@ def _reason_against_lists(inputs: Inputs, options: Options) -> str | None:
         return f"query is {dtype}, but with key_indices the kernels take float16 or bfloat16"
     positions = inputs.key_indices.shape[-1] * minimum(options.block_size, inputs.keys)
     if exceeds(positions, MAX_TOKENS):
-        return f"a row of key_indices lists {positions} keys, but the kernels take at most {MAX_TOKENS}"
+        return f"key_indices lists {positions} keys a row, but the kernels take {MAX_TOKENS}"
     others = {
         "score_mod": options.score_mod.function is not None,
         "a mask_mod that reads its head": inputs.head_index is not None,

@@ -32,10 +32,10 @@ def forward(inputs: Inputs, options: Options, types: Sequence[ResultType]) -> li
     if options.out_dtype == E4M3:
         wide = dataclasses.replace(options, out_dtype=np.dtype(np.float32))
         types = [types[0]._replace(dtype=np.float32), *types[1:]]
-        out, *others = forward(inputs._replace(out_scales=None), wide, types)
+        exact, *others = forward(inputs._replace(out_scales=None), wide, types)
         if inputs.out_scales is not None:
-            out /= inputs.out_scales[..., None, :, None]
-        return [rounded(out, E4M3), *others]
+            exact /= inputs.out_scales[..., None, :, None]
+        return [rounded(exact, E4M3), *others]
 
     arrangement = Arrangement(inputs, inputs.batch_shape)
     out, lse = results = forward_results.state(inputs, options, arrangement)

@@ -30,7 +30,9 @@ from tests.support.reference import assert_attention
 MIXED = [(150, 420), (1, 300), (0, 7), (3, 0), (2, 33)]
 
 
-def check(implementation, batch, layout="NHD", cache=None, page_size=16, **options):
+def check(
+    implementation, batch, layout="NHD", cache=None, page_size=16, reproducible=False, **options
+):
     left = (options.get("local_window_size") or (None,))[0]
     pools = caches.paged(batch, page_size, layout, cache, left)
     results = paged_attention(
@@ -38,6 +40,7 @@ def check(implementation, batch, layout="NHD", cache=None, page_size=16, **optio
         *pools,
         query_offsets=batch.query_offsets,
         page_layout=layout,
+        reproducible=reproducible,
         return_lse=True,
         implementation=implementation,
         **options,
@@ -164,17 +167,8 @@ def test_a_prompt_whose_queries_differ_in_size(kernels, size, reproducible):
     batch = Batch([(150, 300)], (2, 1), (size, size))
     sizes = np.resize([1e20, 1e18, 0, 1e-20, 1e20], 150)[:, None, None]
     batch.query = (np.float32(batch.query) * sizes).astype(jnp.bfloat16)
-    options = {"scale": -2e-20 * size**-0.5, "is_causal": True}
-    results = paged_attention(
-        batch.query,
-        *caches.paged(batch, 16, cache="e4m3 by head"),
-        query_offsets=batch.query_offsets,
-        reproducible=reproducible,
-        return_lse=True,
-        implementation=kernels,
-        **options,
-    )
-    batch.assert_attention(results, **options)
+    scale = -2e-20 * size**-0.5
+    check(kernels, batch, cache="e4m3 by head", reproducible=reproducible, scale=scale)
 
 
 @pytest.mark.parametrize("cache", ["e4m3 by head", "e5m2 by head", "int8 by token"])

@@ -88,3 +88,16 @@ def test_float16_copies(shared, elements, queries, keys, group_heads, sizes):
 def test_block_lists(queries, keys, is_backward):
     shape = scratch.block_lists_shape(queries=queries, keys=keys, is_backward=is_backward)
     assert shape == needed.block_lists_shape(queries, keys, is_backward)
+
+
+@given(tokens, tokens, head_sizes, st.booleans())
+def test_lists_of_keys(rows, positions, size, reproducible):
+    assert [
+        scratch.resolved_lists_words(lists=rows, positions=positions),
+        scratch.list_partial_words(rows=rows, value_size=size),
+        scratch.key_sums_words(rows=rows, sizes=[size, 40], reproducible=reproducible),
+    ] == [
+        needed.resolved_lists_words(rows, positions),
+        needed.list_partial_words(rows, size),
+        needed.key_sums_words(rows, 32 * math.ceil(size / 32) + 64, reproducible),
+    ]

@@ -16,8 +16,11 @@ from tests.support.inputs import (
     with_offsets,
 )
 from tests.support.programs import assert_same
+from tests.support.reference import Naive
 from tests.support.sparse import (
+    as_dense,
     assert_sparse,
+    assert_sparse_gradients,
     both_passes,
     check_sparse,
     latent_inputs,
@@ -132,7 +135,6 @@ OPTIONS = {
     },
     "negative scale": {"scale": -0.1},
     "zero scale": {"scale": 0.0},
-    "traced scale": {"scale": np.array(0.07, np.float32)},
     "float32 out": {"out_dtype": jnp.float32},
 }
 
@@ -142,6 +144,23 @@ OPTIONS = {
 def test_options(implementation, name, form):
     inputs, lists, options = problem(form, queries=4)
     check_sparse(implementation, inputs, lists, **options, **OPTIONS[name])
+
+
+@FORMS
+def test_a_traced_scale_has_a_gradient(implementation, form):
+    inputs, lists, options = problem(form, queries=4, dtype=jnp.float16)
+    options["scale"] = np.array(0.07, np.float32)
+    cotangents = sparse_cotangents(inputs, 512)
+    results, gradients, learned = both_passes(
+        inputs, lists, cotangents, implementation=implementation, **options
+    )
+    assert_sparse(results, inputs, lists, **options)
+    assert_sparse_gradients(gradients, inputs, lists, cotangents, **options)
+    # As in dense attention, one sum's error is a matter of luck, so the terms' size bounds it.
+    dense, options = as_dense(inputs, lists, **options)
+    exact = Naive(*dense, **options).gradients(*cotangents)[3]
+    terms = np.linalg.norm(cotangents[0].astype(float)) * inputs[0].shape[-1] ** 0.5
+    assert abs(learned["scale"] - exact) < 2 * 2**-10 * terms
 
 
 @pytest.mark.parametrize("is_latent", [False, True])

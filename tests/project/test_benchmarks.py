@@ -29,6 +29,7 @@ from benchmarks import (
     preparation,
     programmable,
     report,
+    sparse,
     sweep,
     timing,
     wall_clock,
@@ -55,6 +56,7 @@ KINDS = (
     *("flex/alibi", "flex/relative", "flex/t5-train", "flex/documents-train"),
     *("flex/neighbours", "flex/video", "sparse/blocks-train"),
     *("float32/d64-train", "jvp/d64", "short/swin-train"),
+    *("topk/latents-train", "topk/blocks-train", "topk/decode-fp8"),
     *("topk/indexer", "topk/indexer-decode"),
 )
 SMALL = {
@@ -77,6 +79,8 @@ def shrunk(original):
     if isinstance(original, indexer.Indexer):
         tokens = min(original.tokens, 9)
         return dataclasses.replace(original, sequences=2, tokens=tokens, keys=128, k=16)
+    if isinstance(original, sparse.Sparse):
+        return dataclasses.replace(original, tokens=3, keys=256, count=4)
     if isinstance(original, Paged):
         return dataclasses.replace(original, queries=original.queries[:2], keys=(128, 100))
     sizes = {name: size for name, size in SMALL.items() if hasattr(original, name)}
