@@ -47,32 +47,34 @@ add_library(
   cc/kernels/short/backward.cu
   cc/kernels/short/forward.cu
   cc/kernels/short/tangent.cu
-  cc/kernels/sparse/backward.cu
-  cc/kernels/sparse/dkv.cu
-  cc/kernels/sparse/forward.cu
-  cc/kernels/sparse/helpers.cu
   cc/kernels/top_k/portable_scores.cu
   cc/kernels/top_k/select.cu)
 add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)
 
-# Kernels for every GPU whose launches overlap on Hopper, which takes instructions of its own.
-add_library(overlapping_kernels OBJECT cc/kernels/append/kernel.cu
-                                       cc/kernels/merge/split_kv_combine.cu
-                                       cc/kernels/prepare/split_kv_plan.cu)
-target_sources(kernels PRIVATE $<TARGET_OBJECTS:overlapping_kernels>)
+# Kernels for every GPU that on Hopper overlap their launches, or add vectors atomically.
+add_library(
+  two_arch_kernels OBJECT
+  cc/kernels/append/kernel.cu
+  cc/kernels/merge/split_kv_combine.cu
+  cc/kernels/prepare/split_kv_plan.cu
+  cc/kernels/sparse/backward.cu
+  cc/kernels/sparse/dkv.cu
+  cc/kernels/sparse/forward.cu
+  cc/kernels/sparse/helpers.cu)
+target_sources(kernels PRIVATE $<TARGET_OBJECTS:two_arch_kernels>)
 
 # Machine code also runs on later chips of its major version. Driver 580 cannot compile this
 # compiler's PTX, so every chip that it knows gets machine code. The PTX is for chips after those.
-set_target_properties(kernels overlapping_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+set_target_properties(kernels two_arch_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(kernels PRIVATE -arch=compute_80
                                        -code=sm_80,sm_90,sm_100,sm_110,sm_120,compute_80)
 target_compile_options(
-  overlapping_kernels PRIVATE -gencode=arch=compute_90,code=sm_90
+  two_arch_kernels PRIVATE -gencode=arch=compute_90,code=sm_90
                               -gencode=arch=compute_80,code=[sm_80,sm_100,sm_110,sm_120,compute_80])
 
-foreach(library kernels overlapping_kernels hopper_kernels)
+foreach(library kernels two_arch_kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)
   target_include_directories(${library} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
   # cc/runtime/nvrtc/compiler.cc repeats these options.

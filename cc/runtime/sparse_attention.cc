@@ -25,8 +25,8 @@ int splits_for(const SparseProblem& problem, int tile_heads, int slots, int leas
 }
 
 Status launch_helper(const KernelImage& image, int64_t warps, const void* params,
-                     cudaStream_t stream) {
-  return launch(image, ceil_div<int64_t>(warps, kHelperWarps), params, stream);
+                     cudaStream_t stream, bool overlaps = false) {
+  return launch(image, ceil_div<int64_t>(warps, kHelperWarps), params, stream, overlaps);
 }
 
 Status resolve_lists(const SparseProblem& problem, cudaStream_t stream) {
@@ -35,21 +35,11 @@ Status resolve_lists(const SparseProblem& problem, cudaStream_t stream) {
   return launch(resolve_image(), problem.list_count(), &params, stream);
 }
 
-// Tiles that share a list also share a CTA where they can, and so its L1.
-template <class Params>
-Status launch_teams(KernelImage image, const ForwardProblem& problem, const Params& params,
-                    cudaStream_t stream) {
-  const int warps = team_warps(problem);
-  const int teams = clamp(ceil_div(problem.group_heads, kTeamHeads), 1, kMaxCtaWarps / warps);
-  image.threads = 32 * warps * teams;
-  return launch(image, ceil_div(params.scheduler.count(), teams), &params, stream);
-}
-
 Status launch_dkv(const SparseBackwardProblem& problem, cudaStream_t stream) {
   constexpr int kChunkRows = 4096;  // Beside these, a chunk's atomic adds are few.
   const ForwardProblem& attention = problem.forward.attention;
   const int pairs = clamp(kChunkRows / attention.group_heads, 1, kMaxChunkPairs);
-  const int slices = team_warps(attention), chunks = ceil_div(problem.pairs.count, pairs);
+  const int slices = CtaShape(attention).slices, chunks = ceil_div(problem.pairs.count, pairs);
   const int tiles = ceil_div(problem.forward.lists.block_size.value(), kDkvTileKeys);
   const int64_t grid = int64_t{attention.batch} * attention.key_heads * chunks * tiles * slices;
   if (grid > kMaxRows) return invalid_argument("key_indices lists too many pairs");
@@ -80,11 +70,13 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
     FMHA_RETURN_IF_FAILED(launch_serving_step({attention, call.step}, stream));
 
   const bool is_latent = runs_latent_kernels(problem, device);
-  const int tile_heads = is_latent ? kLatentHeads : kTeamHeads;
-  const int slots = device.num_sms * (is_latent ? 1 : kMaxCtaWarps / team_warps(attention));
+  const CtaShape shape(attention);
+  const int tile_heads = is_latent ? kLatentHeads : shape.heads();
+  const int tune = getenv("T_V") ? atoi(getenv("T_V")) : 0;
+  const int slots = device.num_sms * (is_latent ? 1 : (tune & 4 ? 8 : kForwardWarpsPerSm) / shape.warps());
   const int splits = splits_for(problem, tile_heads, slots, is_latent ? 2 * kLatentKeys : 64);
   const ForwardParams whole = {
-      problem, {attention, tile_heads, splits}, ResolvedLists::of(problem)};
+      problem, {attention, tile_heads, splits}, ResolvedLists::of(problem), tune};
   ForwardParams params = whole;
   if (ForwardProblem& own = params.problem.attention; splits > 1) {
     const Partials partials = Partials::of(problem, splits);
@@ -100,15 +92,16 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
                                                            : LatentPass::kInference;
     FMHA_RETURN_IF_FAILED(resolve_lists(problem, stream));
     FMHA_RETURN_IF_FAILED(launch(latent_forward_image(type, pass),
-                                 min(params.scheduler.count(), device.num_sms), &params, stream));
+                                 min(params.scheduler.count(), device.num_sms), &params, stream,
+                                 !(tune & 2)));
   } else {
-    FMHA_RETURN_IF_FAILED(
-        launch_teams(forward_image(type, has_8_bit_cache), attention, params, stream));
+    FMHA_RETURN_IF_FAILED(launch(shape.applied_to(forward_image(type, has_8_bit_cache)),
+                                 params.scheduler.count(), &params, stream));
   }
   if (splits == 1) return {};
   return launch_helper(combine_image(),
                        problem.rows() * ceil_div(attention.value_size, kSliceColumns), &whole,
-                       stream);
+                       stream, device.runs_hopper_kernels() && !(tune & 2));
 }
 
 Status launch_sparse_backward(const SparseBackwardProblem& given, cudaStream_t stream) {
@@ -117,18 +110,20 @@ Status launch_sparse_backward(const SparseBackwardProblem& given, cudaStream_t s
   FMHA_RETURN_IF_FAILED(current_device(&device));
   const DataType type = attention.input_type;
   const bool is_latent = runs_latent_kernels(given.forward, device);
-  HelperParams helper = {given, is_latent ? ColumnOrder::kNatural : ColumnOrder::kByLane};
+  HelperParams helper = {given, !is_latent};
   FMHA_RETURN_IF_FAILED(clear_sums(given, stream));
   FMHA_RETURN_IF_FAILED(launch_helper(preprocess_image(type),
                                       ceil_div<int64_t>(given.forward.rows(), kTeamHeads), &helper,
                                       stream));
 
-  BackwardParams params = {
-      given, {attention, is_latent ? kLatentHeads : kTeamHeads}, ResolvedLists::of(given.forward)};
+  const CtaShape shape(attention);
+  BackwardParams params = {given,
+                           {attention, is_latent ? kLatentHeads : shape.heads()},
+                           ResolvedLists::of(given.forward)};
+  const KernelImage image =
+      is_latent ? latent_backward_image(type) : shape.applied_to(backward_image(type));
   const auto go_through_lists = [&] {
-    return is_latent
-               ? launch(latent_backward_image(type), params.scheduler.count(), &params, stream)
-               : launch_teams(backward_image(type), attention, params, stream);
+    return launch(image, params.scheduler.count(), &params, stream);
   };
   if (is_latent) FMHA_RETURN_IF_FAILED(resolve_lists(given.forward, stream));
   if (given.pairs.blocks) FMHA_RETURN_IF_FAILED(go_through_lists());
@@ -139,8 +134,6 @@ Status launch_sparse_backward(const SparseBackwardProblem& given, cudaStream_t s
   if (attention.reproducible) FMHA_RETURN_IF_FAILED(add_to_keys(KeySums::Mode::kMeasure));
   FMHA_RETURN_IF_FAILED(
       add_to_keys(attention.reproducible ? KeySums::Mode::kAddIntegers : KeySums::Mode::kAdd));
-
-  if (given.pairs.blocks) helper.order = ColumnOrder::kNatural;
   return launch_helper(postprocess_image(), given.key_rows(), &helper, stream);
 }
 

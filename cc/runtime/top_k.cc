@@ -17,8 +17,12 @@ ScoresKernel scores_kernel_for(const TopKProblem& problem, const Device& device)
   if (device.runs_hopper_kernels() && type == problem.key_type &&
       (type == DataType::kE4m3 || !is_8_bit(type)) && problem.heads <= kHopperColumns &&
       problem.size * bytes_of(type) % 16 == 0) {
-    return {hopper_scores_image(type),
-            kHopperWarpgroups * kHopperColumns >> padded_head_bits(problem.heads), device.num_sms};
+    // Where a sequence has rows for only one warpgroup, they all take the same.
+    const int rows = kHopperColumns >> padded_head_bits(problem.heads);
+    const bool takes_turns = problem.tokens.value() <= int64_t{rows} * problem.sequences &&
+                             !(getenv("T_V") && atoi(getenv("T_V")));
+    return {hopper_scores_image(type), takes_turns ? rows : kHopperWarpgroups * rows,
+            device.num_sms};
   }
   // Both 16-bit types hold every 8-bit one exactly.
   const bool is_bfloat16 = type == DataType::kBfloat16 || problem.key_type == DataType::kBfloat16;

@@ -3,7 +3,7 @@
 // A CTA keeps the gradients of 64 keys in registers, and gathers the queries that list them. That
 // spares an atomic add for every pair. Each CTA takes as many of the sorted pairs as any other, so
 // a block that all queries list holds nothing up.
-#include "arch/ldmatrix.cuh"
+#include "arch/cp_async.cuh"
 #include "core/fragment_layout.h"
 #include "kernels/sparse/key_sums.cuh"
 #include "kernels/sparse/logits.cuh"
@@ -22,9 +22,6 @@ struct DkvStorage {
   Range visible[kStages][kStepRows];
   int blocks[kMaxChunkPairs], tokens[kMaxChunkPairs];
 };
-
-// The row of shared memory for one of an MMA's. Lanes that load together then meet in no bank.
-FMHA_DEVICE int stored_row(int row) { return row / 8 * 8 + row % 2 * 4 + row % 8 / 2; }
 
 template <class Element, int kSlices>
 class DkvChunk {
@@ -87,11 +84,11 @@ class DkvChunk {
     for (int stage = 0; stage < kStages - 1; ++stage)
       load_rows(stage, {rows.begin + stage * kStepRows, rows.end});
     Fragment<kSliceColumns> dk = {}, dv = {};
-    const Logits logits = Logits::of(problem_.forward, element_, key_head_);
+    const Logits logits = Logits::of(problem_, element_);
     const int first_key = keys_.begin + warp_index() * kWarpRows;
     int keys[kLaneRows];
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) keys[row] = first_key + stored_row(row_in_warp(row));
+    for (int row = 0; row < kLaneRows; ++row) keys[row] = first_key + row_in_warp(row);
 
 #pragma unroll 1
     for (int stage = 0; !rows.empty(); rows.begin += kStepRows, stage = (stage + 1) % kStages) {
@@ -105,7 +102,7 @@ class DkvChunk {
       logits.reduce(scores);
 #pragma unroll
       for (int slot = 0; slot < Scores::kSlots; ++slot) {
-        const int column = stored_row(column_of_slot(slot, quad_lane()));
+        const int column = column_of_slot(slot, quad_lane());
         const RowStatistics statistics = shared_.statistics[stage][column];
         const Range visible = shared_.visible[stage][column];
 #pragma unroll
@@ -114,8 +111,11 @@ class DkvChunk {
                                dp.at(row, slot));
         }
       }
-      add_product(dv, scores, shared_.douts[stage], attention_.value_size);
-      add_product(dk, dp, shared_.queries[stage], attention_.head_size);
+      Packed probs, ds;
+      probs.round_from(scores), ds.round_from(dp);
+      const int column = slice_ * kSliceColumns;
+      add_weighted_rows(dv, probs, shared_.douts[stage], attention_.value_size, column);
+      add_weighted_rows(dk, ds, shared_.queries[stage], attention_.head_size, column);
     }
     cp_async_wait<0>();
     __syncthreads();
@@ -166,47 +166,20 @@ class DkvChunk {
   // logits must come out as they did in the forward pass.
   template <class Keys, class Rows>
   static FMHA_DEVICE Scores product(const Keys& keys, const Rows& rows, int size) {
-    const int row = stored_row(lane_index() / 4), column = chunk_column<2>(0);
-    const LanePlace left(keys, threadIdx.x / kWarpSize * kWarpRows + row, column);
-    const LanePlace right(rows, row, column);
-    Scores sums[kSlices] = {};
+    using Atom = SmemTile<kStepRows, SwizzleAtom::kColumns>;
+    Scores sums[kSlices][1] = {};
 #pragma unroll
-    for (int chunk = 0; chunk < kSlices * kChunks; ++chunk) {
-      if (chunk > 0 && chunk % 2 == 0 && 32 * chunk >= size) break;
-      const uint4 top = load_shared(left.plus(0, 32 * chunk));
-      const uint4 bottom = load_shared(left.plus(8, 32 * chunk));
-#pragma unroll
-      for (int eight = 0; eight < kStepRows; eight += 8) {
-        const uint4 other = load_shared(right.plus(eight, 32 * chunk));
-        add_chunk_product<Element>(sums[chunk / kChunks].values + eight / 2, &top.x, &bottom.x,
-                                   &other.x);
-      }
+    for (int atom = 0; atom < Rows::kAtoms; ++atom) {
+      if (atom > 0 && atom * Atom::kColumns >= size) break;
+      gemm_k_major_shallow<Element, Atom::kColumns>(
+          sums[atom * Atom::kColumns / kSliceColumns],
+          left_rows(keys, threadIdx.x / kWarpSize * kWarpRows, atom),
+          reinterpret_cast<const Atom*>(&rows)[atom]);
     }
 #pragma unroll
     for (int index = 0; index < (kSlices - 1) * kStepRows / 2; ++index)
-      sums[0].values[index] += sums[kSlices - 1].values[index];
-    return sums[0];
-  }
-
-  template <class Rows>
-  FMHA_DEVICE void add_product(Fragment<kSliceColumns>& acc, const Scores& weights,
-                               const Rows& rows, int size) const {
-    Packed packed;
-    packed.round_from(weights);
-    const LanePlace place(rows, stored_row(lane_index() % 16),
-                          slice_ * kSliceColumns + lane_index() / 16 * 8);
-#pragma unroll
-    for (int column = 0; column < kSliceColumns; column += 16) {
-      if (column % 64 == 0 && slice_ * kSliceColumns + column >= size) return;
-#pragma unroll
-      for (int depth = 0; depth < kStepRows; depth += 16) {
-        uint32_t words[4];
-        ldmatrix<true>(words, place.plus(depth, column));
-        const uint32_t* const left = packed.words + depth / 4;
-        mma_m16n8k16<Element>(acc.values + column / 2, left, words[0], words[1]);
-        mma_m16n8k16<Element>(acc.values + column / 2 + 4, left, words[2], words[3]);
-      }
-    }
+      sums[0][0].values[index] += sums[kSlices - 1][0].values[index];
+    return sums[0][0];
   }
 
   FMHA_DEVICE void add_to_sums(const Fragment<kSliceColumns>& acc, const int (&keys)[kLaneRows],

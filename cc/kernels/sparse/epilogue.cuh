@@ -1,4 +1,4 @@
-// What the forward kernels do with a row's softmax once its list has ended.
+// What a tile writes once its list has ended.
 #pragma once
 
 #include "kernels/common/tile/forward/epilogue.cuh"
@@ -30,13 +30,55 @@ FMHA_DEVICE void finish_row(const SparseProblem& problem, const SparseTile& tile
   if (attention.lse_low) attention.lse_low[index] = summary.lse.low;
 }
 
-// Gives what normalises each of the lane's rows, and clears the empty ones. All lanes call this.
-template <int kColumns>
-FMHA_DEVICE RowFactors output_factors(const RowSummary& summary, Fragment<kColumns>& out) {
+// Normalises and writes a warp's part of the tile. With `kIsPrecise` it adds the low part.
+template <class Element, bool kIsPrecise, int kColumns>
+FMHA_DEVICE void store_output(const SparseProblem& problem, const SparseTile& tile,
+                              const RowSummary& summary, Fragment<kColumns>& out, int first_row,
+                              int first_column) {
+  const ForwardProblem& attention = problem.attention;
   RowFactors factors;
   spread_rows(summary.inverse_sum, factors.of_row);
   out.clear_rows({factors.of_row[0] == 0.f, factors.of_row[1] == 0.f});
-  return factors;
+  if (!kIsPrecise) out.scale_rows(factors.of_row);
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const int head = first_row + row_in_warp(row);
+    const int64_t first =
+        (first_output_row(problem, tile) + head) * attention.value_size + first_column;
+    const int columns = head < tile.heads ? attention.value_size - first_column : 0;
+    if constexpr (kIsPrecise) {
+      const OutputRemainder remainder(summary, row);
+      if (attention.out_type == DataType::kFloat32) {
+#pragma unroll
+        for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot)
+          out.at(row, slot) = remainder.quotient(out.at(row, slot));
+        store_row(static_cast<float*>(attention.out) + first, columns, out, row);
+      } else {
+        store_high_and_low(static_cast<Element*>(attention.out) + first,
+                           static_cast<Bfloat16*>(attention.out_low) + first, columns, out, row,
+                           factors.of_row[row], remainder);
+      }
+    } else {
+      store_row<Element>(attention.out_type, attention.out, first, columns, out, row);
+    }
+  }
+  __syncwarp();
+}
+
+template <class Element, int kColumns>
+FMHA_DEVICE void store_dq(const SparseBackwardProblem& problem, const SparseTile& tile,
+                          Fragment<kColumns>& dq, int first_row, int first_column) {
+  const ForwardProblem& attention = problem.forward.attention;
+  // A scale that is an operand has a gradient, which needs dQ without it.
+  const float factor = attention.scales.values ? 1.f : attention.scales.constant;
+  dq.scale_rows({factor, factor});
+#pragma unroll
+  for (int row = 0; row < kLaneRows; ++row) {
+    const int head = opaque(first_row + row_in_warp(row));
+    store_row<Element>(problem.dq_type, problem.dq,
+                       (tile.first_row(attention) + head) * attention.head_size + first_column,
+                       head < tile.heads ? attention.head_size - first_column : 0, dq, row);
+  }
 }
 
 }  // namespace fmha::sparse

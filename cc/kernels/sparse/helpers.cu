@@ -2,6 +2,7 @@
 #include <cfloat>
 
 #include "arch/block_scan.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/vectors.cuh"
 #include "kernels/common/tile/lse.cuh"
 #include "kernels/sparse/key_sums.cuh"
@@ -19,6 +20,7 @@ FMHA_DEVICE int64_t warp_in_grid() {
 // Fills `ResolvedLists`. The scheduler has a tile for each list.
 __global__ void __launch_bounds__(kThreads)
     sparse_resolve(const __grid_constant__ ForwardParams params) {
+  allow_next_kernel();
   constexpr int kEach = 8;  // A thread's loads overlap.
   const KeyList list(params.problem, params.scheduler.tile_at(blockIdx.x));
   const int end = list.visible.empty() ? 0 : params.resolved.positions;
@@ -59,6 +61,7 @@ __global__ void __launch_bounds__(kThreads)
   const ForwardProblem& attention = problem.attention;
   const int slices = ceil_div(attention.value_size, kSliceColumns), rows = problem.rows();
   const int row = int(warp_in_grid()) / slices, slice = int(warp_in_grid()) % slices;
+  wait_for_prior_kernel();
   if (row >= rows) return;
   const int splits = params.scheduler.splits();
   const Partials partials = Partials::of(problem, splits);
@@ -95,14 +98,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-FMHA_DEVICE void to_natural_order(Slice& slice) {
-#pragma unroll
-  for (int index = 0; index < kLaneRows * kChunks; ++index) {
-    uint32_t* const words = slice.words[index % kLaneRows] + index / kLaneRows * 4;
-    quad_transpose(reinterpret_cast<uint32_t (&)[4]>(*words));
-  }
-}
-
 // Finds `RowStatistics`. The tensor cores add up delta in the order in which they will add up dP,
 // so that the two cancel exactly where one key has all the probability.
 template <class Element>
@@ -115,26 +110,26 @@ __global__ void __launch_bounds__(kThreads)
   Fragment<16> products = {};
   float lows[kLaneRows] = {};
 #pragma unroll 1
-  for (int slice = 0; slice * kSliceColumns < attention.value_size; ++slice) {
-    const auto load = [&](const void* array) {
-      return SliceReader<2>(array, attention.value_size, {first, 1}, slice).load_first(rows);
-    };
-    Slice dout = load(problem.dout), out = load(attention.out);
-    const Slice low = load(attention.out_low);
+  for (int column = 0; column < attention.value_size; column += kSliceColumns) {
+    auto dout = load_slice<Element>(problem.dout, attention.value_size, first, rows, column);
+    auto out = load_slice<Element>(attention.out, attention.value_size, first, rows, column);
+    auto low = load_slice<Bfloat16>(attention.out_low, attention.value_size, first, rows, column);
 #pragma unroll
     for (int index = 0; index < kSliceColumns / 2; ++index) {
-      const int row = index % 2, high = index / 2 % 2, word = index / 4;
-      lows[row] += unpack<Element>(dout.words[row][word], high) *
-                   unpack<Bfloat16>(low.words[row][word], high);
+      const int row = index % kLaneRows, slot = index / kLaneRows;
+      lows[row] += dout.value_at(row, slot) * low.value_at(row, slot);
     }
-    if (params.order == ColumnOrder::kNatural) {
-      to_natural_order(dout), to_natural_order(out);
-      products = product_of_rows<Element>(dout, out, products);
-    } else {
-      const Fragment<16> own = product_of_rows<Element>(dout, out);
+    Fragment<16> own = params.sums_by_slice ? Fragment<16>{} : products;
 #pragma unroll
-      for (int index = 0; index < 8; ++index) products.values[index] += own.values[index];
+    for (int index = 0; index < kSliceColumns / 8; ++index) {
+      const int row = index % kLaneRows, pair = index / kLaneRows * 2;
+      mma_m16n8k16<Element>(own.values + 4 * row, &dout.at(0, pair), out.at(row, pair),
+                            out.at(row, pair + 1));
     }
+#pragma unroll
+    for (int index = 0; index < 8; ++index)
+      products.values[index] =
+          own.values[index] + (params.sums_by_slice ? products.values[index] : 0.f);
   }
 #pragma unroll
   for (int row = 0; row < kLaneRows; ++row) {
@@ -170,10 +165,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int index = 0; index < 4; ++index) {
       // Which 16 columns it was added with, by which lane of the quad, and as which slot.
       const int at = own + index;
-      const bool is_natural = params.order == ColumnOrder::kNatural;
-      const int first = is_natural ? at / 16 * 16 : at / 32 * 32 + at / 4 % 2 * 16;
-      const int lane = is_natural ? at / 2 % 4 : at / 8 % 4;
-      const int slot = is_natural ? at / 8 % 2 * 2 + at % 2 : index;
+      const int first = at / 16 * 16, lane = at / 2 % 4, slot = at / 8 % 2 * 2 + at % 2;
       const int64_t start = row * sums.columns + first;
       values[index] = has_integers
                           ? unit * static_cast<const int64_t*>(sums.words)[start + 4 * slot + lane]

@@ -11,19 +11,39 @@ struct Params {
   Problem problem;
   SparseScheduler scheduler;
   ResolvedLists resolved;
+  int tune;
 };
 
 using ForwardParams = Params<SparseProblem>;
 using BackwardParams = Params<SparseBackwardProblem>;
 
-// Kernels for every GPU, in which a team of warps has a tile, and each of them a slice of its
-// columns. The host sets their threads.
+// Kernels for every GPU. A team of warps has 16 heads, and each warp a slice of their columns. The
+// teams of a CTA share a list and its gathers.
 
 inline constexpr int kTeamHeads = 16, kSliceColumns = 128, kStepKeys = 16, kMaxCtaWarps = 8;
+inline constexpr int kForwardWarpsPerSm = 12;  // As many as registers allow.
 
-FMHA_HOST_DEVICE int team_warps(const ForwardProblem& problem) {
-  return ceil_div(max(problem.head_size, problem.value_size), kSliceColumns);
-}
+struct CtaShape {
+  static constexpr int kStages = 2, kSliceBytes = 2 * kStepKeys * kSliceColumns;
+  static constexpr int kSumBytes = 2 * 4 * kTeamHeads * kStepKeys;  // A warp's part of S and dP.
+
+  int slices, teams;
+  int arrays;  // Keys and values, or only latents.
+
+  FMHA_HOST_DEVICE explicit CtaShape(const ForwardProblem& problem)
+      : slices(ceil_div(max(problem.head_size, problem.value_size), kSliceColumns)),
+        teams(min(ceil_div(problem.group_heads, kTeamHeads), kMaxCtaWarps / slices)),
+        arrays(problem.is_mla ? 1 : 2) {}
+
+  FMHA_HOST_DEVICE int staged_slices() const { return kStages * arrays * slices; }
+  int heads() const { return teams * kTeamHeads; }
+  int warps() const { return teams * slices; }
+
+  KernelImage applied_to(const KernelImage& image) const {
+    const size_t bytes = staged_slices() * kSliceBytes + (slices > 1 ? warps() * kSumBytes : 0);
+    return {image.function, 32 * warps(), bytes};
+  }
+};
 
 KernelImage forward_image(DataType type, bool has_8_bit_cache);
 KernelImage backward_image(DataType type);
@@ -43,6 +63,7 @@ KernelImage dkv_image(DataType type, int slices);
 // Hopper's kernels for wide latents.
 
 inline constexpr int kLatentHeads = 64, kLatentKeys = 64;
+inline constexpr int kLatentColumns = kMaxMlaHeadSize, kLatentValueColumns = kMaxMlaValueSize;
 
 enum class LatentPass { kInference, kTraining, k8BitCache };
 
@@ -53,15 +74,9 @@ KernelImage latent_backward_image(DataType type);
 
 inline constexpr int kHelperWarps = 8;
 
-// Which columns meet in one MMA, or lie in a lane's accumulator.
-enum class ColumnOrder {
-  kNatural,
-  kByLane,  // A lane has eight in a row, as it loads them from global memory.
-};
-
 struct HelperParams {
   SparseBackwardProblem problem;
-  ColumnOrder order;
+  bool sums_by_slice;  // Whether dP is a sum of the slices' products, or one chain of MMAs.
 };
 
 KernelImage resolve_image();                  // A CTA for each list.

@@ -11,10 +11,9 @@
 // adds bound the kernel.
 #include "arch/wgmma.cuh"
 #include "core/fragment_layout.h"
-#include "kernels/common/tile/store.cuh"
+#include "kernels/sparse/epilogue.cuh"
 #include "kernels/sparse/key_sums.cuh"
-#include "kernels/sparse/latent_gather.cuh"
-#include "kernels/sparse/logits.cuh"
+#include "kernels/sparse/row_gather.cuh"
 
 namespace fmha::sparse {
 namespace {
@@ -34,8 +33,7 @@ template <class Element>
 class BackwardTile {
  public:
   FMHA_DEVICE BackwardTile(const BackwardParams& params, SharedStorage& shared)
-      : params_(params),
-        problem_(params.problem),
+      : problem_(params.problem),
         attention_(params.problem.forward.attention),
         shared_(shared),
         tile_(params.scheduler.tile_at(blockIdx.x)),
@@ -66,7 +64,10 @@ class BackwardTile {
       if (first + kLatentKeys < count_) gather(next);
       add_to_latents(keys, first / kLatentKeys % 2 == warpgroup());
     }
-    store_dq();
+    const int first_row = warp_ % kWarpgroupWarps * kWarpRows;
+    store_dq<Element>(problem_, tile_, dq_, first_row, warpgroup() * kOwnAtoms * kAtomColumns);
+    if (warpgroup() == 0)
+      store_dq<Element>(problem_, tile_, last_dq_, first_row, kLatentValueColumns);
   }
 
  private:
@@ -98,7 +99,7 @@ class BackwardTile {
     wgmma::gemm_ss<Element>(dp.values, wgmma::k_major(&shared_.dout, zero), latents);
     const RowStatistics statistics[] = {statistics_of(problem_, tile_, own_row(0) + zero),
                                         statistics_of(problem_, tile_, own_row(1) + zero)};
-    const Logits logits(attention_.scales.at(tile_.element), problem_.forward.soft_cap);
+    const Logits logits = Logits::of(problem_, tile_.element);
     wgmma::wait<0>(scores.values, dp.values);
     logits.reduce(scores);
     const int slots = slots_before(left - warpgroup() * kOwnKeys, quad_lane());
@@ -163,24 +164,6 @@ class BackwardTile {
     rows.finish();
   }
 
-  FMHA_DEVICE void store_dq() {
-    const float factor = dq_factor(attention_);
-    const auto store = [&](auto& dq, int first_column) {
-      dq.scale_rows({factor, factor});
-#pragma unroll
-      for (int row = 0; row < kLaneRows; ++row) {
-        const int head = opaque(own_row(row));
-        store_row<Element>(
-            problem_.dq_type, problem_.dq,
-            (tile_.first_row(attention_) + head) * attention_.head_size + first_column,
-            head < tile_.heads ? attention_.head_size - first_column : 0, dq, row);
-      }
-    };
-    store(dq_, warpgroup() * kOwnAtoms * kAtomColumns);
-    if (warpgroup() == 0) store(last_dq_, kLatentValueColumns);
-  }
-
-  const BackwardParams& params_;
   const SparseBackwardProblem& problem_;
   const ForwardProblem& attention_;
   SharedStorage& shared_;

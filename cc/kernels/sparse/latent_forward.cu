@@ -10,13 +10,14 @@
 //   gathered by   | producer warps 0, 1    | producer warps 2, 3
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "arch/dependent_launch.cuh"
 #include "arch/gather.cuh"
 #include "arch/wgmma.cuh"
 #include "core/fragment_layout.h"
 #include "kernels/common/tile/forward/handover.cuh"
 #include "kernels/common/tile/forward/q_in_regs.cuh"
 #include "kernels/sparse/epilogue.cuh"
-#include "kernels/sparse/latent_gather.cuh"
+#include "kernels/sparse/row_gather.cuh"
 
 namespace fmha::sparse {
 namespace {
@@ -87,7 +88,7 @@ class Producer {
     for (bool is_first = true; is_first || left > 0; is_first = false) {
       left -= kLatentKeys, list += kLatentKeys;
       const int next = own < left ? *list : -1;
-      load_block(gather, row, stored.first);
+      load_block(gather, row, next, stored.first);
       row = next;
       // Q's buffer comes free later than that of the first block.
       if (!kIsFront && is_first) load_query(opaque(index));
@@ -109,9 +110,10 @@ class Producer {
     }
   }
 
-  FMHA_DEVICE void load_block(const Gather& gather, int row, int first_stored_row) {
+  FMHA_DEVICE void load_block(const Gather& gather, int row, int next, int first_stored_row) {
     const auto load = [&](Barrier& full, auto& target) {
       gather.copy(target, first_row_, row);
+      if (params_.tune & 1) gather.template prefetch<std::decay_t<decltype(target)>>(next);
       if constexpr (kWidens) {
         if (!kIsFront && attention_.key_scales.is_by_row) {
           cp_async_float(shared_.scales[state_.stage()][first_row_ + lane_index()],
@@ -151,38 +153,6 @@ struct FollowersTurn {
 
 FMHA_DEVICE int first_row_of_warp() { return opaque(threadIdx.x) / kWarpSize % 4 * kWarpRows; }
 
-template <class Element, bool kIsPrecise, int kColumns>
-FMHA_DEVICE void store_output(const SparseProblem& problem, const SparseTile& tile,
-                              const RowSummary& summary, Fragment<kColumns>& out,
-                              int first_column) {
-  const ForwardProblem& attention = problem.attention;
-  const RowFactors factors = output_factors(summary, out);
-  if (!kIsPrecise) out.scale_rows(factors.of_row);
-#pragma unroll
-  for (int row = 0; row < kLaneRows; ++row) {
-    const int head = first_row_of_warp() + row_in_warp(row);
-    const int64_t first =
-        (first_output_row(problem, tile) + head) * attention.value_size + first_column;
-    const int columns = head < tile.heads ? attention.value_size - first_column : 0;
-    if constexpr (kIsPrecise) {
-      const OutputRemainder remainder(summary, row);
-      if (attention.out_type == DataType::kFloat32) {
-#pragma unroll
-        for (int slot = 0; slot < Fragment<kColumns>::kSlots; ++slot)
-          out.at(row, slot) = remainder.quotient(out.at(row, slot));
-        store_row(static_cast<float*>(attention.out) + first, columns, out, row);
-      } else {
-        store_high_and_low(static_cast<Element*>(attention.out) + first,
-                           static_cast<Bfloat16*>(attention.out_low) + first, columns, out, row,
-                           factors.of_row[row], remainder);
-      }
-    } else {
-      store_row<Element>(attention.out_type, attention.out, first, columns, out, row);
-    }
-  }
-  __syncwarp();
-}
-
 template <class Element, LatentPass kPass>
 FMHA_DEVICE void follow(const ForwardParams& params, SharedStorage<Element>& shared, int warp) {
   PipelineState<kFrontStages> state;
@@ -207,8 +177,9 @@ FMHA_DEVICE void follow(const ForwardParams& params, SharedStorage<Element>& sha
       state.advance();
     }
     const RowSummary summary = shared.handover.receive(handover_state);
-    store_output<Element, kPass == LatentPass::kTraining>(
-        params.problem, params.scheduler.tile_at(opaque(index)), summary, out, 0);
+    store_output<Element, kPass == LatentPass::kTraining>(params.problem,
+                                                          params.scheduler.tile_at(opaque(index)),
+                                                          summary, out, first_row_of_warp(), 0);
   }
 }
 
@@ -354,7 +325,8 @@ class Leader {
                header.has_bad_page, summary, true);
     __syncwarp();
     shared_.handover.send(handover_state_, summary);
-    store_output<Element, kIsPrecise>(params_.problem, tile, summary, out_, kFrontColumns);
+    store_output<Element, kIsPrecise>(params_.problem, tile, summary, out_, first_row_of_warp(),
+                                      kFrontColumns);
   }
 
   const ForwardParams& params_;
@@ -376,6 +348,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   auto& shared = *reinterpret_cast<SharedStorage<Element>*>(shared_bytes);
   if (threadIdx.x == 0) shared.initialize();
+  allow_next_kernel(), wait_for_prior_kernel();
   __syncthreads();
 
   constexpr bool kWidens = kPass == LatentPass::k8BitCache;

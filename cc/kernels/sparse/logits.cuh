@@ -22,6 +22,10 @@ class Logits {
     return {problem.attention.scales.at(element) * key_scale, problem.soft_cap};
   }
 
+  static FMHA_DEVICE Logits of(const SparseBackwardProblem& problem, int element) {
+    return {problem.forward.attention.scales.at(element), problem.forward.soft_cap};
+  }
+
   FMHA_DEVICE float factor() const { return factor_; }
   FMHA_DEVICE bool keeps_scores() const { return !is_capped_ && inner_ == 1.f; }
 
@@ -54,11 +58,6 @@ FMHA_DEVICE RowStatistics statistics_of(const SparseBackwardProblem& problem,
                                         const SparseTile& tile, int row) {
   return row < tile.heads ? problem.statistics[tile.first_row(problem.forward.attention) + row]
                           : RowStatistics{INFINITY};
-}
-
-// A scale that is an operand has a gradient, which needs dQ without it.
-FMHA_DEVICE float dq_factor(const ForwardProblem& problem) {
-  return problem.scales.values ? 1.f : problem.scales.constant;
 }
 
 }  // namespace fmha::sparse

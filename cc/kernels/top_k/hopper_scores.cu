@@ -1,6 +1,6 @@
 // Scores keys on Hopper. Keys are the rows of each WGMMA, and tokens times heads are its columns,
 // so the sum over heads stays within a quad. The consumer warpgroups hold different tokens, and all
-// read the same stages of keys.
+// read the same stages of keys. In decoding they hold the same ones, and take the stages in turn.
 #include <math_constants.h>
 
 #include "arch/gather.cuh"
@@ -78,7 +78,8 @@ class Consumer {
         shared_(shared),
         warpgroup_(warp / kWarpgroupWarps),
         first_key_(warp % kWarpgroupWarps * kWarpRows + row_in_warp(0)),
-        head_bits_(padded_head_bits(params.problem.heads)) {}
+        head_bits_(padded_head_bits(params.problem.heads)),
+        takes_turns_(params.chunk.group_rows << head_bits_ == kHopperColumns) {}
 
   FMHA_DEVICE void run() {
     load_queries();
@@ -98,7 +99,7 @@ class Consumer {
 #pragma unroll 1
       for (int step = run.steps.begin; step < run.steps.end; ++step, at.advance()) {
         shared_.pipeline.wait(at);
-        if (has_rows) {
+        if (has_rows && (!takes_turns_ || step % kHopperWarpgroups == warpgroup_)) {
           score(at.stage(), step * kStepKeys, targets);
         } else {
           release(at.stage());
@@ -110,7 +111,7 @@ class Consumer {
  private:
   // In the group.
   FMHA_DEVICE int row_of(int column) const {
-    return (warpgroup_ * kHopperColumns + column) >> head_bits_;
+    return ((takes_turns_ ? 0 : warpgroup_ * kHopperColumns) + column) >> head_bits_;
   }
 
   FMHA_DEVICE int head_of(int column) const { return column & ((1 << head_bits_) - 1); }
@@ -208,6 +209,7 @@ class Consumer {
   const Params& params_;
   Shared& shared_;
   const int warpgroup_, first_key_, head_bits_;  // The key is the lane's, in a step.
+  const bool takes_turns_;
   float weights_[kHopperColumns / 4];
 };
 

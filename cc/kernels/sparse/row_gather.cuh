@@ -1,4 +1,4 @@
-// Gathers a warp's share of a block of latents, or of a tile's heads, into shared memory.
+// Gathers a warp's share of a block of keys, or of a tile's heads, into shared memory.
 #pragma once
 
 #include "arch/cache_bytes.cuh"
@@ -7,8 +7,6 @@
 #include "kernels/sparse/instances.h"
 
 namespace fmha::sparse {
-
-inline constexpr int kLatentColumns = kMaxMlaHeadSize, kLatentValueColumns = kMaxMlaValueSize;
 
 // Addresses that were kept from one gather to the next would spill.
 FMHA_DEVICE int lane() { return opaque(threadIdx.x) % kWarpSize; }
@@ -37,6 +35,16 @@ class RowGather {
         cp_async_to(address_of(place, row, column), start + column * kBytes,
                     source >= 0 && column < columns_);
       }
+    }
+  }
+
+  // Brings this lane's own row into L2.
+  template <class Tile>
+  FMHA_DEVICE void prefetch(int source_row) const {
+    const char* const start = fused_row_address(first_, source_row, row_bytes_);
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; column += 128 / kBytes) {
+      if (source_row >= 0 && column < columns_) prefetch_line(start + column * kBytes);
     }
   }
 
