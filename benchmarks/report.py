@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.ceilings import COPY, MATMUL, READ
 from benchmarks.drop_in import CUDNN, XLA, DropIn
+from benchmarks.indexer import PLAIN
 from benchmarks.measurement import Result
 from benchmarks.programmable import FLEX, Programmable
 from benchmarks.table import WORKLOADS
@@ -25,7 +26,13 @@ def _is_option(workload: Workload) -> bool:
     return workload.name.startswith(("feature/", "cache/", "step/reproducible"))
 
 
+def _is_top_k(workload: Workload) -> bool:
+    return workload.name.startswith("topk/")
+
+
 def _rivals(workload: Workload) -> tuple[str, ...]:
+    if _is_top_k(workload):
+        return (PLAIN,)
     if isinstance(workload, Programmable):
         return (FLEX,)
     if isinstance(workload, DropIn):
@@ -78,12 +85,14 @@ class Run:
         options = [each for each in self.workloads() if _is_option(each)]
         programmable = [each for each in self.workloads() if isinstance(each, Programmable)]
         drop_in = [each for each in self.workloads() if isinstance(each, DropIn)]
+        top_k = [each for each in self.workloads() if _is_top_k(each)]
         others = [each for each in self.workloads() if _rivals(each) == PEERS]
         return {
             "summary": self._summary(others),
             "workloads": self._table(others, *PEERS, "Over the best peer"),
             "options": self._table(options, "Without the option", "Share of that speed"),
             "programmable": self._table(programmable, FLEX, "Ratio"),
+            "top-k": self._table(top_k, PLAIN, "Ratio"),
             "drop-in": self._table(drop_in, XLA, CUDNN, "Over the best peer"),
         }
 

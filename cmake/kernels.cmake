@@ -47,6 +47,8 @@ add_library(
   cc/kernels/short/backward.cu
   cc/kernels/short/forward.cu
   cc/kernels/short/tangent.cu
+  cc/kernels/sparse/postprocess.cu
+  cc/kernels/sparse/preprocess.cu
   cc/kernels/top_k/portable_scores.cu
   cc/kernels/top_k/select.cu)
 add_family(kernels sm80 forward)
@@ -60,9 +62,10 @@ add_library(
   cc/kernels/merge/split_kv_combine.cu
   cc/kernels/prepare/split_kv_plan.cu
   cc/kernels/sparse/backward.cu
+  cc/kernels/sparse/combine.cu
   cc/kernels/sparse/dkv.cu
   cc/kernels/sparse/forward.cu
-  cc/kernels/sparse/helpers.cu)
+  cc/kernels/sparse/resolve.cu)
 target_sources(kernels PRIVATE $<TARGET_OBJECTS:two_arch_kernels>)
 
 # Machine code also runs on later chips of its major version. Driver 580 cannot compile this
@@ -72,7 +75,7 @@ target_compile_options(kernels PRIVATE -arch=compute_80
                                        -code=sm_80,sm_90,sm_100,sm_110,sm_120,compute_80)
 target_compile_options(
   two_arch_kernels PRIVATE -gencode=arch=compute_90,code=sm_90
-                              -gencode=arch=compute_80,code=[sm_80,sm_100,sm_110,sm_120,compute_80])
+                           -gencode=arch=compute_80,code=[sm_80,sm_100,sm_110,sm_120,compute_80])
 
 foreach(library kernels two_arch_kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)

@@ -58,7 +58,9 @@ def top_k_keys(
     k, is_causal = int(arguments.host_integers("k", k, 0)), arguments.flag("is_causal", is_causal)
     implementation = arguments.implementation(implementation)
     query, query_scales = _quantized.operand("query", query, ("T", "H", "D"))
+    is_typed = hasattr(weights, "dtype")  # With x64, a list would become float64.
     weights = arguments.real_array("weights", weights)
+    weights = weights if is_typed else weights.astype(jnp.float32)
     if weights.shape != query.shape[:-1]:
         raise ValueError(
             f"weights must have the shape of query without its last axis, {query.shape[:-1]}, but "

@@ -17,9 +17,11 @@ constexpr uint32_t bits_of(std::initializer_list<Optional> operands) {
 constexpr uint32_t kOfDenseCalls =
     bits_of({Optional::kKeyLengths, Optional::kFirstQueryPositions, Optional::kScales,
              Optional::kSinks, Optional::kLseLow, Optional::kOutLow});
-constexpr uint32_t kOfPagedCalls = bits_of(
-    {Optional::kScales, Optional::kQueryOffsets, Optional::kPages, Optional::kSinks,
-     Optional::kKeyScales, Optional::kValueScales, Optional::kStrictMetadata, Optional::kServing});
+constexpr uint32_t kInAllPagedCalls =
+    bits_of({Optional::kPages, Optional::kStrictMetadata, Optional::kServing});
+constexpr uint32_t kOfPagedCalls =
+    bits_of({Optional::kScales, Optional::kQueryOffsets, Optional::kSinks, Optional::kKeyScales,
+             Optional::kValueScales});
 
 void decode_lists(Call& call, const Axes& axes, SparseProblem* problem) {
   const ForwardProblem& attention = problem->attention;
@@ -38,9 +40,9 @@ void decode_lists(Call& call, const Axes& axes, SparseProblem* problem) {
 
 Axes decode_sparse_inputs(Call& call, SparseProblem* problem) {
   ForwardProblem& attention = problem->attention;
-  const uint32_t allowed = has(call, Optional::kPages) ? kOfPagedCalls : kOfDenseCalls;
+  const uint32_t bits = call.attribute<uint32_t>("optional_operands");
   const int packing = call.attribute<int32_t>("packing");
-  call.require((call.attribute<uint32_t>("optional_operands") & ~allowed) == 0 &&
+  call.require(((bits & ~kOfDenseCalls) == 0 || (bits & ~kOfPagedCalls) == kInAllPagedCalls) &&
                    (packing == kApart || packing == kLatent),
                "the call has options that lists of keys do not go with");
   const Axes axes = decode_inputs(call, &attention);
@@ -63,13 +65,13 @@ Axes decode_sparse_inputs(Call& call, SparseProblem* problem) {
   return axes;
 }
 
+// Only a call that has room for them gets the kernels that need them.
 void decode_resolved_lists(Call& call, const Axes& axes, SparseProblem* problem) {
-  if (!call.ok() || !problem->has_wide_latents()) return;
   const Buffer buffer = call.next_result("resolved_lists");
-  call.require_scratch(
-      buffer, ffi::S32, axes.split,
-      scratch::resolved_lists_words(axes.shared * axes.queries, problem->lists.positions()));
-  problem->resolved = static_cast<int*>(buffer.data);
+  const int64_t words = call.require_scratch(buffer, ffi::S32, axes.split, 0);
+  if (call.ok() && words >= axes.shared * axes.queries *
+                                scratch::resolved_list_words(problem->lists.positions()))
+    problem->resolved = static_cast<int*>(buffer.data);
 }
 
 // Lists are split as far as the scratch has room.
@@ -116,21 +118,22 @@ void decode_gradients(Call& call, const Axes& axes, SparseBackwardProblem* probl
   problem->dv = dv.data;
 }
 
-void decode_sums(Call& call, const Axes& axes, SparseBackwardProblem* problem) {
+void decode_dkv_accum(Call& call, const Axes& axes, SparseBackwardProblem* problem) {
   const ForwardProblem& attention = problem->forward.attention;
-  const Buffer statistics = call.next_result("statistics"), buffer = call.next_result("key_sums");
+  const Buffer statistics = call.next_result("statistics"), buffer = call.next_result("dkv_accum");
   call.require_scratch(statistics, ffi::F32, axes.split,
                        axes.shared * axes.queries * axes.group_heads * sizeof(RowStatistics) / 4);
   problem->statistics = static_cast<RowStatistics*>(statistics.data);
-  KeySums& sums = problem->sums;
-  sums.key_columns = KeySums::padded(attention.head_size);
-  sums.columns = sums.key_columns + (attention.is_mla ? 0 : KeySums::padded(attention.value_size));
-  call.require_scratch(
-      buffer, ffi::F32, axes.split,
-      scratch::key_sums_words(axes.shared * attention.keys, sums.columns, attention.reproducible));
-  sums.words = buffer.data;
+  DkvAccum& accum = problem->accum;
+  accum.key_columns = DkvAccum::padded(attention.head_size);
+  accum.columns =
+      accum.key_columns + (attention.is_mla ? 0 : DkvAccum::padded(attention.value_size));
+  accum.row_words = scratch::dkv_accum_row_words(accum.columns, attention.reproducible);
+  call.require_scratch(buffer, ffi::F32, axes.split,
+                       axes.shared * attention.keys * accum.row_words);
+  accum.words = buffer.data;
   if (call.ok() && attention.reproducible)
-    sums.largest = static_cast<uint32_t*>(buffer.data) + 2 * sums.columns * problem->key_rows();
+    accum.largest = static_cast<uint32_t*>(buffer.data) + 2 * accum.columns * problem->key_rows();
 }
 
 }  // namespace
@@ -148,8 +151,7 @@ Status decode(Call& call, SparseCall* whole) {
       attention.out_low || (attention.out_type == DataType::kFloat32 && !attention.is_paged());
   decode_resolved_lists(call, axes, problem);
   decode_partials(call, axes, problem);
-  if (call.ok() && has(call, Optional::kServing))
-    decode_serving_step(call, axes, &attention, &whole->step);
+  if (call.ok() && attention.is_paged()) decode_serving_step(call, axes, &attention, &whole->step);
   return call.finish();
 }
 
@@ -166,7 +168,7 @@ Status decode(Call& call, SparseBackwardProblem* problem) {
   if (!call.ok()) return call.finish();
   if (call.attribute<bool>("has_pairs")) decode_pairs(call, axes, problem);
   decode_gradients(call, axes, problem);
-  decode_sums(call, axes, problem);
+  decode_dkv_accum(call, axes, problem);
   decode_resolved_lists(call, axes, &problem->forward);
   return call.finish();
 }

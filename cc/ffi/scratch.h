@@ -84,19 +84,17 @@ inline int64_t float16_words(int64_t shared, int64_t elements, int64_t queries, 
   return elements / 2 + shared * (8 + 10 * Float16Copies::kArrays + 2 * head_sizes + live) + 2;
 }
 
-// `ResolvedLists`.
-inline int64_t resolved_lists_words(int64_t lists, int64_t positions) {
-  return lists * (2 + positions);
-}
+// One of the `ResolvedLists`.
+inline int64_t resolved_list_words(int64_t positions) { return 2 + positions; }
 
 // One split's `Partials`.
 inline int64_t list_partial_words(int64_t rows, int64_t value_size) {
   return rows * (value_size + 2);
 }
 
-// `KeySums`.
-inline int64_t key_sums_words(int64_t rows, int64_t columns, bool reproducible) {
-  return rows * (reproducible ? 2 * (columns + 1) : columns);
+// A key's row of `DkvAccum`.
+inline int dkv_accum_row_words(int columns, bool reproducible) {
+  return reproducible ? 2 * (columns + 1) : columns;
 }
 
 }  // namespace fmha::scratch

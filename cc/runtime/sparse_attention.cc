@@ -14,7 +14,7 @@ bool runs_latent_kernels(const SparseProblem& problem, const Device& device) {
   const ForwardProblem& attention = problem.attention;
   const bool needs_range =
       attention.key_scales.is_by_row && attention.input_type == DataType::kFloat16;
-  return device.runs_hopper_kernels() && problem.has_wide_latents() && !problem.slopes &&
+  return device.runs_hopper_kernels() && attention.is_mla && problem.resolved && !problem.slopes &&
          !needs_range;
 }
 
@@ -52,10 +52,9 @@ Status launch_dkv(const SparseBackwardProblem& problem, cudaStream_t stream) {
   return launch(dkv_image(attention.input_type, slices), grid, &params, stream);
 }
 
-Status clear_sums(const SparseBackwardProblem& problem, cudaStream_t stream) {
-  const size_t columns = problem.sums.columns;
-  const size_t words = problem.forward.attention.reproducible ? 2 * (columns + 1) : columns;
-  return check_cuda(cudaMemsetAsync(problem.sums.words, 0, 4 * words * problem.key_rows(), stream),
+Status clear_dkv_accum(const SparseBackwardProblem& problem, cudaStream_t stream) {
+  const size_t words = problem.accum.row_words;
+  return check_cuda(cudaMemsetAsync(problem.accum.words, 0, 4 * words * problem.key_rows(), stream),
                     "clear dK and dV");
 }
 
@@ -69,12 +68,18 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
   if (attention.is_paged())
     FMHA_RETURN_IF_FAILED(launch_serving_step({attention, call.step}, stream));
 
-  const bool is_latent = runs_latent_kernels(problem, device);
+  const bool uses_latent_kernel = runs_latent_kernels(problem, device);
   const CtaShape shape(attention);
-  const int tile_heads = is_latent ? kLatentHeads : shape.heads();
+  const int tile_heads = uses_latent_kernel ? kLatentHeads : shape.heads();
   const int tune = getenv("T_V") ? atoi(getenv("T_V")) : 0;
-  const int slots = device.num_sms * (is_latent ? 1 : (tune & 4 ? 8 : kForwardWarpsPerSm) / shape.warps());
-  const int splits = splits_for(problem, tile_heads, slots, is_latent ? 2 * kLatentKeys : 64);
+  const DataType type = attention.input_type;
+  const bool has_8_bit_cache = is_8_bit(attention.key_type);
+  const KernelImage portable = shape.applied_to(forward_image(type, has_8_bit_cache));
+  const int slots = uses_latent_kernel
+                        ? device.num_sms
+                        : device.resident_ctas(portable, kForwardWarpsPerSm / shape.warps());
+  const int splits =
+      splits_for(problem, tile_heads, slots, uses_latent_kernel ? 2 * kLatentKeys : 64);
   const ForwardParams whole = {
       problem, {attention, tile_heads, splits}, ResolvedLists::of(problem), tune};
   ForwardParams params = whole;
@@ -84,9 +89,7 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
     own.out_type = DataType::kFloat32;
   }
 
-  const DataType type = attention.input_type;
-  const bool has_8_bit_cache = is_8_bit(attention.key_type);
-  if (is_latent) {
+  if (uses_latent_kernel) {
     const LatentPass pass = has_8_bit_cache                ? LatentPass::k8BitCache
                             : attention.sums_rounded_probs ? LatentPass::kTraining
                                                            : LatentPass::kInference;
@@ -95,8 +98,7 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
                                  min(params.scheduler.count(), device.num_sms), &params, stream,
                                  !(tune & 2)));
   } else {
-    FMHA_RETURN_IF_FAILED(launch(shape.applied_to(forward_image(type, has_8_bit_cache)),
-                                 params.scheduler.count(), &params, stream));
+    FMHA_RETURN_IF_FAILED(launch(portable, params.scheduler.count(), &params, stream));
   }
   if (splits == 1) return {};
   return launch_helper(combine_image(),
@@ -109,31 +111,31 @@ Status launch_sparse_backward(const SparseBackwardProblem& given, cudaStream_t s
   Device device;
   FMHA_RETURN_IF_FAILED(current_device(&device));
   const DataType type = attention.input_type;
-  const bool is_latent = runs_latent_kernels(given.forward, device);
-  HelperParams helper = {given, !is_latent};
-  FMHA_RETURN_IF_FAILED(clear_sums(given, stream));
+  const bool uses_latent_kernel = runs_latent_kernels(given.forward, device);
+  HelperParams helper = {given, !uses_latent_kernel};
+  FMHA_RETURN_IF_FAILED(clear_dkv_accum(given, stream));
   FMHA_RETURN_IF_FAILED(launch_helper(preprocess_image(type),
                                       ceil_div<int64_t>(given.forward.rows(), kTeamHeads), &helper,
                                       stream));
 
   const CtaShape shape(attention);
   BackwardParams params = {given,
-                           {attention, is_latent ? kLatentHeads : shape.heads()},
+                           {attention, uses_latent_kernel ? kLatentHeads : shape.heads()},
                            ResolvedLists::of(given.forward)};
   const KernelImage image =
-      is_latent ? latent_backward_image(type) : shape.applied_to(backward_image(type));
+      uses_latent_kernel ? latent_backward_image(type) : shape.applied_to(backward_image(type));
   const auto go_through_lists = [&] {
     return launch(image, params.scheduler.count(), &params, stream);
   };
-  if (is_latent) FMHA_RETURN_IF_FAILED(resolve_lists(given.forward, stream));
+  if (uses_latent_kernel) FMHA_RETURN_IF_FAILED(resolve_lists(given.forward, stream));
   if (given.pairs.blocks) FMHA_RETURN_IF_FAILED(go_through_lists());
-  const auto add_to_keys = [&](KeySums::Mode mode) {
-    helper.problem.sums.mode = params.problem.sums.mode = mode;
+  const auto add_to_keys = [&](DkvAccum::Mode mode) {
+    helper.problem.accum.mode = params.problem.accum.mode = mode;
     return given.pairs.blocks ? launch_dkv(params.problem, stream) : go_through_lists();
   };
-  if (attention.reproducible) FMHA_RETURN_IF_FAILED(add_to_keys(KeySums::Mode::kMeasure));
+  if (attention.reproducible) FMHA_RETURN_IF_FAILED(add_to_keys(DkvAccum::Mode::kMeasure));
   FMHA_RETURN_IF_FAILED(
-      add_to_keys(attention.reproducible ? KeySums::Mode::kAddIntegers : KeySums::Mode::kAdd));
+      add_to_keys(attention.reproducible ? DkvAccum::Mode::kAddIntegers : DkvAccum::Mode::kAdd));
   return launch_helper(postprocess_image(), given.key_rows(), &helper, stream);
 }
 

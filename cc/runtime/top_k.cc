@@ -19,8 +19,7 @@ ScoresKernel scores_kernel_for(const TopKProblem& problem, const Device& device)
       problem.size * bytes_of(type) % 16 == 0) {
     // Where a sequence has rows for only one warpgroup, they all take the same.
     const int rows = kHopperColumns >> padded_head_bits(problem.heads);
-    const bool takes_turns = problem.tokens.value() <= int64_t{rows} * problem.sequences &&
-                             !(getenv("T_V") && atoi(getenv("T_V")));
+    const bool takes_turns = problem.tokens.value() <= int64_t{rows} * problem.sequences;
     return {hopper_scores_image(type), takes_turns ? rows : kHopperWarpgroups * rows,
             device.num_sms};
   }

@@ -29,7 +29,7 @@ _MIN_DECODE_ROWS = 16
 _MAX_DECODE_BLOCKS = 2**30  # Of a sequence: `DecodeBatch::max_sequences`.
 _MAX_USUAL_DRAFTS = 8
 
-_MIN_WIDE_LATENTS = 257  # `SparseProblem::kMinWideLatents`, before padding.
+_MIN_WIDE_LATENTS = 257  # Narrower ones would leave most of the Hopper kernels' columns empty.
 _MAX_SORTED_HEAD_SIZE = 256  # `PairsByBlock::kMaxHeadSize`
 _MIN_SORTED_BLOCK = 8  # Smaller blocks would fill too little of a tile.
 

@@ -214,8 +214,8 @@ def dkv_partials_shape(
     return shared, keys, splits, head_size + value_size
 
 
-def resolved_lists_words(*, lists: int, positions: int) -> int:
-    return lists * (2 + positions)
+def resolved_list_words(*, positions: int) -> int:
+    return 2 + positions
 
 
 def list_splits(*, lists: int, group_heads: int, positions: int) -> int:
@@ -229,7 +229,7 @@ def list_partial_words(*, rows: int, value_size: int) -> int:
     return rows * (value_size + 2)
 
 
-def key_sums_words(*, rows: int, sizes: Sequence[int], reproducible: bool) -> int:
+def dkv_accum_row_words(*, sizes: Sequence[int], reproducible: bool) -> int:
     """`sizes` are the head sizes of dK and of any dV."""
     columns = sum(32 * max(ceil_div(size, 32), 1) for size in sizes)
-    return rows * (2 * (columns + 1) if reproducible else columns)
+    return 2 * (columns + 1) if reproducible else columns

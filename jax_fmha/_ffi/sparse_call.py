@@ -42,7 +42,7 @@ def forward(inputs: Inputs, options: Options, types: Sequence[ResultType]) -> li
     has_out_low = options.has_out_low and out.dtype == inputs.query.dtype
     results += [lse] * options.has_low_parts + [out._replace(dtype=jnp.bfloat16)] * has_out_low
     results += [
-        *_resolved_lists(inputs, options, arrangement),
+        _resolved_lists(inputs, options, arrangement),
         _partials(inputs, options, arrangement),
     ]
     operands, attributes = _arguments(inputs, options, arrangement, has_out_low=has_out_low)
@@ -82,15 +82,13 @@ def backward(operands: Cotangents, request: Request, *, wide: bool) -> dict[str,
     arrays += [arrangement.operand(array) for array in saved if array is not None]
     if has_pairs := routes.sorts_pairs_by_block(inputs, options):
         arrays += [arrangement.operand(array, 0) for array in _pairs_by_block(inputs)]
-    words = scratch.key_sums_words(
-        rows=arrangement.shared_size * inputs.keys,
-        sizes=list(sizes.values())[1:],
-        reproducible=options.reproducible,
+    words = scratch.dkv_accum_row_words(
+        sizes=list(sizes.values())[1:], reproducible=options.reproducible
     )
     buffers = [
         arrangement.scratch((arrangement.shared_size, *rows, 4), jnp.float32),
-        arrangement.scratch((words,), jnp.float32),
-        *_resolved_lists(inputs, options, arrangement),
+        arrangement.scratch((arrangement.shared_size, inputs.keys, words), jnp.float32),
+        _resolved_lists(inputs, options, arrangement),
     ]
     values = custom_call(
         SPARSE_BACKWARD_TARGET,
@@ -137,14 +135,13 @@ def _positions(inputs: Inputs, options: Options) -> int:
     return inputs.key_indices.shape[-1] * minimum(options.block_size, inputs.keys)
 
 
-def _resolved_lists(inputs: Inputs, options: Options, arrangement: Arrangement) -> list[Result]:
+def _resolved_lists(inputs: Inputs, options: Options, arrangement: Arrangement) -> Result:
+    """Its axes stay apart, since a product of symbolic sizes is computed in int32."""
     if not routes.has_wide_latents(inputs, options):
-        return []
-    words = scratch.resolved_lists_words(
-        lists=arrangement.shared_size * inputs.query.shape[-3],
-        positions=_positions(inputs, options),
-    )
-    return [arrangement.scratch((words,), jnp.int32)]
+        return arrangement.scratch((1,), jnp.int32)
+    words = scratch.resolved_list_words(positions=_positions(inputs, options))
+    shape = arrangement.shared_size, inputs.query.shape[-3], words
+    return arrangement.scratch(shape, jnp.int32)
 
 
 def _partials(inputs: Inputs, options: Options, arrangement: Arrangement) -> Result:
@@ -174,7 +171,8 @@ def _pairs_by_block(inputs: Inputs) -> Sequence[jax.Array]:
     assert inputs.key_indices is not None
     rank, entries = inputs.batch_rank, inputs.key_indices
     tokens = lax.broadcasted_iota(jnp.int32, entries.shape, rank)
+    # Not a bitcast, which XLA folds wrongly on a transposed constant.
     blocks, tokens = lax.sort_key_val(
-        lax.collapse(entries.view(jnp.uint32), rank), lax.collapse(tokens, rank)
+        lax.collapse(entries.astype(jnp.uint32), rank), lax.collapse(tokens, rank)
     )
-    return blocks.view(jnp.int32), tokens
+    return blocks.astype(jnp.int32), tokens

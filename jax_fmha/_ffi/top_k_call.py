@@ -46,7 +46,7 @@ def unsupported_reason(inputs: TopKInputs, options: TopKOptions) -> str | None:
 def scratch_words(pools: int, rows: int, keys: int) -> int:
     """For each pool, which has `rows` queries. A device may get only one, so that holds a row."""
     row_words = ceil_div(keys, _STEP_KEYS) * _STEP_KEYS
-    return maximum(row_words, minimum(rows * row_words, MAX_SCRATCH_BYTES // 4 // pools))
+    return row_words * maximum(1, minimum(rows, MAX_SCRATCH_BYTES // 4 // pools // row_words))
 
 
 def call_top_k(inputs: TopKInputs, options: TopKOptions) -> jax.Array:

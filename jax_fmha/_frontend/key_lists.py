@@ -41,7 +41,12 @@ NO_LISTS = KeyLists()
 
 
 def _indices(value: Any, rows: tuple[int, ...], heads: int | None) -> Int32s:
-    array = arguments.saturated("key_indices", value)
+    try:
+        array = arguments.saturated("key_indices", value)
+    except TypeError as error:
+        if not isinstance(error.__cause__, ValueError):  # NumPy's, for ragged lists.
+            raise
+        raise TypeError(f"{error}; pad its lists to one length with -1") from error
     wanted = [rows] if heads is None else [(*rows, heads), (*rows, 1)]
     if array.shape[:-1] not in wanted:
         of_heads = [] if heads is None else ["1" if heads == 1 else f"{heads} or 1"]

@@ -14,7 +14,7 @@ from jax_fmha._ffi.rounds import forward_rounds
 from jax_fmha._ffi.scattered_segments import forward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
-from jax_fmha._problem import Blocks, Inputs, Options
+from jax_fmha._problem import Blocks, Inputs, Options, is_by_row
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.paged import paged_attention
 from jax_fmha._xla.quantization import E4M3, rounded
@@ -56,6 +56,7 @@ class Forward(Operation[Inputs, Options]):
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):
             return Forward.with_xla(self, operands, options)  # Not what a subclass adds to it.
+        operands = _with_a_pool_for_all_scales(operands)
         if operands.key_indices is not None:  # Its masks take no rounds.
             return call_forward(operands, options, None, forward.result_types(operands, options))
 
@@ -63,6 +64,22 @@ class Forward(Operation[Inputs, Options]):
             return call_forward(inputs, options, blocks, self.result_types(inputs, options))
 
         return forward_sorting(functools.partial(forward_rounds, call), operands, options)
+
+
+def _with_a_pool_for_all_scales(inputs: Inputs) -> Inputs:
+    """The kernels find a token's scale where they find its row, but `vmap` may map only one."""
+    rank = inputs.batch_rank
+    for name in ("key", "value"):
+        pool, scales = getattr(inputs, name), getattr(inputs, f"{name}_scales")
+        if is_by_row(scales):
+            batch = jnp.broadcast_shapes(pool.shape[:rank], scales.values.shape[:rank])
+            both = {name: pool, f"{name}_scales": scales}
+            inputs = inputs._replace(**jax.tree.map(functools.partial(_spanning, batch), both))
+    return inputs
+
+
+def _spanning(batch: tuple[int, ...], array: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(array, batch + array.shape[len(batch) :])
 
 
 forward = Forward("forward")

@@ -21,6 +21,7 @@ POOL, TABLE, LENGTHS = normal((4, 8, 2, 64)), np.int32([[0, 1], [2, 3]]), [9, 16
         (TypeError, {"key_indices": None}, "key_indices must hold integers"),
         (TypeError, {"key_indices": LISTS * 0.5}, "key_indices must hold integers"),
         (TypeError, {"key_indices": jnp.asarray(LISTS) > 0}, "key_indices must hold integers"),
+        (TypeError, {"key_indices": [[0, 1], [2]]}, "key_indices .* pad its lists .* with -1"),
         (ValueError, {"key_indices": LISTS[:, :, 0]}, r"key_indices .* \[2, 3, 2 or 1, M\]"),
         (ValueError, {"key_indices": LISTS[:, :2]}, r"key_indices .* \(2, 2, 2, 4\)"),
         (ValueError, {"key_indices": LISTS.repeat(2, 2)}, "key_indices .* KV head"),

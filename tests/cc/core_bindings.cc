@@ -161,9 +161,9 @@ void bind_core(nb::module_& module) {
   sizes.def("float16_words", scratch::float16_words);
   sizes.def("row_ranges_words", scratch::row_ranges_words);
   sizes.def("dkv_partials_words", scratch::dkv_partials_words);
-  sizes.def("resolved_lists_words", scratch::resolved_lists_words);
+  sizes.def("resolved_list_words", scratch::resolved_list_words);
   sizes.def("list_partial_words", scratch::list_partial_words);
-  sizes.def("key_sums_words", scratch::key_sums_words);
+  sizes.def("dkv_accum_row_words", scratch::dkv_accum_row_words);
   sizes.attr("O_ACCUM_SLOT_WORDS") = scratch::kOAccumSlotWords;
   sizes.attr("MAX_KEYS_WITHOUT_O_ACCUM") = ForwardProblem::kMaxKeysWithoutOAccum;
 

@@ -93,11 +93,11 @@ def test_block_lists(queries, keys, is_backward):
 @given(tokens, tokens, head_sizes, st.booleans())
 def test_lists_of_keys(rows, positions, size, reproducible):
     assert [
-        scratch.resolved_lists_words(lists=rows, positions=positions),
+        scratch.resolved_list_words(positions=positions),
         scratch.list_partial_words(rows=rows, value_size=size),
-        scratch.key_sums_words(rows=rows, sizes=[size, 40], reproducible=reproducible),
+        scratch.dkv_accum_row_words(sizes=[size, 40], reproducible=reproducible),
     ] == [
-        needed.resolved_lists_words(rows, positions),
+        needed.resolved_list_words(positions),
         needed.list_partial_words(rows, size),
-        needed.key_sums_words(rows, 32 * math.ceil(size / 32) + 64, reproducible),
+        needed.dkv_accum_row_words(32 * math.ceil(size / 32) + 64, reproducible),
     ]

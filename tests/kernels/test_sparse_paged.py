@@ -65,6 +65,11 @@ def test_every_format(implementation, cache, dtype):
     check(implementation, ListedBatch(MIXED, 70, (8, 2), (128, 128), dtype), cache=cache)
 
 
+def test_an_8_bit_cache_on_the_gpu_with_least_shared_memory(emulated, emulator):
+    emulator(capability=86)
+    check("cuda", ListedBatch(MIXED[:2], 70, (8, 2), (256, 256)), cache="e4m3 by token")
+
+
 @pytest.mark.parametrize("cache", [None, "e4m3 by head"])
 @pytest.mark.parametrize("sizes", [(48, 32), (192, 128), (256, 256)], ids=str)
 def test_head_sizes(implementation, sizes, cache):

@@ -132,6 +132,14 @@ def test_ties_go_to_the_earlier_key_and_nan_comes_first(implementation):
     check(implementation, query, Quantized(key, scales, 1), weights, 1100, is_causal=False)
 
 
+@pytest.mark.parametrize("heads", [3, 32])
+def test_relu_makes_zero_of_an_infinite_negative_product(implementation, heads):
+    query, key, weights = whole_inputs((2,), (70,), heads, types=(F16, F16))
+    query[..., 0], weights = 1, np.abs(weights) + 1
+    key[5, 0], key[66, 0] = -np.inf, np.inf
+    check(implementation, query, key, weights, 3, is_causal=False)
+
+
 def test_scores_that_differ_in_their_last_bits(implementation):
     """Every digit of the radix select decides for some row."""
     steps = np.random.default_rng(0).permutation(3000) // 2

@@ -11,8 +11,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_fmha
-from jax_fmha import FallbackWarning, paged_attention, sparse_attention
+from jax_fmha import FallbackWarning, Quantized, paged_attention, sparse_attention
 from jax_fmha._jax.operation import Operation
+from tests.support import caches
+from tests.support.batches import Batch
 from tests.support.gpu_compiler import COLLECTIVES, Program, array, mesh_of, needs_the_gpu_compiler
 from tests.support.inputs import attention_inputs, normal
 from tests.support.meshes import AUTO, BATCH_AND_HEADS, EXPLICIT, MESH_TYPES, place, use_mesh
@@ -118,6 +120,15 @@ def test_shard_map_with_replicated_keys(attend, types, reproducible):
     assert_same(actual, jax.jit(with_gradients(attend))(*inputs, lists))
 
 
+@pytest.mark.parametrize("block_size", [1, 8])
+def test_lists_that_are_constants(attend, block_size):
+    inputs, _ = problem((4, 2))
+    lists = random_lists((2, 3, 2, 3), KEYS, block_size)
+    step = with_gradients(functools.partial(attend, block_size=block_size))
+    with_constants = jax.jit(lambda *inputs: step(*inputs, lists))
+    assert_same(with_constants(*inputs), jax.jit(step)(*inputs, lists))
+
+
 def test_checkpoint(attend):
     inputs, lists = problem((4, 2))
     policy = jax.checkpoint_policies.save_only_these_names(jax_fmha.RESIDUAL_NAME)
@@ -201,6 +212,20 @@ def test_symbolic_sizes_of_pages(on_cpu_devices, options):
     program = exported(decode, cases[0], ("b, ...", "b, ...", "p, ...", "p, ...", "b, m", "b"))
     for case in cases:
         assert_same(program(*case), decode(*case))
+
+
+@pytest.mark.parametrize("has_lists", [False, True])
+@pytest.mark.parametrize("mapped", [(0,), (1,)], ids=["values", "scales"])
+def test_vmap_over_part_of_a_quantized_pool(on_cpu_devices, mapped, has_lists):
+    batch, lists = Batch([(1, 40), (1, 9)]), random_lists((2, 1, 12), KEYS)
+    keys, *others = caches.paged(batch, 16, cache="int8 by token")
+    own = {"key_indices": lists if has_lists else None, "implementation": on_cpu_devices}
+
+    def decode(values, scale):
+        return paged_attention(batch.query, Quantized(values, scale, 1), *others, **own)
+
+    arrays = [np.stack([each, -each]) for each in (keys.values, keys.scale)]
+    assert_equals_loop(decode, arrays, mapped)
 
 
 def compiled(function, *shapes):

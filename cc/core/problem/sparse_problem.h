@@ -19,14 +19,12 @@ struct KeyLists {
 
 struct SparseProblem {
   static constexpr int kMaxSplits = 32;
-  // Narrower latents would leave most of the Hopper kernels' columns empty.
-  static constexpr int kMinWideLatents = 264;
 
   ForwardProblem attention;
   KeyLists lists;
   float soft_cap;       // Or 0.
   const float* slopes;  // [batch, query heads], or null.
-  int* resolved;        // Scratch for `ResolvedLists`, with wide latents.
+  int* resolved;        // Scratch for `ResolvedLists`, or null.
   float* partials;      // Scratch for `max_splits` states of every row, if that is over 1.
   int max_splits;
 
@@ -35,9 +33,6 @@ struct SparseProblem {
   }
   FMHA_HOST_DEVICE int list_count() const {
     return attention.batch * attention.queries * attention.key_heads;
-  }
-  bool has_wide_latents() const {
-    return attention.is_mla && attention.head_size >= kMinWideLatents;
   }
 };
 
@@ -65,7 +60,7 @@ struct alignas(16) RowStatistics {
 };
 
 // The sums of dK and dV, to which every query that lists a key adds its share.
-struct KeySums {
+struct DkvAccum {
   static constexpr int kColumnMultiple = 32;
 
   // Integers add up to the same in any order. So a reproducible call first measures each row's
@@ -75,6 +70,7 @@ struct KeySums {
   void* words;               // [batch, keys, key heads, columns], in float or int64.
   uint32_t* largest;         // [batch, keys, key heads, 2]: the bits of a float, for dK and for dV.
   int key_columns, columns;  // Those of dK come first. A latent has no others.
+  int row_words;             // Of both arrays together.
   Mode mode;
 
   static int padded(int size) { return ceil_div(size, kColumnMultiple) * kColumnMultiple; }
@@ -98,7 +94,7 @@ struct SparseBackwardProblem {
   DataType dkv_type;
   void *dk, *dv;  // A latent has only the first.
   RowStatistics* statistics;
-  KeySums sums;
+  DkvAccum accum;
   PairsByBlock pairs;  // With these, a kernel of its own finds dK and dV.
 
   FMHA_HOST_DEVICE int64_t key_rows() const {

@@ -1,7 +1,7 @@
 // The backward pass of top-k attention, for every GPU. It goes through each query's list as the
 // forward pass does, keeps dQ in registers, and adds to dK and dV unless dkv.cu does.
+#include "kernels/sparse/dkv_accum.cuh"
 #include "kernels/sparse/epilogue.cuh"
-#include "kernels/sparse/key_sums.cuh"
 #include "kernels/sparse/list_walk.cuh"
 
 namespace fmha::sparse {
@@ -59,20 +59,20 @@ class BackwardTile {
     const float scale = attention_.scales.at(tile_.element);
     const int keys[] = {__shfl_sync(kAllLanes, step.key, row_in_warp(0)),
                         __shfl_sync(kAllLanes, step.key, row_in_warp(1))};
-    add_terms(keys, KeyRows::kDk, attention_.head_size, [&](Terms& terms, int column) {
+    add_terms(keys, DkvRows::kDk, attention_.head_size, [&](Terms& terms, int column) {
       add_weighted_rows(terms, ds, query_, column);
       terms.scale_rows({scale, scale});
       if (attention_.is_mla) add_weighted_rows(terms, probs, dout_, column);
     });
     if (attention_.is_mla) return;
-    add_terms(keys, KeyRows::kDv, attention_.value_size,
+    add_terms(keys, DkvRows::kDv, attention_.value_size,
               [&](Terms& terms, int column) { add_weighted_rows(terms, probs, dout_, column); });
   }
 
   template <class Compute>
-  FMHA_DEVICE void add_terms(const int (&keys)[kLaneRows], KeyRows::Part part, int size,
+  FMHA_DEVICE void add_terms(const int (&keys)[kLaneRows], DkvRows::Part part, int size,
                              Compute compute) const {
-    KeyRows rows(problem_, tile_.element, tile_.key_head, keys, part);
+    DkvRows rows(problem_, tile_.element, tile_.key_head, keys, part);
 #pragma unroll
     for (int column = 0; column < kSliceColumns; column += 16) {
       if (team_.first_column() + column >= size) break;

@@ -5,7 +5,7 @@
 // a block that all queries list holds nothing up.
 #include "arch/cp_async.cuh"
 #include "core/fragment_layout.h"
-#include "kernels/sparse/key_sums.cuh"
+#include "kernels/sparse/dkv_accum.cuh"
 #include "kernels/sparse/logits.cuh"
 #include "kernels/sparse/slice.cuh"
 
@@ -124,8 +124,8 @@ class DkvChunk {
     for (int& key : keys) key = key < keys_.end ? key : -1;
     const float scale = attention_.scales.at(element_);
     dk.scale_rows({scale, scale});
-    add_to_sums(dk, keys, KeyRows::kDk, attention_.head_size);
-    add_to_sums(dv, keys, KeyRows::kDv, attention_.value_size);
+    add_to_accum(dk, keys, DkvRows::kDk, attention_.head_size);
+    add_to_accum(dv, keys, DkvRows::kDv, attention_.value_size);
   }
 
   template <class Tile>
@@ -182,9 +182,9 @@ class DkvChunk {
     return sums[0][0];
   }
 
-  FMHA_DEVICE void add_to_sums(const Fragment<kSliceColumns>& acc, const int (&keys)[kLaneRows],
-                               KeyRows::Part part, int size) const {
-    KeyRows rows(problem_, element_, key_head_, keys, part);
+  FMHA_DEVICE void add_to_accum(const Fragment<kSliceColumns>& acc, const int (&keys)[kLaneRows],
+                                DkvRows::Part part, int size) const {
+    DkvRows rows(problem_, element_, key_head_, keys, part);
 #pragma unroll
     for (int column = 0; column < kSliceColumns; column += 16) {
       if (slice_ * kSliceColumns + column < size)

@@ -36,7 +36,6 @@ class ForwardTile {
   }
 
  private:
-  using Walk = ListWalk<Element, kCacheBytes>;
   using Scores = Fragment<kStepKeys>;
   using Probs = PackedFragment<Element, kStepKeys>;
   static constexpr int kSlots = Scores::kSlots;
@@ -54,7 +53,7 @@ class ForwardTile {
   }
 
   FMHA_DEVICE void find_logits(const Step& step, int stage, Scores& scores) {
-    if (is_by_row(attention_.key_scales)) scale_columns(Walk::scales(stage, Walk::kKeys), scores);
+    if (is_by_row(attention_.key_scales)) scale_columns(team_.scales(stage), scores);
     logits_.reduce(scores);
     if (problem_.slopes) add_alibi(step, scores);
 #pragma unroll
@@ -83,7 +82,7 @@ class ForwardTile {
     RowFactors rescale;
     softmax_.update(scores, rescale);
     if (is_by_row(attention_.value_scales)) {
-      scale_columns(Walk::scales(stage, Walk::kValues), scores);
+      scale_columns(team_.scales(stage) + kStepKeys, scores);
       update_units(scores, rescale);
     }
     if (any_lane(rescale.of_row[0] != 1.f || rescale.of_row[1] != 1.f))
@@ -127,7 +126,7 @@ class ForwardTile {
   const ForwardProblem& attention_;
   const SparseTile tile_;
   const Team& team_;
-  Walk walk_;
+  ListWalk<Element, kCacheBytes> walk_;
   const Logits logits_;
   OnlineSoftmax<Element, false, kCacheBytes == 2 ? RoundedSums::kByLanes : RoundedSums::kNone>
       softmax_;

@@ -25,6 +25,7 @@ inline constexpr int kForwardWarpsPerSm = 12;  // As many as registers allow.
 
 struct CtaShape {
   static constexpr int kStages = 2, kSliceBytes = 2 * kStepKeys * kSliceColumns;
+  static constexpr int kScaleBytes = kStages * 2 * 4 * kStepKeys;
   static constexpr int kSumBytes = 2 * 4 * kTeamHeads * kStepKeys;  // A warp's part of S and dP.
 
   int slices, teams;
@@ -40,7 +41,8 @@ struct CtaShape {
   int warps() const { return teams * slices; }
 
   KernelImage applied_to(const KernelImage& image) const {
-    const size_t bytes = staged_slices() * kSliceBytes + (slices > 1 ? warps() * kSumBytes : 0);
+    const size_t bytes =
+        staged_slices() * kSliceBytes + kScaleBytes + (slices > 1 ? warps() * kSumBytes : 0);
     return {image.function, 32 * warps(), bytes};
   }
 };
@@ -72,7 +74,7 @@ KernelImage latent_backward_image(DataType type);
 
 // The kernels before and after those.
 
-inline constexpr int kHelperWarps = 8;
+inline constexpr int kHelperWarps = 8, kHelperThreads = 32 * kHelperWarps;
 
 struct HelperParams {
   SparseBackwardProblem problem;

@@ -11,8 +11,8 @@
 // adds bound the kernel.
 #include "arch/wgmma.cuh"
 #include "core/fragment_layout.h"
+#include "kernels/sparse/dkv_accum.cuh"
 #include "kernels/sparse/epilogue.cuh"
-#include "kernels/sparse/key_sums.cuh"
 #include "kernels/sparse/row_gather.cuh"
 
 namespace fmha::sparse {
@@ -135,7 +135,7 @@ class BackwardTile {
   }
 
   FMHA_DEVICE void add_to_latents(const int (&keys)[kLaneRows], bool has_last_atom) const {
-    KeyRows rows(problem_, tile_.element, tile_.key_head, keys, KeyRows::kDk);
+    DkvRows rows(problem_, tile_.element, tile_.key_head, keys, DkvRows::kDk);
     const float scale = attention_.scales.at(tile_.element);
 #pragma unroll 1
     for (int index = 0; index < kOwnAtoms + has_last_atom; ++index) {

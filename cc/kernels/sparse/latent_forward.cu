@@ -11,151 +11,39 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "arch/dependent_launch.cuh"
-#include "arch/gather.cuh"
 #include "arch/wgmma.cuh"
 #include "core/fragment_layout.h"
-#include "kernels/common/tile/forward/handover.cuh"
 #include "kernels/common/tile/forward/q_in_regs.cuh"
 #include "kernels/sparse/epilogue.cuh"
-#include "kernels/sparse/row_gather.cuh"
+#include "kernels/sparse/latent_producer.cuh"
 
 namespace fmha::sparse {
 namespace {
 
-constexpr int kFrontColumns = 320, kFrontStages = 3, kBackStages = 2;
 constexpr int kThreads = 3 * kWarpgroupThreads;
 constexpr int kMaxGemmWidth = 192;
 
-template <class Element>
-struct SharedStorage {
-  using Back = SmemTile<kLatentKeys, kLatentColumns - kFrontColumns>;
-
-  SmemTile<kLatentKeys, kFrontColumns> fronts[kFrontStages];  // Q's passes through here too.
-  Back backs[kBackStages], query;
-  Handover<Element, kLatentKeys> handover;
-  alignas(8) float scales[kBackStages][kLatentKeys];
-  Logits logits[kWarpgroupWarps];  // The leader has no registers for them.
-  Pipeline<kFrontStages> front_pipeline;
-  Pipeline<kBackStages> back_pipeline;
-  Pipeline<1> query_pipeline;
-
-  FMHA_DEVICE void initialize() {
-    constexpr int kLoaders = 2 * kWarpSize;
-    front_pipeline.initialize(kWarpgroupWarps, kLoaders);
-    back_pipeline.initialize(kWarpgroupWarps, kLoaders);
-    query_pipeline.initialize(kWarpgroupWarps, kLoaders);
-    handover.initialize();
-  }
-};
-
-// The tile's part of its resolved list. An empty one takes a block too, with every key masked.
-FMHA_DEVICE Range keys_of(const ForwardParams& params, const SparseTile& tile) {
-  return params.scheduler.share_of<kLatentKeys>(params.resolved.headers[tile.list].count,
-                                                tile.split);
-}
-
-template <class Element, bool kWidens, bool kIsFront>
-class Producer {
- public:
-  FMHA_DEVICE Producer(const ForwardParams& params, SharedStorage<Element>& shared, int warp)
-      : params_(params),
-        attention_(params.problem.attention),
-        shared_(shared),
-        first_row_(warp % 2 * kWarpSize) {}
-
-  FMHA_DEVICE void run() {
-    for (int index = blockIdx.x; index < params_.scheduler.count(); index += gridDim.x)
-      run_tile(index);
-    wait_for_gathers();
-  }
-
- private:
-  using Gather = RowGather<kWarpSize, kWidens ? 1 : 2>;
-  static constexpr int kFirstColumn = kIsFront ? 0 : kFrontColumns;
-
-  FMHA_DEVICE void run_tile(int index) {
-    const SparseTile tile = params_.scheduler.tile_at(index);
-    const Range keys = keys_of(params_, tile);
-    const int own = first_row_ + lane_index();
-    const int* list = params_.resolved.rows_of(tile.list) + keys.begin + own;
-    int left = keys.end - keys.begin;
-    int row = own < left ? *list : -1;
-    if (kIsFront) load_query(index);
-    const StoredRows stored =
-        StoredRows::of(attention_, attention_.key_batch, tile.element, tile.key_head);
-    const Gather gather(attention_.key, attention_.head_size, stored, kFirstColumn);
-#pragma unroll 1
-    for (bool is_first = true; is_first || left > 0; is_first = false) {
-      left -= kLatentKeys, list += kLatentKeys;
-      const int next = own < left ? *list : -1;
-      load_block(gather, row, next, stored.first);
-      row = next;
-      // Q's buffer comes free later than that of the first block.
-      if (!kIsFront && is_first) load_query(opaque(index));
-    }
-  }
-
-  FMHA_DEVICE void load_query(int index) {
-    const auto load = [&](Barrier& full, auto& target) {
-      gather_heads<kWarpSize>(target, first_row_, attention_.query, attention_.head_size,
-                              attention_, params_.scheduler.tile_at(index), kFirstColumn);
-      arrive_after_gathers(full);
-    };
-    if constexpr (kIsFront) {
-      load(shared_.front_pipeline.acquire(state_), shared_.fronts[state_.stage()]);
-      state_.advance();
-    } else {
-      load(shared_.query_pipeline.acquire(query_state_), shared_.query);
-      query_state_.advance();
-    }
-  }
-
-  FMHA_DEVICE void load_block(const Gather& gather, int row, int next, int first_stored_row) {
-    const auto load = [&](Barrier& full, auto& target) {
-      gather.copy(target, first_row_, row);
-      if (params_.tune & 1) gather.template prefetch<std::decay_t<decltype(target)>>(next);
-      if constexpr (kWidens) {
-        if (!kIsFront && attention_.key_scales.is_by_row) {
-          cp_async_float(shared_.scales[state_.stage()][first_row_ + lane_index()],
-                         attention_.key_scales.values + (first_stored_row + row), row >= 0);
-        }
-        wait_for_gathers();
-        Gather::template widen<Element>(attention_.key_type, target, first_row_);
-        fence_proxy_async();
-        full.arrive();
-      } else {
-        arrive_after_gathers(full);
-      }
-    };
-    if constexpr (kIsFront) {
-      load(shared_.front_pipeline.acquire(state_), shared_.fronts[state_.stage()]);
-    } else {
-      load(shared_.back_pipeline.acquire(state_), shared_.backs[state_.stage()]);
-    }
-    state_.advance();
-  }
-
-  const ForwardParams& params_;
-  const ForwardProblem& attention_;
-  SharedStorage<Element>& shared_;
-  const int first_row_;
-  PipelineState<kIsFront ? kFrontStages : kBackStages> state_;
-  PipelineState<1> query_state_;
-};
-
-// Holds the follower's PV back until the next QK is nearly done.
+// Holds the follower's PV back until the next QK is nearly done. An 8-bit cache has too few stages
+// for that.
+template <LatentPass kPass>
 struct FollowersTurn {
+  static constexpr bool kIsOn = kPass != LatentPass::k8BitCache;
   static constexpr int kBarrier = 1, kBoth = 2 * kWarpgroupThreads;
 
-  static FMHA_DEVICE void give() { cutlass::arch::NamedBarrier::arrive(kBoth, kBarrier); }
-  static FMHA_DEVICE void wait() { cutlass::arch::NamedBarrier::sync(kBoth, kBarrier); }
+  static FMHA_DEVICE void give() {
+    if (kIsOn) cutlass::arch::NamedBarrier::arrive(kBoth, kBarrier);
+  }
+  static FMHA_DEVICE void wait() {
+    if (kIsOn) cutlass::arch::NamedBarrier::sync(kBoth, kBarrier);
+  }
 };
 
 FMHA_DEVICE int first_row_of_warp() { return opaque(threadIdx.x) / kWarpSize % 4 * kWarpRows; }
 
 template <class Element, LatentPass kPass>
-FMHA_DEVICE void follow(const ForwardParams& params, SharedStorage<Element>& shared, int warp) {
-  PipelineState<kFrontStages> state;
+FMHA_DEVICE void follow(const ForwardParams& params, LatentStorage<Element, kPass>& shared,
+                        int warp) {
+  PipelineState<LatentStorage<Element, kPass>::kFrontStages> state;
   PipelineState<1> handover_state;
   for (int index = blockIdx.x; index < params.scheduler.count(); index += gridDim.x) {
     const Range keys = keys_of(params, params.scheduler.tile_at(index));
@@ -169,7 +57,7 @@ FMHA_DEVICE void follow(const ForwardParams& params, SharedStorage<Element>& sha
       shared.handover.receive(handover_state, warp * kWarpRows, rescale, probs);
       if (any_lane(rescale[0] != 1.f || rescale[1] != 1.f)) out.scale_rows(rescale);
       shared.front_pipeline.wait(state);
-      FollowersTurn::wait();
+      FollowersTurn<kPass>::wait();
       wgmma::gemm_rs<Element, kMaxGemmWidth>(
           out.values, probs.words, wgmma::mn_major(shared.fronts, state.stage()), !is_first);
       wgmma::wait<0>(out.values, probs.words);
@@ -186,7 +74,7 @@ FMHA_DEVICE void follow(const ForwardParams& params, SharedStorage<Element>& sha
 template <class Element, LatentPass kPass>
 class Leader {
  public:
-  FMHA_DEVICE Leader(const ForwardParams& params, SharedStorage<Element>& shared, int warp)
+  FMHA_DEVICE Leader(const ForwardParams& params, LatentStorage<Element, kPass>& shared, int warp)
       : params_(params), shared_(shared), first_row_(warp * kWarpRows) {}
 
   FMHA_DEVICE void run() {
@@ -228,7 +116,7 @@ class Leader {
     }
     issue_pv(probs, is_first);
     shared_.handover.acquire(handover_state_);
-    FollowersTurn::give();
+    FollowersTurn<kPass>::give();
     finish_pv<0>(probs);
     query_state_.advance();
     store(params_.scheduler.tile_at(opaque(index)), softmax_.summarize(own_logits().factor()));
@@ -263,7 +151,7 @@ class Leader {
     wgmma::gemm_ss<Element>(scores.values, wgmma::k_major(&shared_.query, zero),
                             wgmma::k_major(shared_.backs, back_state_.stage() + zero), true);
     shared_.handover.acquire(handover_state_);
-    if (!is_first) FollowersTurn::give();
+    if (!is_first) FollowersTurn<kPass>::give();
     wgmma::wait<0>(scores.values);
     if (left_ <= kLatentKeys) shared_.query_pipeline.release(query_state_);
     __syncwarp();
@@ -330,13 +218,13 @@ class Leader {
   }
 
   const ForwardParams& params_;
-  SharedStorage<Element>& shared_;
+  LatentStorage<Element, kPass>& shared_;
   const int first_row_;
   bool is_plain_;
   int left_;  // The keys from the current block on.
   PipelineState<1> query_state_, handover_state_;
-  PipelineState<kFrontStages> front_state_;
-  PipelineState<kBackStages> back_state_;
+  PipelineState<LatentStorage<Element, kPass>::kFrontStages> front_state_;
+  PipelineState<LatentStorage<Element, kPass>::kBackStages> back_state_;
   OnlineSoftmax<Element, false, kIsPrecise ? RoundedSums::kByLanes : RoundedSums::kNone> softmax_;
   uint32_t query_[kFrontColumns / 4];
   Fragment<kLatentValueColumns - kFrontColumns> out_;
@@ -346,20 +234,19 @@ template <class Element, LatentPass kPass>
 __global__ void __launch_bounds__(kThreads, 1)
     latent_forward(const __grid_constant__ ForwardParams params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  auto& shared = *reinterpret_cast<SharedStorage<Element>*>(shared_bytes);
+  auto& shared = *reinterpret_cast<LatentStorage<Element, kPass>*>(shared_bytes);
   if (threadIdx.x == 0) shared.initialize();
   allow_next_kernel(), wait_for_prior_kernel();
   __syncthreads();
 
-  constexpr bool kWidens = kPass == LatentPass::k8BitCache;
   constexpr int kProducerRegisters = 40;
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp < 2) {
-      Producer<Element, kWidens, true>(params, shared, warp).run();
+      LatentProducer<Element, kPass, true>(params, shared, warp).run();
     } else {
-      Producer<Element, kWidens, false>(params, shared, warp).run();
+      LatentProducer<Element, kPass, false>(params, shared, warp).run();
     }
   } else if (warp < 2 * kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_alloc<256>();
@@ -370,18 +257,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <class Element>
-KernelImage image_for(LatentPass pass) {
-  return image_of(pass == LatentPass::kInference  ? latent_forward<Element, LatentPass::kInference>
-                  : pass == LatentPass::kTraining ? latent_forward<Element, LatentPass::kTraining>
-                                                  : latent_forward<Element, LatentPass::k8BitCache>,
-                  kThreads, sizeof(SharedStorage<Element>));
+template <LatentPass kPass>
+KernelImage image_for(DataType type) {
+  static_assert(sizeof(LatentStorage<Float16, kPass>) <= 227 * 1024);
+  return image_of(
+      type == DataType::kFloat16 ? latent_forward<Float16, kPass> : latent_forward<Bfloat16, kPass>,
+      kThreads, sizeof(LatentStorage<Float16, kPass>));
 }
 
 }  // namespace
 
 KernelImage latent_forward_image(DataType type, LatentPass pass) {
-  return type == DataType::kFloat16 ? image_for<Float16>(pass) : image_for<Bfloat16>(pass);
+  return pass == LatentPass::kInference  ? image_for<LatentPass::kInference>(type)
+         : pass == LatentPass::kTraining ? image_for<LatentPass::kTraining>(type)
+                                         : image_for<LatentPass::k8BitCache>(type);
 }
 
 }  // namespace fmha::sparse

@@ -23,8 +23,6 @@ struct Step {
 template <class Element, int kCacheBytes = 2>
 class ListWalk {
  public:
-  enum Array { kKeys, kValues };
-
   // It starts the first gathers.
   FMHA_DEVICE ListWalk(const SparseProblem& problem, const SparseTile& tile, const Team& team,
                        Range positions)
@@ -56,12 +54,6 @@ class ListWalk {
       gather(later, stage);
       step_ = next_, next_ = later;
     }
-  }
-
-  // Those of each of the stage's keys, for a cache that has scales by token.
-  static FMHA_DEVICE float* scales(int stage, Array array) {
-    __shared__ float all[CtaShape::kStages][2][kStepKeys];
-    return all[stage][array];
   }
 
   FMHA_DEVICE const KeyList& list() const { return list_; }
@@ -96,8 +88,9 @@ class ListWalk {
       keys_.copy(team_.keys(stage), 0, step.row);
       if (!attention_.is_mla) values_.copy(team_.values(stage), 0, step.row);
       if (kCacheBytes == 1 && team_.first_column() == 0 && lane_index() < kStepKeys) {
-        gather_scale(scales(stage, kKeys), attention_.key_scales, key_rows_, step.row);
-        gather_scale(scales(stage, kValues), attention_.value_scales, value_rows_, step.row);
+        gather_scale(team_.scales(stage), attention_.key_scales, key_rows_, step.row);
+        gather_scale(team_.scales(stage) + kStepKeys, attention_.value_scales, value_rows_,
+                     step.row);
       }
     }
     cp_async_commit();

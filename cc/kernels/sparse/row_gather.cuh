@@ -38,16 +38,6 @@ class RowGather {
     }
   }
 
-  // Brings this lane's own row into L2.
-  template <class Tile>
-  FMHA_DEVICE void prefetch(int source_row) const {
-    const char* const start = fused_row_address(first_, source_row, row_bytes_);
-#pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += 128 / kBytes) {
-      if (source_row >= 0 && column < columns_) prefetch_line(start + column * kBytes);
-    }
-  }
-
   // Once this lane's copies have landed. Its bytes lie where their first eight elements belong, so
   // it need wait for no other lane.
   template <class Element, class Tile>
@@ -55,12 +45,6 @@ class RowGather {
     const LanePlace place(tile, first_row + lane() / kRowLanes, own_column());
     with_byte_type(type, [&](auto tag) {
       using Byte = typename decltype(tag)::Type;
-      const auto widened = [](uint32_t first, uint32_t second) {
-        return uint4{as<Element>(to_float16<Byte, 0, 1>(first)),
-                     as<Element>(to_float16<Byte, 2, 3>(first)),
-                     as<Element>(to_float16<Byte, 0, 1>(second)),
-                     as<Element>(to_float16<Byte, 2, 3>(second))};
-      };
 #pragma unroll 1
       for (int column = 0; column < Tile::kColumns; column += SwizzleAtom::kColumns) {
         const uint32_t first = place.plus(0, 0) + column / SwizzleAtom::kColumns * Tile::kAtomBytes;
@@ -70,12 +54,48 @@ class RowGather {
         for (int step = 0; step < kRows / kRowsAtOnce; ++step)
           bytes[step] = load_shared(first + step * kStepBytes);
 #pragma unroll
-        for (int step = 0; step < kRows / kRowsAtOnce; ++step) {
-          store_shared(first + step * kStepBytes, widened(bytes[step].x, bytes[step].y));
-          store_shared((first ^ 16) + step * kStepBytes, widened(bytes[step].z, bytes[step].w));
-        }
+        for (int step = 0; step < kRows / kRowsAtOnce; ++step)
+          store_widened<Element, Byte>(first + step * kStepBytes, bytes[step]);
       }
     });
+  }
+
+  // Room for the bytes of `kColumns`, in which each lane has chunks of its own. Unlike `widen`, the
+  // next two let rows travel before their tile is free.
+  template <int kColumns>
+  using Bytes = uint4[kRows / 8][kColumns / SwizzleAtom::kColumns][kWarpSize];
+
+  // Starts the first rows on their way.
+  template <class Staged>
+  FMHA_DEVICE void stage(Staged& staged, int source_row) const {
+#pragma unroll 1
+    for (int step = 0; step < kRows / kRowsAtOnce; ++step)
+      stage_step(staged[step], step, source_row), cp_async_commit();
+  }
+
+  // Widens the staged rows into a tile. Each step's room goes at once to the next rows, if any.
+  template <class Element, class Staged, class Tile>
+  FMHA_DEVICE void unstage(DataType type, Staged& staged, Tile& target, int first_row,
+                           bool has_next, int next_row) const {
+#pragma unroll 1
+    for (int step = 0; step < kRows / kRowsAtOnce; ++step) {
+      const LanePlace place(target, first_row + step * kRowsAtOnce + lane() / kRowLanes,
+                            own_column());
+      const uint32_t source = cute::cast_smem_ptr_to_uint(&staged[step][0][lane()]);
+      cp_async_wait<kRows / kRowsAtOnce - 1>();
+      uint4 bytes = load_shared(source);
+      with_byte_type(type, [&](auto tag) {
+#pragma unroll
+        for (int atom = 0; atom < Tile::kAtoms; ++atom) {
+          const uint4 own = bytes;
+          if (atom + 1 < Tile::kAtoms) bytes = load_shared(source + (atom + 1) * sizeof(**staged));
+          store_widened<Element, typename decltype(tag)::Type>(
+              place.plus(0, atom * SwizzleAtom::kColumns), own);
+        }
+      });
+      if (has_next) stage_step(staged[step], step, next_row);
+      cp_async_commit();
+    }
   }
 
  private:
@@ -97,6 +117,30 @@ class RowGather {
             address),
         "l"(source), "r"(int{is_read})
         : "memory");
+  }
+
+  template <int kAtoms>
+  FMHA_DEVICE void stage_step(uint4 (&staged)[kAtoms][kWarpSize], int step, int source_row) const {
+    const int source = __shfl_sync(kAllLanes, source_row, step * kRowsAtOnce + lane() / kRowLanes);
+    const char* const start = fused_row_address(first_, source, row_bytes_);
+    uint4* const own = &staged[0][lane()];
+#pragma unroll
+    for (int atom = 0; atom < kAtoms; ++atom) {
+      const int column = atom * SwizzleAtom::kColumns;
+      cp_async(own + atom * kWarpSize, start + column, source >= 0 && column < columns_);
+    }
+  }
+
+  // Into a swizzled chunk and its neighbour.
+  template <class Element, class Byte>
+  static FMHA_DEVICE void store_widened(uint32_t address, uint4 bytes) {
+    const auto widened = [](uint32_t first, uint32_t second) {
+      return uint4{
+          as<Element>(to_float16<Byte, 0, 1>(first)), as<Element>(to_float16<Byte, 2, 3>(first)),
+          as<Element>(to_float16<Byte, 0, 1>(second)), as<Element>(to_float16<Byte, 2, 3>(second))};
+    };
+    store_shared(address, widened(bytes.x, bytes.y));
+    store_shared(address ^ 16, widened(bytes.z, bytes.w));
   }
 
   // bfloat16 holds all the bits that a byte had.

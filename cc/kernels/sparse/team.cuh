@@ -30,6 +30,11 @@ class Team {
   }
   FMHA_DEVICE StagedSlice& values(int stage) const { return (&keys(stage))[shape_.arrays - 1]; }
 
+  // Of the stage's keys and then of its values, for a cache that has scales by token.
+  FMHA_DEVICE float* scales(int stage) const {
+    return reinterpret_cast<float*>(staged() + shape_.staged_slices()) + stage * 2 * kStepKeys;
+  }
+
   // Adds up the slices' products, in their order. A barrier must come between two calls.
   template <int kCount>
   FMHA_DEVICE void sum(Fragment<kStepKeys> (&products)[kCount]) const {
@@ -37,7 +42,7 @@ class Team {
     static_assert(sizeof(Terms) <= CtaShape::kSumBytes);
     if (shape_.slices == 1) return;
     Terms* const terms =
-        reinterpret_cast<Terms*>(staged() + shape_.staged_slices()) + index_ * shape_.slices;
+        reinterpret_cast<Terms*>(scales(CtaShape::kStages)) + index_ * shape_.slices;
 #pragma unroll
     for (int index = 0; index < 2 * kCount; ++index) {
       float* const four = products[index / 2].values + index % 2 * 4;

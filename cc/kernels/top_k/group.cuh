@@ -72,11 +72,8 @@ FMHA_DEVICE bool is_negated(const TopKProblem& problem, int64_t query) {
 
 FMHA_DEVICE float sign_of(float scale) { return scale < 0 ? -1.f : 1.f; }
 
-// Adds 2 * weight * relu(sign * product). Unlike a maximum, this keeps NaN, and has the FMA pipe's
-// rate.
-FMHA_DEVICE float add_head(float sum, float weight, float sign, float product) {
-  return fmaf(weight, fmaf(sign, product, fabsf(product)), sum);
-}
+// Unlike fmaxf, this keeps NaN.
+FMHA_DEVICE float relu(float value) { return value < 0 ? 0.f : value; }
 
 // Which of four sums a lane's total 0 or 1 is. Both are of its `kept_row`.
 FMHA_DEVICE int kept_sum(int index) { return (lane_index() & 2) + index; }

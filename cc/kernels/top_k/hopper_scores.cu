@@ -178,6 +178,20 @@ class Consumer {
     shared_.pipeline.release(stage);
   }
 
+  // `twice_relu(slot, row, product)` gives what is weighted.
+  template <class TwiceRelu>
+  FMHA_DEVICE void sum_over_heads(const float (&products)[kHopperColumns / 2], float (&totals)[2],
+                                  TwiceRelu twice_relu) const {
+    float sums[kBands][kLaneRows] = {};
+#pragma unroll
+    for (int index = 0; index < kHopperColumns / 2; ++index) {
+      const int row = index / 2 % 2, slot = index / 4 * 2 + index % 2;
+      float& sum = sums[2 * index / kBandColumns][row];
+      sum = fmaf(weights_[slot], twice_relu(slot, row, products[index]), sum);
+    }
+    sum_over_quad(sums, totals);
+  }
+
   FMHA_DEVICE void score(int stage, int start, uint32_t* const (&targets)[2]) {
     float products[kHopperColumns / 2];
     const float* const scales = shared_.scales[stage] + first_key_;
@@ -188,15 +202,19 @@ class Consumer {
     wgmma::wait<0>(products);
     release(stage);
 
-    float sums[kBands][kLaneRows] = {}, totals[2];
-#pragma unroll
-    for (int index = 0; index < kHopperColumns / 2; ++index) {
-      const int row = index / 2 % 2, slot = index / 4 * 2 + index % 2;
-      float& sum = sums[2 * index / kBandColumns][row];
-      sum = add_head(sum, weights_[slot], signs[row], products[index]);
-    }
-    sum_over_quad(sums, totals);
+    // Two FMAs for each product, at the FMA pipe's rate. Only an infinite one needs more care.
     const int heads = params_.problem.heads;
+    float totals[2];
+    sum_over_heads(products, totals, [&](int, int row, float product) {
+      return fmaf(signs[row], product, fabsf(product));
+    });
+    if (any_lane(isnan(totals[0] + totals[1]))) {
+      const int column = 2 * (opaque(threadIdx.x) % 4);
+      sum_over_heads(products, totals, [&](int slot, int row, float product) {
+        const bool is_padding = head_of(column + slot / 2 * 8 + slot % 2) >= heads;
+        return is_padding ? 0.f : 2 * relu(signs[row] * product);
+      });
+    }
     if (heads > kBandColumns) {
       totals[0] += totals[1];
       if (heads > 2 * kBandColumns) totals[0] = sum_of_pairs(totals[0]);

@@ -95,11 +95,8 @@ class KeyStep {
     const uint32_t signs = is_negated(problem, first + min(loaded, count - 1)) ? 0x80008000 : 0;
     float weights[2];
 #pragma unroll
-    for (int slot = 0; slot < 2; ++slot) {
-      const int head = 2 * quad_lane() + slot;
-      const float weight = weight_of(problem, first + min(head, count - 1));
-      weights[slot] = head < count ? weight : 0.f;
-    }
+    for (int slot = 0; slot < 2; ++slot)
+      weights[slot] = weight_of(problem, first + min(2 * quad_lane() + slot, count - 1));
     widen<Element>(query, problem.query_type);
 
     float products[kFragments][4] = {};
@@ -119,7 +116,10 @@ class KeyStep {
 #pragma unroll
     for (int index = 0; index < 2 * kKeys; ++index) {
       float& sum = sums[index / 4][index / 2 % 2];
-      sum = add_head(sum, weights[index % 2], signs_[index / 2], products[index / 4][index % 4]);
+      // A padded head's product with an infinite key is NaN.
+      if (2 * quad_lane() + index % 2 < count)
+        sum =
+            fmaf(weights[index % 2], relu(signs_[index / 2] * products[index / 4][index % 4]), sum);
     }
   }
 

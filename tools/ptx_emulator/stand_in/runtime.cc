@@ -80,6 +80,11 @@ const Kernel& kernel_for(const void* address, size_t shared_bytes) {
   if (shared_bytes > function.shared_limit) {
     fail(function.kernel->name, " has not reserved ", shared_bytes, " bytes of shared memory");
   }
+  // A GPU refuses such a limit, however little the launch asks for.
+  const size_t most = fmha::testing::emulator_settings.shared_bytes();
+  if (function.kernel->dynamic_shared_start + function.shared_limit > most) {
+    fail(function.kernel->name, " has reserved more shared memory than a CTA may have");
+  }
   registry().launched.insert(function.name);
   return *function.kernel;
 }
