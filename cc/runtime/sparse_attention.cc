@@ -71,7 +71,6 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
   const bool uses_latent_kernel = runs_latent_kernels(problem, device);
   const CtaShape shape(attention);
   const int tile_heads = uses_latent_kernel ? kLatentHeads : shape.heads();
-  const int tune = getenv("T_V") ? atoi(getenv("T_V")) : 0;
   const DataType type = attention.input_type;
   const bool has_8_bit_cache = is_8_bit(attention.key_type);
   const KernelImage portable = shape.applied_to(forward_image(type, has_8_bit_cache));
@@ -81,7 +80,7 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
   const int splits =
       splits_for(problem, tile_heads, slots, uses_latent_kernel ? 2 * kLatentKeys : 64);
   const ForwardParams whole = {
-      problem, {attention, tile_heads, splits}, ResolvedLists::of(problem), tune};
+      problem, {attention, tile_heads, splits}, ResolvedLists::of(problem)};
   ForwardParams params = whole;
   if (ForwardProblem& own = params.problem.attention; splits > 1) {
     const Partials partials = Partials::of(problem, splits);
@@ -94,16 +93,17 @@ Status launch_sparse_forward(const SparseCall& call, cudaStream_t stream) {
                             : attention.sums_rounded_probs ? LatentPass::kTraining
                                                            : LatentPass::kInference;
     FMHA_RETURN_IF_FAILED(resolve_lists(problem, stream));
-    FMHA_RETURN_IF_FAILED(launch(latent_forward_image(type, pass),
-                                 min(params.scheduler.count(), device.num_sms), &params, stream,
-                                 !(tune & 2)));
+    // PDL gains about a microsecond, but over many waves it costs 2%.
+    const int tiles = params.scheduler.count();
+    FMHA_RETURN_IF_FAILED(launch(latent_forward_image(type, pass), min(tiles, slots), &params,
+                                 stream, tiles <= slots));
   } else {
     FMHA_RETURN_IF_FAILED(launch(portable, params.scheduler.count(), &params, stream));
   }
   if (splits == 1) return {};
   return launch_helper(combine_image(),
                        problem.rows() * ceil_div(attention.value_size, kSliceColumns), &whole,
-                       stream, device.runs_hopper_kernels() && !(tune & 2));
+                       stream, device.runs_hopper_kernels());
 }
 
 Status launch_sparse_backward(const SparseBackwardProblem& given, cudaStream_t stream) {

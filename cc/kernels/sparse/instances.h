@@ -11,7 +11,6 @@ struct Params {
   Problem problem;
   SparseScheduler scheduler;
   ResolvedLists resolved;
-  int tune;
 };
 
 using ForwardParams = Params<SparseProblem>;

@@ -202,13 +202,14 @@ class Consumer {
     wgmma::wait<0>(products);
     release(stage);
 
-    // Two FMAs for each product, at the FMA pipe's rate. Only an infinite one needs more care.
+    // Two FMAs for each product, at the FMA pipe's rate. They make NaN of an infinite one, which
+    // e4m3 cannot give.
     const int heads = params_.problem.heads;
     float totals[2];
     sum_over_heads(products, totals, [&](int, int row, float product) {
       return fmaf(signs[row], product, fabsf(product));
     });
-    if (any_lane(isnan(totals[0] + totals[1]))) {
+    if (Shared::kBytes == 2 && any_lane(isnan(totals[0] + totals[1]))) {
       const int column = 2 * (opaque(threadIdx.x) % 4);
       sum_over_heads(products, totals, [&](int slot, int row, float product) {
         const bool is_padding = head_of(column + slot / 2 * 8 + slot % 2) >= heads;
