@@ -64,13 +64,15 @@ def top_k(step: Step, table: jax.Array, lengths: jax.Array, k: int) -> jax.Array
 
 
 def milliseconds(calls: int, function: Callable[..., jax.Array], *arguments: Any) -> float:
-    """The mean of calls that are queued one behind the other."""
-    out = function(*arguments).block_until_ready()
-    start = time.perf_counter()
-    for _ in range(calls):
-        out = function(*arguments)
-    out.block_until_ready()
-    return 1e3 * (time.perf_counter() - start) / calls
+    """The mean of calls that are queued one behind the other, in the best of three rounds."""
+    out, times = function(*arguments).block_until_ready(), []
+    for _ in range(3):
+        start = time.perf_counter()
+        for _ in range(calls):
+            out = function(*arguments)
+        out.block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 1e3 * min(times) / calls
 
 
 def main() -> None:
