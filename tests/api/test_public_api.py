@@ -120,7 +120,8 @@ def test_signatures():
 
 def test_names_that_are_stored():
     assert jax_fmha.RESIDUAL_NAME == "jax_fmha_residuals"
-    operations = ("forward", "backward", "merge", "quantize", "top_k")
+    operations = ["forward", "backward", "merge", "quantize"]
+    operations += ["sparse_forward", "sparse_backward", "top_k"]
     assert set(_extension.TARGETS) == {f"jax_fmha_{operation}_v1" for operation in operations}
 
 
