@@ -194,6 +194,17 @@ def test_an_entry_counts_as_often_as_it_is_given(implementation, form):
     check_sparse(implementation, inputs, lists, **options)
 
 
+def test_a_repeated_entry_has_twice_the_weight_in_both_passes(implementation):
+    query, key, value = attention_inputs((1,), 1, 5, (1, 1))
+    value = np.broadcast_to(np.arange(5)[:, None, None], value.shape).astype(value.dtype)
+    inputs, lists = (np.zeros_like(query), key, value), np.int32([[[[1, 1, 4]]]])
+    cotangents = np.ones_like(query), np.zeros(query.shape[:-1], np.float32)
+    (out, lse), (_, _, dv) = check_sparse(implementation, inputs, lists, cotangents)
+    np.testing.assert_array_equal(np.float32(out), 2)
+    np.testing.assert_allclose(lse, np.log(3), 1e-6)
+    np.testing.assert_allclose(np.float32(dv[0, :, 0, 0]), [0, 2 / 3, 0, 0, 1 / 3], 2**-8)
+
+
 @FORMS
 def test_entries_far_outside(implementation, form):
     """Times the block's size, some wrap around to a key."""

@@ -124,6 +124,14 @@ def test_any_k(implementation, k):
     check(implementation, *whole_inputs((14,), (70,)), k, first_query_position=60)
 
 
+@pytest.mark.parametrize("score", [0, np.nan])
+def test_many_keys_with_one_score_give_the_first(implementation, score):
+    query, key = np.ones((1, 1, 16), jnp.bfloat16), np.ones((50_000, 16), jnp.bfloat16)
+    weights = np.full((1, 1), score, np.float32)
+    chosen = top_k_keys(query, key, weights, 2048, is_causal=False, implementation=implementation)
+    assert_array_equal(chosen[0], np.arange(2048))
+
+
 def test_ties_go_to_the_earlier_key_and_nan_comes_first(implementation):
     query, key, weights = whole_inputs((4,), (2200,), types=(E4M3, E4M3))
     weights[0], weights[1], query[2] = 0, -np.abs(weights[1]), np.nan
