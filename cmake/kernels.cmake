@@ -39,10 +39,8 @@ add_library(
   cc/kernels/float16_copies/live_tokens.cu
   cc/kernels/merge/kernel.cu
   cc/kernels/prepare/backward_block_bounds.cu
-  cc/kernels/prepare/backward_postprocess.cu
   cc/kernels/prepare/block_lists.cu
   cc/kernels/prepare/backward_row_ranges.cu
-  cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/quantize/kernel.cu
   cc/kernels/short/backward.cu
   cc/kernels/short/forward.cu
@@ -60,6 +58,8 @@ add_library(
   two_arch_kernels OBJECT
   cc/kernels/append/kernel.cu
   cc/kernels/merge/split_kv_combine.cu
+  cc/kernels/prepare/backward_postprocess.cu
+  cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/prepare/split_kv_plan.cu
   cc/kernels/sparse/backward.cu
   cc/kernels/sparse/combine.cu

@@ -51,4 +51,15 @@ FMHA_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same for __syncthreads_or().
+FMHA_DEVICE bool sync_threads_or(int barrier, int threads, bool vote) {
+  int any;
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.b32 %0, 1, 0, q;}"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(int{vote})
+      : "memory");
+  return any;
+}
+
 }  // namespace fmha

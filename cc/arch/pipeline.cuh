@@ -47,6 +47,18 @@ class PipelineState {
   uint32_t count_ = 0, phase_ = 0;
 };
 
+struct BarrierPhase {
+  Barrier& barrier;
+  uint32_t parity;
+};
+
+// For phases that are mostly complete: their trips to shared memory then overlap.
+template <class... Phases>
+FMHA_DEVICE void wait_for_all(Phases... phases) {
+  if (__builtin_expect(!(phases.barrier.test_wait(phases.parity) & ...), false))
+    (phases.barrier.wait(phases.parity), ...);
+}
+
 template <int kStages>
 class Pipeline {
  public:
@@ -76,6 +88,10 @@ class Pipeline {
 
   FMHA_DEVICE void wait(PipelineState<kStages> at) { wait(at.stage(), at.phase()); }
   FMHA_DEVICE void wait(int stage, uint32_t phase) { full_[stage].wait(phase); }
+
+  FMHA_DEVICE BarrierPhase filled(PipelineState<kStages> at) {
+    return {full_[at.stage()], at.phase()};
+  }
 
   // Every consumer warp calls this, with all its lanes.
   FMHA_DEVICE void release(PipelineState<kStages> at) { release(at.stage()); }

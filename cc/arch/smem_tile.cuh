@@ -44,4 +44,13 @@ struct alignas(1024) SmemTile {
   FMHA_DEVICE uint32_t address() const { return cute::cast_smem_ptr_to_uint(this); }
 };
 
+// A read of shared memory that ptxas does not put off until its use.
+FMHA_DEVICE float4 load_now(const float4& source) {
+  float4 four;
+  asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(cute::cast_smem_ptr_to_uint(&source)));
+  return four;
+}
+
 }  // namespace fmha

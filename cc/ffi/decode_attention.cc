@@ -94,17 +94,16 @@ void decode_dkv_partials(Call& call, const Axes& axes, BackwardProblem* problem)
   const ForwardProblem& forward = problem->forward;
   problem->max_partials = call.attribute<int32_t>("parts");
   call.require(problem->max_partials > 0, "parts must be positive");
-  if (problem->max_partials <= 1) return;
-  const int64_t rows = int64_t{forward.batch} * forward.key_heads * forward.keys;
-  call.require(rows <= kMaxDkvPartialRows, "parts must be 1 with so many keys");
-  const Buffer parts = call.next_result("dkv_partials");
-  call.require_scratch(parts, ffi::F32, axes.split,
-                       scratch::dkv_partials_words(axes.shared, forward.keys, problem->max_partials,
-                                                   forward.head_size, forward.value_size));
-  if (!call.ok()) return;
-  float* const keys = static_cast<float*>(parts.data);
-  problem->dkv_partials = {DataType::kFloat32, keys,
-                           keys + rows * problem->max_partials * forward.head_size};
+  const bool splits_all = problem->max_partials > 1;
+  if (!splits_all && !call.attribute_or("has_dkv_partials", false)) return;
+  call.require(!splits_all || problem->key_rows() <= kMaxDkvPartialRows,
+               "parts must be 1 with so many keys");
+  const Buffer buffer = call.next_result("dkv_partials");
+  const int64_t needed = scratch::dkv_partials_words(
+      axes.shared, forward.keys, problem->max_partials, forward.head_size, forward.value_size);
+  const int64_t words = call.require_scratch(buffer, ffi::F32, axes.split, splits_all * needed);
+  problem->partials_scratch = static_cast<float*>(buffer.data);
+  problem->partials_words = words * element_count(axes.split);
 }
 
 }  // namespace

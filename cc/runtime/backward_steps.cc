@@ -31,6 +31,7 @@ Images backward_step_images(DataType type) {
           prepare::preprocess_image(type, type, kMaxHeadSize),
           prepare::preprocess_image(type, DataType::kFloat32, 1),
           prepare::preprocess_image(DataType::kFloat32, DataType::kFloat32, 1),
+          prepare::overlapped_preprocess_image(type),
           prepare::postprocess_image(type)};
 }
 
@@ -54,13 +55,19 @@ Status preprocess(const prepare::QBlockParams& params, int block_n, const Device
   const ForwardProblem& forward = problem.forward;
   FMHA_RETURN_IF_FAILED(
       prepare_rows(problem, params.q_blocks_per_step * kChunkSide, block_n, device, stream));
+  if (const PassOverlap& overlap = problem.overlap; overlap.exists()) {
+    const int ranges = params.q_blocks / overlap.range_q_blocks;
+    FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1 + 2 * ranges, stream));
+    return launch(prepare::overlapped_preprocess_image(forward.input_type), overlap.preprocess_sms,
+                  &params, stream);
+  }
   return launch(prepare::preprocess_image(forward.query_type, forward.out_type, forward.value_size),
-                params.blocks(), &params, stream);
+                params.q_blocks, &params, stream);
 }
 
 Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream) {
   return launch(prepare::postprocess_image(params.problem.forward.input_type),
-                params.postprocess_ctas(), &params, stream);
+                params.postprocess_ctas(), &params, stream, params.problem.overlap.exists());
 }
 
 }  // namespace fmha

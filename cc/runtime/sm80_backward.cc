@@ -25,8 +25,8 @@ Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, cons
   const int num_ctas = resident_ctas(kernel, device);
   const sm80_backward::Params params = {
       problem, BackwardTileScheduler::of(problem, kBlockM, kBlockN, num_ctas), first_column};
-  return launch_with_tables(kernel.image, min(params.scheduler.order.tile_count(), num_ctas),
-                            params, problem.forward.options, stream);
+  return launch_with_tables(kernel.image, min(params.scheduler.tile_count, num_ctas), params,
+                            problem.forward.options, stream);
 }
 
 // Registers may hold only a slice of the gradient's `size` columns.

@@ -1,6 +1,5 @@
 // Launches the Hopper backward kernels.
-#include "core/dispatch/backward_choice.h"
-#include "core/dispatch/sm90_backward_variants.h"
+#include "core/dispatch/sm90_backward_choice.h"
 #include "kernels/sm90/backward/params.h"
 #include "runtime/backward_steps.h"
 #include "runtime/registry.h"
@@ -14,22 +13,25 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   const Instance& kernel = kernels.first;
   const auto& variant = static_cast<const Sm90BackwardVariant&>(*kernel.variant);
   const int block_m = variant.block_m, block_n = variant.block_n();
-  problem.splits = choose_splits(problem, block_m, block_n, device.num_sms);
-  problem.clears_dq_accum = clearing_dq_accum_pays(problem, block_n, device.num_sms);
+  const int num_sms = plan_sm90_backward(problem, variant, device.num_sms);
   sm90_backward::Params params{};
   params.problem = problem;
-  params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, device.num_sms);
+  params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, num_sms);
   FMHA_RETURN_IF_FAILED(encode_backward_maps(block_m, block_n, &params));
 
-  const int num_ctas = min(params.scheduler.order.tile_count(), device.num_sms);
+  const int num_ctas = min(params.scheduler.tile_count, num_sms);
   const prepare::QBlockParams q_blocks(problem, block_m, false);
+  if (problem.splits.are_summed) {
+    FMHA_RETURN_IF_FAILED(
+        clear(problem.dkv_semaphore(0, 0, 0, Role::kBoth), problem.dkv_semaphores(), stream));
+  }
   FMHA_RETURN_IF_FAILED(preprocess(q_blocks, block_n, device, stream));
   if (variant.always_has(kBlockLists)) {
     const prepare::BlockListParams lists = {problem.forward, problem.block_bounds, block_m};
     FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
   }
-  FMHA_RETURN_IF_FAILED(
-      launch_with_tables(kernel.image, num_ctas, params, problem.forward.options, stream));
+  FMHA_RETURN_IF_FAILED(launch_with_tables(kernel.image, num_ctas, params, problem.forward.options,
+                                           stream, problem.overlap.exists()));
   return postprocess(q_blocks, stream);
 }
 

@@ -21,11 +21,11 @@ Status launch_role(Role role, const Params& common, const Instance& kernel, cons
   if (role != Role::kDk) problem.dbias.values = nullptr, problem.repeats_dlogits = true;
   if (role == Role::kDq) problem.splits = {forward.group_heads, 1};
   params.scheduler = BackwardTileScheduler::of(problem, kBlock, kBlock, device.num_sms);
-  int tiles = params.scheduler.order.tile_count();
+  int tiles = params.scheduler.tile_count;
   if (role == Role::kDq) {
     const int heads = forward.batch * forward.query_heads,
               ranks = ceil_div(forward.queries, kBlock);
-    params.scheduler.order = TileOrder(heads, 1, 1, 1);
+    params.scheduler.order = TileOrder(heads, 1, 1, 1), params.scheduler.tile_count = heads;
     // A GQA group reads the same keys.
     params.q_blocks =
         TileOrder(heads, ranks, forward.group_heads, columns_for_waves(2, ranks, device.num_sms));
@@ -41,7 +41,8 @@ Status launch_role(Role role, const Params& common, const Instance& kernel, cons
 Status launch_sm90_wide_backward(BackwardProblem problem, const Kernels& kernels,
                                  const Device& device, cudaStream_t stream) {
   // Tiles of one head that run together share Q and dO in L2.
-  problem.splits = choose_splits(problem, kBlock, kBlock, device.num_sms, true);
+  problem.splits =
+      choose_splits(problem, kBlock, kBlock, device.num_sms, {problem.forward.group_heads});
   Params params{};
   params.problem = problem;
   FMHA_RETURN_IF_FAILED(encode_backward_maps(kBlock, kBlock, &params));

@@ -16,7 +16,7 @@ from jax_fmha._ffi.mask_operands import row_table
 from jax_fmha._ffi.rounds import backward_rounds
 from jax_fmha._ffi.size_switch import switch_on
 from jax_fmha._ffi.slope_program import SlopeProgram
-from jax_fmha._integers import ceil_div
+from jax_fmha._integers import ceil_div, is_symbolic
 from jax_fmha._problem import Blocks, Cotangents, Inputs, Options, Request, captured_name
 from jax_fmha._xla.resizing import truncated_to
 from jax_fmha._xla.visibility import rows_with_gradient
@@ -173,6 +173,10 @@ def _call_families(
 
     def call(splits: int) -> list[jax.Array]:
         buffers = _scratch(inputs, request.options, arrangement, splits)
+        extra = {}
+        if splits == 1 and (words := _unsplit_partials_words(inputs, request.options, arrangement)):
+            buffers.append(arrangement.scratch((words,), jnp.float32))
+            extra["has_dkv_partials"] = True
         if tries_float16:
             buffers.append(attention_call.float16_scratch(inputs, arrangement, is_backward=True))
         buffers += attention_call.block_lists(
@@ -184,6 +188,7 @@ def _call_families(
             [*results.values(), *of_tables, *buffers],
             arrangement.split_rank,
             **attributes,
+            **extra,
             parts=np.int32(splits),
             has_lse_gradient=operands.dlse is not None,
             has_bias_gradient="bias" in results,
@@ -214,6 +219,45 @@ def _in_order(dbias: jax.Array, queries: int) -> jax.Array:
         return dbias
     groups = dbias.reshape(*rows, columns // _BIAS_GROUP, 4, 2, 2).swapaxes(-3, -2)
     return truncated_to(groups.reshape(dbias.shape), -1, queries)
+
+
+def _unsplit_partials_words(inputs: Inputs, options: Options, arrangement: Arrangement) -> int:
+    """A pass with many tiles may still split its last wave, or its heads for the sake of L2."""
+    queries, group_heads = inputs.query.shape[-3:-1]
+    partitionable, shared = math.prod(arrangement.split_shape), arrangement.shared_size
+    head_size, value_size = (
+        padded_size(each.shape[-1], inputs) for each in (inputs.query, inputs.value)
+    )
+    if (
+        options.reproducible
+        or not inputs.is_dense
+        or options.has_row_masks(inputs)
+        or is_symbolic(partitionable, shared, queries, inputs.keys, group_heads)
+    ):
+        return 0
+    sizes = {"shared": shared, "keys": inputs.keys, "group_heads": group_heads}
+    # As `has_equal_tiles` in cc/core/scheduler/backward_tile_scheduler.h.
+    if options.left is None and options.right is None:
+        tile_queries = queries
+    elif (
+        options.left is None
+        or options.right is None
+        or options.left + options.right >= queries // 2
+    ):
+        return scratch.dkv_sums_words(
+            **sizes, queries=queries, head_size=head_size, value_size=value_size
+        )
+    else:
+        tile_queries = options.left + options.right
+    bounds = inputs.query_lengths, inputs.key_lengths, inputs.first_query_position
+    if attention_call.needs_row_table(inputs, options) or any(each is not None for each in bounds):
+        return 0
+    return scratch.last_wave_words(
+        **sizes,
+        partitionable=partitionable,
+        tile_queries=tile_queries,
+        head_sizes=head_size + value_size,
+    )
 
 
 def _scratch(

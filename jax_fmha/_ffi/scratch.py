@@ -34,6 +34,8 @@ _LIST_TILES, _MIN_SPLIT_POSITIONS, _MAX_LIST_SPLITS = 8 * _MAX_SMS, 64, 32
 _TILE_KEYS, _Q_BLOCK_ROWS = 128, 64
 _ENOUGH_BACKWARD_TILES, _FEW_BACKWARD_TILES = 512, 288  # A few waves, and two.
 _MAX_PER_HEAD_WORDS = 2**30
+_ONE_WAVE_TILES, _MAX_LAST_WAVE_PARTS, _MIN_LAST_WAVE_STEPS = 100, 1056, 32
+_L2_BYTES = 20 * 2**20  # head_splits_for_l2
 
 
 def max_tile_keys(*, queries: int, keys: int, left: int | None, right: int | None) -> int:
@@ -212,6 +214,34 @@ def dkv_partials_shape(
 ) -> tuple[int, int, int, int]:
     """Each split's float32 dK and dV. A single split needs none."""
     return shared, keys, splits, head_size + value_size
+
+
+def last_wave_words(
+    *,
+    partitionable: int,
+    shared: int,
+    tile_queries: int,
+    keys: int,
+    group_heads: int,
+    head_sizes: int,
+) -> int:
+    """The partials of equal tiles in the last wave. Longer tiles repay more parts."""
+    steps = group_heads * ceil_div(tile_queries, _Q_BLOCK_ROWS)
+    tiles = partitionable * shared * ceil_div(keys, _TILE_KEYS)
+    if tiles < _ONE_WAVE_TILES or steps < _MIN_LAST_WAVE_STEPS:
+        return 0
+    rows = min(4 * steps, _MAX_LAST_WAVE_PARTS) * _TILE_KEYS
+    return ceil_div(rows, partitionable) * head_sizes
+
+
+def dkv_sums_words(
+    *, shared: int, queries: int, keys: int, group_heads: int, head_size: int, value_size: int
+) -> int:
+    """Where L2 is too small for a causal tile's GQA group: its head splits' sums and semaphores."""
+    mean_rows = group_heads * (queries - min(queries, keys) // 2)
+    if group_heads == 1 or mean_rows * (6 * head_size + 2 * value_size) <= _L2_BYTES:
+        return 0
+    return shared * (keys * (head_size + value_size) + 2 * ceil_div(keys, 16))
 
 
 def resolved_list_words(*, positions: int) -> int:

@@ -3,7 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/dispatch/backward_choice.h"
+#include "core/dispatch/sm90_backward_choice.h"
 #include "core/fragment_layout.h"
 #include "core/problem/score_ops.h"
 #include "ffi/scratch.h"
@@ -72,11 +72,8 @@ std::vector<std::pair<int, int>> plan(ForwardProblem problem, const std::vector<
   return listed;
 }
 
-nb::list backward_tiles(const ForwardProblem& forward, int head_splits, int token_splits,
-                        int block_m, int block_n) {
-  BackwardProblem problem{forward};
-  problem.splits = {head_splits, token_splits};
-  const auto scheduler = BackwardTileScheduler::of(problem, block_m, block_n, kNumSms);
+nb::list tiles_of(const BackwardProblem& problem, int block_m, int block_n, int num_sms) {
+  const auto scheduler = BackwardTileScheduler::of(problem, block_m, block_n, num_sms);
   nb::list tiles;
   for (int index = 0;; ++index) {
     BackwardTile tile;
@@ -90,6 +87,38 @@ nb::list backward_tiles(const ForwardProblem& forward, int head_splits, int toke
     tiles.append(
         nb::make_tuple(tile.batch, tile.key_head, tile.first_head, tile.first_key, blocks));
   }
+}
+
+nb::list backward_tiles(const ForwardProblem& forward, int head_splits, int token_splits,
+                        int block_m, int block_n) {
+  BackwardProblem problem{forward};
+  problem.splits = {head_splits, token_splits};
+  return tiles_of(problem, block_m, block_n, kNumSms);
+}
+
+nb::dict backward_plan(ForwardProblem forward, int num_sms, int max_partials, int64_t words) {
+  forward.out_type = DataType::kBfloat16;
+  BackwardProblem problem{forward};
+  problem.max_partials = max_partials, problem.partials_words = words;
+  problem.scratch = BackwardScratch::of(forward, nullptr);
+  const Sm90BackwardVariant& variant = choose_backward_variant(forward);
+  const int main_sms = plan_sm90_backward(problem, variant, num_sms);
+  const Splits splits = problem.splits;
+  const PassOverlap overlap = problem.overlap;
+  nb::dict plan;
+  plan["main_sms"] = main_sms, plan["heads"] = splits.heads, plan["tokens"] = splits.tokens;
+  plan["last_wave_parts"] = splits.last_wave.parts, plan["are_summed"] = splits.are_summed;
+  plan["words"] =
+      (splits.parts() > 1) * problem.partial_rows() * (forward.head_size + forward.value_size) +
+      splits.are_summed * problem.dkv_semaphores();
+  plan["overlaps"] = overlap.exists();
+  if (overlap.exists()) {
+    plan["range_heads"] = overlap.range_heads.value(), plan["whole_ranges"] = overlap.whole_ranges;
+    plan["range_tiles"] = overlap.range_arrivals / Sm90BackwardVariant::kWriters;
+  }
+  plan["tiles"] = nb::cpp_function(
+      [=, &variant] { return tiles_of(problem, variant.block_m, variant.block_n(), main_sms); });
+  return plan;
 }
 
 }  // namespace
@@ -137,10 +166,12 @@ void bind_core(nb::module_& module) {
       .def("backward_variant",
            [](const ForwardProblem& problem) { return choose_backward_variant(problem).name; })
       .def("backward_tiles", backward_tiles)
+      .def("backward_plan", backward_plan, "num_sms"_a, "max_partials"_a = 1, "words"_a = 0)
       .def("backward_splits",
            [](const ForwardProblem& forward, int max_partials) {
              BackwardProblem problem{forward};
              problem.max_partials = max_partials;
+             problem.partials_words = (max_partials > 1) * max_partials * problem.dkv_sums_words();
              const Sm90BackwardVariant& variant = choose_backward_variant(forward);
              const Splits splits =
                  choose_splits(problem, variant.block_m, variant.block_n(), kNumSms);

@@ -9,15 +9,19 @@ struct Sm90BackwardVariant : Variant {
   // How the two consumer warpgroups get through a step. Each schedule needs fewer registers for
   // given sizes than the one before, and overlaps less.
   enum class WgSchedule {
+    kPingPong,   // Each has 64 keys, and they take turns on the tensor cores.
     kStaggered,  // Each has 64 keys, and they run half a step apart.
     kLean,       // Each has 64 keys, and they meet in every step.
     kRoles,      // They share 64 keys: one accumulates dV, and the other dK.
   };
 
+  static constexpr int kWriters = 2;  // Warps that add to dq_accum, in alternate steps.
+
   int block_m;
   WgSchedule wg_schedule;
   int dout_stages, dq_stages;  // Buffers for blocks of dO and of dQ.
 
+  constexpr int query_stages() const { return max(dout_stages, 2); }
   constexpr int block_n() const { return wg_schedule == WgSchedule::kRoles ? 64 : 128; }
 };
 

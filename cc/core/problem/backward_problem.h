@@ -47,7 +47,7 @@ struct BackwardScratch {
   float* dq_accum;     // [q_blocks, chunks_per_q_block, kChunkElements]
   QBlockStats* stats;  // [q_blocks]
   int* dq_semaphore;   // [q_blocks]: the ticket up to which tiles may add to dq_accum.
-  int* tile_counter;
+  int* tile_counter;   // The first of `q_blocks` words.
 
   static int q_blocks_for(int queries) { return 2 * ceil_div(queries, 2 * kChunkSide); }
 
@@ -90,18 +90,43 @@ struct SlopeTerms {
   float distance;   // The sum of P * distance.
 };
 
-// dK and dV: [batch, keys, key heads, partials, head or value size].
+// dK and dV: [batch, keys, key heads, head or value size]. Their partials are [batch, key heads,
+// keys, parts, head or value size], from `LastWave::first_row` on.
 struct DkvArrays {
   DataType type;
   void *keys, *values;
 };
 
+// Equal tiles that would leave most of the last wave idle are each cut into parts of their M
+// blocks. The tiles before them stay whole, and need no partials.
+struct LastWave {
+  int parts = 1;
+  int first_tile = 0, first_row = 0;  // The rows of dK and dV are counted head by head.
+};
+
 // To make more tiles, a key head's query heads (its GQA group) and their tokens are split so many
-// ways. Each pair of a head split and a token split makes a partial of dK and dV.
+// ways, or else the last wave is. Each part makes a partial of dK and dV.
 struct Splits {
   int heads = 1, tokens = 1;
+  LastWave last_wave;
+  bool are_summed = false;  // Then the head splits add to one partial, in turn.
 
-  FMHA_HOST_DEVICE int parts() const { return heads * tokens; }
+  FMHA_HOST_DEVICE int columns() const { return heads * tokens; }
+  FMHA_HOST_DEVICE int parts() const { return columns() * last_wave.parts; }
+  FMHA_HOST_DEVICE int partials() const { return are_summed ? 1 : parts(); }
+};
+
+// The preprocess and postprocess kernels are bound by memory, which half the SMs can keep
+// busy. So in a large pass they run beside the main kernel, and the three hand each other ranges
+// of heads. Ranges are counted through the batch.
+struct PassOverlap {
+  int preprocess_sms = 0;  // The main kernel starts on the others. 0 if nothing overlaps.
+  FastDivmod range_heads;  // Whole GQA groups.
+  int range_q_blocks, range_arrivals;  // What a range's two counters end at.
+  int whole_ranges;                    // The rest have more tiles, and wait for the kernel's end.
+  int *preprocessed, *accumulated;     // [ranges]
+
+  FMHA_HOST_DEVICE bool exists() const { return preprocess_sms > 0; }
 };
 
 struct BackwardProblem {
@@ -110,10 +135,11 @@ struct BackwardProblem {
   const float* dlse;       // Like `lse`. Null if it is zero.
 
   DataType dq_type;
-  void* dq;                // Like `query`. Not yet multiplied by a scale that is an array.
-  DkvArrays dkv;           // With one partial.
-  DkvArrays dkv_partials;  // Scratch in float32, with room for `max_partials`.
-  int max_partials = 1;
+  void* dq;  // Like `query`. Not yet multiplied by a scale that is an array.
+  DkvArrays dkv;
+  float* partials_scratch;
+  int64_t partials_words = 0;
+  int max_partials = 1;  // For each row.
   DBias dbias;
   SlopeTerms* slope_terms;  // Like `lse`, or null.
   bool has_nonlinear_function = false;
@@ -123,6 +149,7 @@ struct BackwardProblem {
 
   // The launch decides these.
   Splits splits;
+  PassOverlap overlap;
   bool clears_dq_accum = false;  // Beforehand, so that no tile need overwrite it.
   bool repeats_dlogits = false;  // Then another launch adds them to the tables' gradients.
   float log_prob_gain = 0;       // P comes out so much larger: see `HeadScales::kProbGain`.
@@ -160,6 +187,44 @@ struct BackwardProblem {
     if (visibility(element).keys_of_live(token).empty()) return false;
     return !ranges.exist() ||
            !ranges.keys_of_query[int64_t{element} * forward.queries + token].empty();
+  }
+
+  FMHA_HOST_DEVICE int64_t key_rows() const {
+    return int64_t{forward.batch} * forward.key_heads * forward.keys;
+  }
+
+  FMHA_HOST_DEVICE int64_t dkv_row(int element, int key, int key_head) const {
+    return (int64_t{element} * forward.keys + key) * forward.key_heads + key_head;
+  }
+
+  FMHA_HOST_DEVICE int64_t dkv_partial_row(int element, int key, int key_head, int part) const {
+    const int64_t row = (int64_t{element} * forward.key_heads + key_head) * forward.keys + key;
+    return (row - splits.last_wave.first_row) * splits.partials() + (splits.are_summed ? 0 : part);
+  }
+
+  // The scratch holds the partials of dK, those of dV, and then any semaphores for their sums.
+  FMHA_HOST_DEVICE int64_t partial_rows() const {
+    return (key_rows() - splits.last_wave.first_row) * splits.partials();
+  }
+  FMHA_HOST_DEVICE DkvArrays dkv_partials() const {
+    return {DataType::kFloat32, partials_scratch,
+            partials_scratch + partial_rows() * forward.head_size};
+  }
+  FMHA_HOST_DEVICE int64_t dkv_sums_words() const {
+    return key_rows() * (forward.head_size + forward.value_size);
+  }
+  // dK and dV each have one for a warp's 16 keys.
+  FMHA_HOST_DEVICE int64_t dkv_semaphores() const {
+    return int64_t{forward.batch} * forward.key_heads * 2 * ceil_div(forward.keys, 16);
+  }
+  FMHA_HOST_DEVICE int* dkv_semaphore(int element, int key, int key_head, Role role) const {
+    const int64_t head = int64_t{element} * forward.key_heads + key_head;
+    return reinterpret_cast<int*>(partials_scratch + dkv_sums_words()) +
+           2 * (head * ceil_div(forward.keys, 16) + key / 16) + (role == Role::kDk);
+  }
+
+  FMHA_HOST_DEVICE int range_of(int element, int head) const {
+    return overlap.range_heads.divmod(element * forward.query_heads + head).quotient;
   }
 
   // What turns dS K into `dq`.

@@ -20,11 +20,18 @@ struct BackwardStep {
   int block, head;
 };
 
+// Whether all tiles but a few take equally long.
+inline bool has_equal_tiles(const ForwardProblem& problem) {
+  const auto [left, right] = problem.window;
+  return min(left, right) == Window::kUnbounded || left + right < problem.queries / 2;
+}
+
 struct BackwardTileScheduler {
   TileOrder order;
-  FastDivmod batch_columns, key_head_columns, token_splits;
+  int band_shift;
+  int tile_count, whole_tiles;  // The others are parts of the `LastWave`.
+  FastDivmod batch_columns, key_head_columns, token_splits, last_wave_parts;
   int column_heads, split_blocks;  // The most that a tile goes through.
-  DkvArrays results;
   // Taking one head after another keeps tiles that share dq_accum close in time, so it stays in L2.
   // But with unequal tiles, the shorter would catch up at each head and wait for the longer.
   bool head_by_head;
@@ -46,35 +53,56 @@ struct BackwardTileScheduler {
     return {share.begin, max(share.begin, share.end)};
   }
 
+  // Part 0 of a tile in the last wave has its last blocks, for which others may wait.
+  FMHA_HOST_DEVICE Range part_of(Range blocks, int part) const {
+    const int each =
+        last_wave_parts.divmod(blocks.end - blocks.begin + last_wave_parts.value() - 1).quotient;
+    const int end = max(blocks.end - part * each, blocks.begin);
+    return {max(end - each, blocks.begin), end};
+  }
+
   static BackwardTileScheduler of(const BackwardProblem& problem, int block_m, int block_n,
                                   int num_sms) {
     const ForwardProblem& forward = problem.forward;
     const Splits splits = problem.splits;
-    const int batch_columns = forward.key_heads * splits.parts();
+    const int batch_columns = forward.key_heads * splits.columns();
     const int column_heads = forward.group_heads / splits.heads;
     const int blocks = ceil_div(forward.queries, block_m);
     const int ranks = ceil_div(forward.keys, block_n);
     // A section's columns keep the tiles of one column apart in time, and all that the GPU touches
     // in that time must fit in L2. Only tiles that each wait for the one before need a distance.
-    const int section_columns =
-        forward.reproducible ? clamp(1024 / (forward.head_size * column_heads), 4, 16) : 1;
-    const auto [left, right] = forward.window;
-    const bool equal_tiles =
-        min(left, right) == Window::kUnbounded || left + right < forward.queries / 2;
-    const int last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, num_sms);
-    return {TileOrder(forward.batch * batch_columns, ranks, section_columns, last_columns),
+    const bool equal_tiles = has_equal_tiles(forward);
+    int section_columns = 1, last_columns = 1, band_shift = 0;
+    if (forward.reproducible) {
+      section_columns = clamp(1024 / (forward.head_size * column_heads), 4, 16);
+      last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, num_sms);
+    } else if (!equal_tiles) {
+      section_columns = clamp<int64_t>(128 / (int64_t{blocks} * column_heads), 1, 8);
+      last_columns = columns_for_waves(2, ranks, num_sms);
+      band_shift = ranks >= 32 ? 2 : 0;
+    }
+    const TileOrder order(forward.batch * batch_columns, ranks, section_columns, last_columns);
+    const auto [parts, first_split_tile, first_row] = splits.last_wave;
+    const int whole_tiles = parts > 1 ? first_split_tile : order.tile_count();
+    return {order,
+            band_shift,
+            whole_tiles + (order.tile_count() - whole_tiles) * parts,
+            whole_tiles,
             FastDivmod(batch_columns),
-            FastDivmod(splits.parts()),
+            FastDivmod(splits.columns()),
             FastDivmod(splits.tokens),
+            FastDivmod(parts),
             column_heads,
             ceil_div(blocks, splits.tokens),
-            splits.parts() > 1 ? problem.dkv_partials : problem.dkv,
             equal_tiles};
   }
 };
 
 struct alignas(16) BackwardTile {
+  static constexpr int kWhole = -1;
+
   int batch, column, key_head, first_head;
+  int part;       // Which partial of dK and dV it makes, or `kWhole`.
   int gap_heads;  // The K and V heads before its queries, in a packed QKV array.
   int first_key;  // Negative if no tiles are left.
   Visibility visibility;
@@ -111,12 +139,19 @@ struct alignas(16) BackwardTile {
   FMHA_HOST_DEVICE bool locate(uint32_t index, const BackwardProblem& problem,
                                const BackwardTileScheduler& scheduler, int block_n) {
     first_key = -1;
-    if (index >= static_cast<uint32_t>(scheduler.order.tile_count())) return false;
-    const TileOrder::Place place = scheduler.order.at(index);
+    if (index >= static_cast<uint32_t>(scheduler.tile_count)) return false;
+    part = kWhole;
+    if (const int extra = index - scheduler.whole_tiles; extra >= 0) {
+      const Divmod tile_and_part = scheduler.last_wave_parts.divmod(extra);
+      index = scheduler.whole_tiles + tile_and_part.quotient, part = tile_and_part.remainder;
+    }
+    const TileOrder::Place place = scheduler.order.at(index, scheduler.band_shift);
     const Divmod batch_and_column = scheduler.batch_columns.divmod(place.column);
     batch = batch_and_column.quotient;
     column = batch_and_column.remainder;
-    key_head = scheduler.key_head_columns.divmod(column).quotient;
+    const Divmod head_and_split = scheduler.key_head_columns.divmod(column);
+    key_head = head_and_split.quotient;
+    if (scheduler.key_head_columns.value() > 1) part = head_and_split.remainder;
     first_head = scheduler.token_splits.divmod(column).quotient * scheduler.column_heads;
     gap_heads = key_head * problem.forward.query_gap;
     first_key = place.rank * block_n;
@@ -141,6 +176,8 @@ struct alignas(16) BackwardTile {
     const Range first = queries_of(first_key), last = queries_of(end_key - 1);
     if (!queries_of_key && last.end <= first.begin) return;
     blocks = scheduler.split_of({first.begin / block_m, ceil_div(last.end, block_m)}, column);
+    if (index >= static_cast<uint32_t>(scheduler.whole_tiles))
+      blocks = scheduler.part_of(blocks, part);
     // Unlike dead queries in the forward pass, dead keys would add to the others' results.
     if (end_key == first_key + block_n) {
       interior = KeyBlocks{}.inside({last.begin, first.end}, block_m);

@@ -36,6 +36,17 @@ class TileOrder {
     return {section * width_.value() + column, rank};
   }
 
+  // The same, but the last section takes `1 << band_shift` ranks of a column at a time. These share
+  // their data while it is in L2, however wide the section is.
+  FMHA_HOST_DEVICE Place at(int index, int band_shift) const {
+    const int first = last_section_ * section_tiles_.value(), in_section = index - first;
+    const auto [band, column] = last_width_.divmod(max(in_section, 0) >> band_shift);
+    const int band_end = (band + 1) << band_shift;
+    if (in_section < 0 || band_end * last_width_.value() > tile_count_ - first) return at(index);
+    return {last_section_ * width_.value() + column,
+            band << band_shift | (in_section & ((1 << band_shift) - 1))};
+  }
+
  private:
   int tile_count_ = 0;
   FastDivmod width_, section_tiles_;

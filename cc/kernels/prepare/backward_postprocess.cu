@@ -1,4 +1,6 @@
 // The backward postprocess kernel: converts dq_accum to dQ, and reduces the partials of dK and dV.
+#include "arch/atomics.cuh"
+#include "arch/dependent_launch.cuh"
 #include "arch/vectors.cuh"
 #include "kernels/common/tile/store.cuh"
 #include "kernels/prepare/q_blocks.cuh"
@@ -6,12 +8,23 @@
 namespace fmha::prepare {
 namespace {
 
+FMHA_DEVICE void wait_for_dq_accum(const BackwardProblem& problem, const QBlock& q_block) {
+  const PassOverlap& overlap = problem.overlap;
+  const int range = problem.range_of(q_block.batch, q_block.head);
+  if (range >= overlap.whole_ranges) return wait_for_prior_kernel();
+  if (threadIdx.x == 0) semaphore_wait(overlap.accumulated + range, overlap.range_arrivals);
+  __syncthreads();
+}
+
 template <class Element>
 FMHA_DEVICE void convert_dq(const QBlockParams& params) {
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const auto [number, atom] = params.chunks_per_q_block.divmod(reversed_cta(params.dq_ctas));
+  const bool overlaps = problem.overlap.exists();
+  const auto [number, atom] =
+      params.chunks_per_q_block.divmod(overlaps ? blockIdx.x : reversed_cta(params.dq_ctas));
   const QBlock q_block = q_block_at(params, number);
+  if (overlaps) wait_for_dq_accum(problem, q_block);
   const int key_head = params.group_heads.divmod(q_block.head).quotient;
   if (forward.is_done(q_block.batch, key_head)) return;
   const int first_token = q_block.first_token + threadIdx.x / kWarpSize * kWarpRows;
@@ -65,16 +78,17 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   const ForwardProblem& forward = problem.forward;
   const int thread = (blockIdx.x - params.dq_ctas) * blockDim.x + threadIdx.x;
   const auto [row, in_row] = params.row_threads.divmod(thread);
-  if (row >= params.key_rows()) return;
-  if (forward.heads_left.head_scales &&
-      forward.is_done(row / forward.key_heads / forward.keys, row % forward.key_heads))
-    return;
+  if (row >= params.split_rows()) return;
+  const auto [head, key] = params.keys.divmod(problem.splits.last_wave.first_row + row);
+  const auto [batch, key_head] = params.key_heads.divmod(head);
+  if (forward.is_done(batch, key_head)) return;
   const bool is_key = 8 * in_row < forward.head_size;
-  const int size = is_key ? forward.head_size : forward.value_size, parts = problem.splits.parts();
+  const int size = is_key ? forward.head_size : forward.value_size,
+            parts = problem.splits.partials();
   const int column = 4 * in_row - (is_key ? 0 : forward.head_size / 2);
   const auto array_in = [&](const DkvArrays& both) { return is_key ? both.keys : both.values; };
 
-  const float* source = static_cast<const float*>(array_in(problem.dkv_partials)) +
+  const float* source = static_cast<const float*>(array_in(problem.dkv_partials())) +
                         int64_t{row} * parts * size + column;
   float sums[2][4] = {};
 #pragma unroll 1
@@ -91,7 +105,7 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int64_t index = int64_t{row} * size + half * size / 2 + column;
+    const int64_t index = problem.dkv_row(batch, key, key_head) * size + half * size / 2 + column;
     if (problem.dkv.type == DataType::kFloat32) {
       store_rounded(static_cast<float*>(array_in(problem.dkv)) + index, sums[half]);
     } else {
@@ -106,6 +120,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads, 8)
   if (blockIdx.x < params.dq_ctas) {
     convert_dq<Element>(params);
   } else {
+    wait_for_prior_kernel();
     reduce_dkv_partials<Element>(params);
   }
 }

@@ -2,6 +2,9 @@
 // the dQ semaphores and the tile counter.
 #include <cmath>
 
+#include "arch/atomics.cuh"
+#include "arch/dependent_launch.cuh"
+#include "arch/mbarrier.cuh"
 #include "arch/vectors.cuh"
 #include "kernels/common/score_mod/score_mod.cuh"
 #include "kernels/common/tile/gemm_tf32.cuh"
@@ -10,7 +13,7 @@
 namespace fmha::prepare {
 namespace {
 
-constexpr int kPreprocessThreads = 4 * kChunkSide;  // A quad for each row.
+constexpr int kPreprocessThreads = QBlockParams::kPreprocessThreads;
 
 // A lane's columns of the output, as the inputs' type holds them and what that lacks. `load` takes
 // the inverse of the values' scale.
@@ -126,30 +129,29 @@ FMHA_DEVICE bool is_query_finite(const ForwardProblem& problem, const QBlock& q_
   return !found;
 }
 
-FMHA_DEVICE void clear_dq_accum(const BackwardScratch& scratch, int64_t q_block) {
+FMHA_DEVICE void clear_dq_accum(const BackwardScratch& scratch, int64_t q_block, int thread) {
   auto* const dq_accum = reinterpret_cast<float4*>(scratch.chunk(q_block, 0));
 #pragma unroll 1
-  for (int index = threadIdx.x; index < scratch.chunks_per_q_block * kChunkElements / 4;
+  for (int index = thread; index < scratch.chunks_per_q_block * kChunkElements / 4;
        index += kPreprocessThreads) {
     dq_accum[index] = {};
   }
 }
 
-template <class Element, class Output, int kInFlight>
-__global__ void __launch_bounds__(kPreprocessThreads)
-    backward_preprocess(const __grid_constant__ QBlockParams params) {
+// `any_row` is a barrier and a vote of the q_block's threads.
+template <class Element, class Output, int kInFlight, class AnyRow>
+FMHA_DEVICE void preprocess(const QBlockParams& params, const QBlock& q_block, uint32_t thread,
+                            AnyRow any_row) {
   const BackwardProblem& problem = params.problem;
   const ForwardProblem& forward = problem.forward;
-  const QBlock q_block = q_block_at(params, reversed_cta(gridDim.x));
-  const int row = threadIdx.x / 4, token = q_block.first_token + row;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *problem.scratch.tile_counter = 0;
+  const int row = thread / 4, token = q_block.first_token + row;
   HeadScales scales = {1.f, 1.f, 1.f};
   if constexpr (std::is_same_v<Output, float>) {
     const int key_head = q_block.head / forward.group_heads;
     if (forward.is_done(q_block.batch, key_head)) return;
     if (forward.head_scales) scales = forward.head_scales_of(q_block.batch, key_head);
   }
-  if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index);
+  if (problem.clears_dq_accum) clear_dq_accum(problem.scratch, q_block.index, thread);
 
   // A head that is left for the TF32 kernels adds nothing to gradients that it shares.
   const bool exists = token < problem.live_queries(q_block.batch);
@@ -171,24 +173,56 @@ __global__ void __launch_bounds__(kPreprocessThreads)
     is_nan = !isfinite(lse) || !isfinite(delta) ||
              (may_hide && !is_query_finite<Element>(forward, q_block, token));
   }
-  const bool has_large_lse = __syncthreads_or(!is_empty && fabsf(lse) > QBlockStats::kLargeLse);
-  const bool has_rows_to_clear =
-      problem.confines_nan() && __syncthreads_or(exists && (is_nan || is_empty));
-  QBlockStats& stats = problem.scratch.stats[q_block.index];
+  const bool has_large_lse = any_row(!is_empty && fabsf(lse) > QBlockStats::kLargeLse);
+  const bool has_rows_to_clear = problem.confines_nan() && any_row(exists && (is_nan || is_empty));
+  const int number = opaque(q_block.index);
+  QBlockStats& stats = problem.scratch.stats[number];
   if (quad_lane() == 0) {
     const float shift =
         has_large_lse ? lse : fmaf(lse, kLog2OfE, -problem.log_prob_gain * kLog2OfE);
     stats.shifts[stats_index(row)] = is_empty ? INFINITY : is_nan ? QBlockStats::kNanShift : shift;
     stats.deltas[stats_index(row)] = is_empty || is_nan ? 0.f : delta;
   }
-  if (threadIdx.x == 0) {
+  if (thread == 0) {
     const ScoreOptions& options = forward.options;
     const int head = q_block.batch * forward.query_heads + q_block.head;
     stats.seed = options.dropout.seeds ? options.dropout.seeds[head] : HeadSeed{};
     stats.slope = options.slopes ? options.slopes[head] : 0.f;
     stats.has_large_lse = has_large_lse, stats.has_rows_to_clear = has_rows_to_clear;
     // On Hopper, clearing takes the first ticket.
-    problem.scratch.dq_semaphore[q_block.index] = problem.clears_dq_accum && !params.is_portable;
+    problem.scratch.dq_semaphore[number] = problem.clears_dq_accum && !params.is_portable;
+  }
+}
+
+template <class Element, class Output, int kInFlight>
+__global__ void __launch_bounds__(kPreprocessThreads)
+    backward_preprocess(const __grid_constant__ QBlockParams params) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) *params.problem.scratch.tile_counter = 0;
+  preprocess<Element, Output, kInFlight>(params, q_block_at(params, reversed_cta(gridDim.x)),
+                                         threadIdx.x,
+                                         [](bool vote) { return __syncthreads_or(vote); });
+}
+
+template <class Element>
+__global__ void __launch_bounds__(QBlockParams::kOverlappedQBlocks* kPreprocessThreads)
+    backward_preprocess_overlapped(const __grid_constant__ QBlockParams params) {
+  constexpr int kAtOnce = QBlockParams::kOverlappedQBlocks;
+  const PassOverlap& overlap = params.problem.overlap;
+  const int team = warp_index() / (kPreprocessThreads / kWarpSize);
+  const auto thread = [] { return opaque(threadIdx.x) % kPreprocessThreads; };
+  const auto any_row = [&](bool vote) { return sync_threads_or(team, kPreprocessThreads, vote); };
+  allow_next_kernel();
+  int number = blockIdx.x * kAtOnce + team;
+  for (int range = 0, end = overlap.range_q_blocks; number < params.q_blocks;
+       ++range, end += overlap.range_q_blocks) {
+    int done = 0;
+#pragma unroll 1
+    for (; number < end; number += gridDim.x * kAtOnce, ++done) {
+      preprocess<Element, Element, 4>(params, q_block_at(params, number), thread(), any_row);
+    }
+    if (done == 0) continue;
+    sync_threads(team, kPreprocessThreads);
+    if (thread() == 0) semaphore_add(overlap.preprocessed + range, done);
   }
 }
 
@@ -208,6 +242,12 @@ KernelImage preprocess_image(DataType input_type, DataType out_type, int value_s
     return image_of(&backward_preprocess<Tf32, float, 4>, kPreprocessThreads);
   return input_type == DataType::kFloat16 ? preprocess_image_for<Float16>(out_type, value_size)
                                           : preprocess_image_for<Bfloat16>(out_type, value_size);
+}
+
+KernelImage overlapped_preprocess_image(DataType input_type) {
+  return image_of(input_type == DataType::kFloat16 ? &backward_preprocess_overlapped<Float16>
+                                                   : &backward_preprocess_overlapped<Bfloat16>,
+                  QBlockParams::kOverlappedQBlocks * kPreprocessThreads);
 }
 
 }  // namespace fmha::prepare

@@ -14,10 +14,12 @@ struct QBlock {
 // The last come first, since what the kernel before wrote last is still in L2.
 FMHA_DEVICE int reversed_cta(int blocks) { return blocks - 1 - blockIdx.x; }
 
-// Neighbouring numbers are for neighbouring heads, whose rows lie side by side in memory.
+// Neighbouring numbers are for adjacent heads.
 FMHA_DEVICE QBlock q_block_at(const QBlockParams& params, int number) {
-  const auto [batch_and_q_block, head] = params.query_heads.divmod(number);
-  const auto [batch, q_block] = params.q_blocks_per_head.divmod(batch_and_q_block);
+  const auto [range_and_q_block, in_range] = params.adjacent_heads.divmod(number);
+  const auto [range, q_block] = params.q_blocks_per_head.divmod(range_and_q_block);
+  const auto [batch, head] =
+      params.query_heads.divmod(range * params.adjacent_heads.value() + in_range);
   return {batch, head, q_block * kChunkSide, params.problem.q_block_index(batch, head, q_block)};
 }
 

@@ -131,7 +131,7 @@ class Mainloop {
   }
 
   FMHA_DEVICE void store(const Tile& tile) {
-    const DkvEpilogue<Config> results = {problem_, params_.scheduler, tile, first_row()};
+    const DkvEpilogue<Config> results = {problem_, tile, first_row()};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if constexpr (Config::kComputesDv) results.store_dv(dv_[strip][0], strip * kStripColumns);

@@ -124,7 +124,7 @@ class StreamedMainloop {
   }
 
   FMHA_DEVICE void store(const Tile& tile) {
-    const DkvEpilogue<Config> results = {problem_, params_.scheduler, tile, first_row()};
+    const DkvEpilogue<Config> results = {problem_, tile, first_row()};
     if constexpr (Config::kComputesDv) {
       restore_tf32_columns<Operand>(dv_);
       results.store_dv(dv_, params_.first_column);

@@ -13,7 +13,7 @@ using WgSchedule = Sm90BackwardVariant::WgSchedule;
 
 inline constexpr int kConsumerWGs = 2;  // Warpgroups.
 inline constexpr int kConsumerWarps = kConsumerWGs * kWarpgroupWarps;
-inline constexpr int kWriters = 2;  // Warps that add to dq_accum, in alternate steps.
+inline constexpr int kWriters = Sm90BackwardVariant::kWriters;
 
 template <class ElementType, const Sm90BackwardVariant& kVariant>
 struct Config : FeaturesOf<kVariant> {
@@ -23,6 +23,7 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr int kValueSize = kVariant.value_size;
   static constexpr int kBlockM = kVariant.block_m;
   static constexpr int kBlockN = kVariant.block_n();
+  static constexpr int kQueryStages = kVariant.query_stages();
   static constexpr int kDoutStages = kVariant.dout_stages;
   static constexpr int kDqStages = kVariant.dq_stages;
   static constexpr WgSchedule kWgSchedule = kVariant.wg_schedule;
@@ -49,15 +50,17 @@ struct Config : FeaturesOf<kVariant> {
   // the chunk staged just before. That leaves room for only one buffer of dS.
   static constexpr int kDsStages = kWgSchedule == WgSchedule::kLean ? 1 : 2;
   static constexpr int kChunkBuffers = kWgSchedule == WgSchedule::kLean ? kChunks : kConsumerWGs;
+  // With `WgSchedule::kPingPong`. Each column spares shared memory's bandwidth.
+  static constexpr int kVColumnsInRegs = kHasBlockRuns ? 0 : 64;
   // One branch for the mask and a large lse together, which spares most steps a jump. It takes a
   // register.
   static constexpr bool kHasOneBranch = !kVariant.always_has(kDropout);
   // Whether mask bits last from one head's step to the next. The others have no register for it.
   static constexpr bool kRemembersVisibleKeys =
-      kQBlocks == 1 && (kHasBlockRuns || kWgSchedule == WgSchedule::kStaggered);
+      kQBlocks == 1 && (kHasBlockRuns || kWgSchedule <= WgSchedule::kStaggered);
   static_assert(kChunkSide == SwizzleAtom::kColumns && kChunks >= kConsumerWGs &&
                 kWriters % kDqStages == 0);
-  static_assert(!kHasBlockLists || kWgSchedule == WgSchedule::kStaggered);
+  static_assert(!kHasBlockLists || kWgSchedule <= WgSchedule::kStaggered);
   static_assert(kWgSchedule != WgSchedule::kLean || !kHasBlockRuns);
 
   static FMHA_DEVICE int buffer_of(int chunk) {
@@ -69,27 +72,28 @@ template <class Config>
 struct SharedStorage {
   typename Config::Keys keys;
   typename Config::Values values;
-  typename Config::QueryBlock queries[2];
+  typename Config::QueryBlock queries[Config::kQueryStages];
   typename Config::DoutBlock dout[Config::kDoutStages];
   // dS passes through here because the dQ GEMM needs it transposed, and from all keys.
   typename Config::DsTile ds[Config::kDsStages];
   // Chunks of dQ, as the registers hold them. Chunk c is warpgroup c % 2's. Earlier in a step, a
   // stashed P may wait here.
   float4 chunks[Config::kDqStages][Config::kChunkBuffers][kChunkElements / 4];
-  QBlockStats stats[2][Config::kQBlocks];  // They come with the queries.
+  QBlockStats stats[Config::kQueryStages][Config::kQBlocks];  // They come with the queries.
   typename Config::Tile tiles[2];
   // P, from the dV warpgroup to the dK one, as the registers hold it.
   float4
       probs[Config::kWgSchedule == WgSchedule::kRoles ? Config::kBlockM * Config::kBlockN / 4 : 1];
 
-  Pipeline<2> tile_pipeline, query_pipeline;
+  Pipeline<2> tile_pipeline;
+  Pipeline<Config::kQueryStages> query_pipeline;
   Pipeline<Config::kDsStages> ds_pipeline;
   Pipeline<1> key_pipeline, value_pipeline;
   Pipeline<Config::kDoutStages> dout_pipeline;
   Barrier chunk_staged[kWriters][Config::kChunks];
   Barrier chunk_free[Config::kDqStages][Config::kChunkBuffers];
   Barrier probs_given, unclean_keys_loaded, unclean_queries_loaded;
-  ListedBlock listed_blocks[2];  // They come with the queries too.
+  ListedBlock listed_blocks[Config::kQueryStages];  // They come with the queries too.
 
   FMHA_DEVICE void initialize() {
     constexpr int kRoleWarps =

@@ -55,6 +55,7 @@ FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorag
 #pragma unroll
   for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
     shared.chunk_staged[writer][chunk].wait(phase);
+    fence_proxy_async();  // In the consumers, it would wait for their stores.
     if (const int atom = chunk / Config::kQBlocks; atom < problem.scratch.chunks_per_q_block) {
       store_or_add_floats(problem.scratch.chunk(q_block + chunk % Config::kQBlocks, atom),
                           shared.chunks[stage][Config::buffer_of(chunk)], ticket > 0);
@@ -71,18 +72,23 @@ FMHA_DEVICE void accumulate_step_dq(const BackwardProblem& problem, SharedStorag
 // A step's round trips to L2 take longer than its GEMMs, so two threads take alternate steps.
 template <class Config>
 FMHA_DEVICE void accumulate_dq(const Params& params, SharedStorage<Config>& shared, int writer) {
+  const BackwardProblem& problem = params.problem;
   PipelineState<kWriters> state;
   shared.for_each_tile([&](const auto& tile, PipelineState<1>) {
-    if (tile.blocks.empty()) return;
-    BackwardStep step = tile.first_step();
+    if (!tile.blocks.empty()) {
+      BackwardStep step = tile.first_step();
 #pragma unroll 1
-    do {
-      if (state.stage() == writer) {
-        accumulate_step_dq(params.problem, shared, tile, tile.with_m_block(step), writer,
-                           state.phase());
-      }
-      state.advance();
-    } while (params.scheduler.advance(step, tile.blocks));
+      do {
+        if (state.stage() == writer) {
+          accumulate_step_dq(problem, shared, tile, tile.with_m_block(step), writer, state.phase());
+        }
+        state.advance();
+      } while (params.scheduler.advance(step, tile.blocks));
+    }
+    if (!Config::kHasBlockRuns && problem.overlap.exists()) {
+      semaphore_arrive_after_tma(problem.overlap.accumulated +
+                                 problem.range_of(tile.batch, tile.first_head));
+    }
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "arch/dependent_launch.cuh"
 #include "kernels/sm90/backward/mainloop.cuh"
 #include "kernels/sm90/backward/producer.cuh"
 
@@ -21,10 +22,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     prefetch_tensor_map(params.value), prefetch_tensor_map(params.dout);
   }
   start_after_first_warp<Config::kThreads>(warp);
+  if constexpr (!Config::kHasBlockRuns) allow_next_kernel();
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     produce(params, shared, warp);
+    if (!Config::kHasBlockRuns && warp == 0) wait_for_prior_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     const int consumer_warp = warp - kWarpgroupWarps;

@@ -5,7 +5,7 @@
 #include "kernels/common/tile/backward/epilogue.cuh"
 #include "kernels/common/tile/backward/softmax.cuh"
 #include "kernels/sm90/backward/params.h"
-#include "kernels/sm90/backward/step.cuh"
+#include "kernels/sm90/backward/ping_pong.cuh"
 
 namespace fmha::sm90_backward {
 
@@ -16,6 +16,7 @@ class Mainloop {
       : params_(params),
         shared_(shared),
         warpgroup_(warp / kWarpgroupWarps),
+        turns_(warpgroup_ ^ 1),
         step_(shared, kRole == Role::kBoth ? warpgroup_ * 64 : 0, warp % kWarpgroupWarps) {}
 
   FMHA_DEVICE void run() {
@@ -26,10 +27,15 @@ class Mainloop {
         if (params_.problem.confines_nan() && any_lane(!tile.blocks.empty())) saturate_own_rows();
         dk_ = {}, dv_ = {};
       }
-      if (!tile.blocks.empty()) run_steps(tile);
+      const auto release = [&](Pipeline<1>& pipeline) {
+        if (agreed(tile.ends_its_keys())) pipeline.release(key_state);
+      };
+      if (!tile.blocks.empty()) {
+        run_steps(tile, release);
+      } else {
+        release(shared_.value_pipeline), release(shared_.key_pipeline);
+      }
       if (!agreed(tile.ends_its_keys())) return __syncwarp();
-      shared_.key_pipeline.release(key_state);
-      shared_.value_pipeline.release(key_state);
       store(tile);
       if constexpr (Config::may_have(kBias)) {
         if (any_lane(tile.dbias_semaphore)) semaphore_arrive_warp(tile.dbias_semaphore);
@@ -44,6 +50,18 @@ class Mainloop {
   using StepScores = typename Step<Config>::StepScores;
   using PackedScores = typename Step<Config>::PackedScores;
   using Chunk = typename Step<Config>::Chunk;
+
+  static constexpr bool kIsPingPong = Config::kWgSchedule == WgSchedule::kPingPong;
+
+  // A role's two chunks of dQ share a buffer. Where registers allow, the second waits in them until
+  // the middle of the next step, when the first has long been copied.
+  struct SecondChunk {
+    Chunk chunk;
+    bool is_held;
+  };
+  static constexpr bool kHasSecondChunk =
+      kRole == Role::kDv || (kRole == Role::kDk && Config::kChunks > 1 + kConsumerWGs);
+  static constexpr bool kHoldsSecondChunk = kHasSecondChunk && !Config::kHasBlockRuns;
 
   // Tells the compiler that all lanes have read the same.
   static FMHA_DEVICE bool agreed(bool flag) {
@@ -61,7 +79,8 @@ class Mainloop {
     __syncwarp();
   }
 
-  FMHA_DEVICE void run_steps(const Tile& tile) {
+  template <class Release>
+  FMHA_DEVICE void run_steps(const Tile& tile, Release release) {
     const Range blocks = tile.blocks, interior = tile.interior;
     BackwardStep step = tile.first_step();
     BackwardMask<Config> mask;
@@ -74,21 +93,31 @@ class Mainloop {
       return Softmax({params_.problem, step_, tile, step}, agreed(interior.contains(step.block)),
                      mask);
     };
-    if constexpr (Config::kWgSchedule == WgSchedule::kStaggered) {
+    if constexpr (kIsPingPong) {
+      PingPongSteps<Config>(params_.scheduler, step_, turns_, warpgroup_, dk_, dv_)
+          .run(
+              softmax, [&] { return params_.scheduler.advance(step, blocks); },
+              [&] { release(shared_.value_pipeline); }, [&] { release(shared_.key_pipeline); });
+    } else if constexpr (Config::kWgSchedule == WgSchedule::kStaggered) {
       staggered_step<false>(softmax);
 #pragma unroll 1
       while (params_.scheduler.advance(step, blocks)) staggered_step<true>(softmax);
+      release(shared_.value_pipeline);
       step_.wait_for_ds();
       run_chunk(warpgroup_);
       step_.finish_chunks();
+      release(shared_.key_pipeline);
     } else {
+      SecondChunk second = {};
 #pragma unroll 1
       do {
         if constexpr (kRole == Role::kBoth) lean_step(softmax());
-        if constexpr (kRole == Role::kDv) step_for_dv(softmax());
-        if constexpr (kRole == Role::kDk) step_for_dk(softmax());
+        if constexpr (kRole == Role::kDv) step_for_dv(softmax(), second);
+        if constexpr (kRole == Role::kDk) step_for_dk(softmax(), second);
         step_.advance();
       } while (params_.scheduler.advance(step, blocks));
+      release(shared_.value_pipeline), release(shared_.key_pipeline);
+      stage_if_held(second);
     }
   }
 
@@ -200,8 +229,25 @@ class Mainloop {
     step_.finish_chunks();
   }
 
+  FMHA_DEVICE void stage_second(Chunk& chunk) {
+    step_.stage_dq(chunk, kConsumerWGs + (kRole == Role::kDk));
+    step_.finish_chunks();
+  }
+
+  FMHA_DEVICE void stage_or_hold(SecondChunk& second) {
+    if constexpr (kHoldsSecondChunk) {
+      second.is_held = true;
+    } else {
+      stage_second(second.chunk);
+    }
+  }
+
+  FMHA_DEVICE void stage_if_held(SecondChunk& second) {
+    if (kHoldsSecondChunk && second.is_held) stage_second(second.chunk);
+  }
+
   // The two roles settle one GEMM apart, so each one's softmax work runs under the other's GEMM.
-  FMHA_DEVICE void step_for_dv(Softmax softmax) {
+  FMHA_DEVICE void step_for_dv(Softmax softmax, SecondChunk& second) {
     StepScores scores;
     PackedScores probs;
     step_.issue_qk(scores);
@@ -217,21 +263,21 @@ class Mainloop {
     step_.wait_for_dout();
     step_.issue_dv(dv_, probs);
     step_.release_queries();
+    stage_if_held(second);
     wgmma::wait<0>(dv_.values, probs.words);
     step_.release_dout();
 
-    Chunk first, second;
+    Chunk first;
     step_.wait_for_ds();
     step_.issue_dq(first, 0);
-    step_.issue_dq(second, kConsumerWGs);
+    step_.issue_dq(second.chunk, kConsumerWGs);
     wgmma::wait<1>(first.values);
     step_.stage_dq(first, 0);
-    wgmma::wait<0>(second.values);
-    step_.stage_dq(second, kConsumerWGs);
-    step_.finish_chunks();
+    wgmma::wait<0>(second.chunk.values);
+    stage_or_hold(second);
   }
 
-  FMHA_DEVICE void step_for_dk(Softmax softmax) {
+  FMHA_DEVICE void step_for_dk(Softmax softmax, SecondChunk& second) {
     StepScores probs, dp;
     PackedScores ds;
     step_.issue_dp(dp);
@@ -239,6 +285,7 @@ class Mainloop {
     softmax.draw_dropout();
     wgmma::wait<0>(dp.values);
     step_.release_dout();
+    stage_if_held(second);
     step_.take_probs(probs);
     if constexpr (Config::kHasNonlinearFunction) {
       softmax.look_up(params_.scheduler);
@@ -249,33 +296,36 @@ class Mainloop {
     step_.share_ds(ds);
 
     // The dK GEMM runs while the first dQ chunk is staged.
-    Chunk first, second;
+    Chunk first;
     step_.wait_for_ds();
     step_.issue_dq(first, 1);
     step_.issue_dk(dk_, ds);
     wgmma::wait<1>(first.values);
     step_.stage_dq(first, 1);
-    constexpr bool kHasSecond = Config::kChunks > 1 + kConsumerWGs;
-    if constexpr (kHasSecond) step_.issue_dq(second, 1 + kConsumerWGs);
-    wgmma::wait<kHasSecond>(dk_.values, ds.words);
+    if constexpr (kHasSecondChunk) step_.issue_dq(second.chunk, 1 + kConsumerWGs);
+    wgmma::wait<kHasSecondChunk>(dk_.values, ds.words);
     step_.release_queries();
-    if constexpr (kHasSecond) {
-      wgmma::wait<0>(second.values);
-      step_.stage_dq(second, 1 + kConsumerWGs);
+    if constexpr (kHasSecondChunk) {
+      wgmma::wait<0>(second.chunk.values);
+      stage_or_hold(second);
+    } else {
+      step_.finish_chunks();
     }
-    step_.finish_chunks();
   }
 
   FMHA_DEVICE void store(const Tile& tile) {
-    const DkvEpilogue<Config> results = {params_.problem, params_.scheduler, tile,
-                                         step_.first_key_of_warp()};
-    if constexpr (kRole != Role::kDk) results.store_dv(dv_);
-    if constexpr (kRole != Role::kDv) results.store_dk(dk_);
+    const DkvEpilogue<Config, true> results = {params_.problem, tile, step_.first_key_of_warp()};
+    results.in_split_order(kRole, [&] {
+      if constexpr (kRole != Role::kDk) results.store_dv(dv_);
+      if constexpr (kRole != Role::kDv) results.store_dk(dk_);
+    });
   }
 
   const Params& params_;
   SharedStorage<Config>& shared_;
   const int warpgroup_;
+  // Warpgroup 1 goes first, so that a step's chunks are staged in order.
+  const PingPong<kIsPingPong ? kConsumerWGs : 1> turns_;
   Step<Config> step_;
   Fragment<Config::kHeadSize> dk_;
   Fragment<Config::kValueSize> dv_;

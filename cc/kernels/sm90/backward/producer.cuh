@@ -10,6 +10,15 @@
 
 namespace fmha::sm90_backward {
 
+// A whole warp. Afterwards TMA may read the statistics of the tile's queries.
+FMHA_DEVICE void wait_for_preprocess(const BackwardProblem& problem, const BackwardTile& tile) {
+  const PassOverlap& overlap = problem.overlap;
+  if (!any_lane(overlap.exists() && tile.exists())) return;
+  const int* const count = overlap.preprocessed + problem.range_of(tile.batch, tile.first_head);
+  semaphore_wait_as_warp(count, overlap.range_q_blocks);
+  fence_global_proxy_async();
+}
+
 // It claims the next tile only when the last one's queries are on their way. A tile that was
 // claimed long before it starts would hold up those that add after it. Even the first comes from
 // the counter, so that no tile waits for a CTA that is not running yet.
@@ -17,7 +26,7 @@ template <class Config>
 FMHA_DEVICE void schedule_and_load_queries(const Params& params, SharedStorage<Config>& shared) {
   const BackwardProblem& problem = params.problem;
   LiveRowLoader loader(shared.unclean_queries_loaded);
-  PipelineState<2> query_state;
+  PipelineState<Config::kQueryStages> query_state;
   PipelineState<Config::kDoutStages> dout_state;
 
   for (PipelineState<2> tile_state;; tile_state.advance()) {
@@ -33,10 +42,14 @@ FMHA_DEVICE void schedule_and_load_queries(const Params& params, SharedStorage<C
       find_next_block_run<kConsumerWarps>(problem, params.scheduler, shared.tiles,
                                           tile_state.count());
       if (cute::elect_one_sync()) announced.arrive();
-    } else if (cute::elect_one_sync()) {
-      tile.init(atomicAdd(problem.scratch.tile_counter, 1), problem, params.scheduler,
-                Config::kBlockM, Config::kBlockN);
-      announced.arrive();
+    } else {
+      if (cute::elect_one_sync()) {
+        tile.init(atomicAdd(problem.scratch.tile_counter, 1), problem, params.scheduler,
+                  Config::kBlockM, Config::kBlockN);
+      }
+      __syncwarp();
+      wait_for_preprocess(problem, tile);
+      if (cute::elect_one_sync()) announced.arrive();
     }
     __syncwarp();
     if (!tile.exists()) return;
@@ -98,10 +111,11 @@ FMHA_DEVICE void load_keys_and_values(const Params& params, SharedStorage<Config
     }
     __syncwarp();
     const Range live = tile.visibility.live_keys();
-    loader.load(shared.keys, params.key, keys, live, problem.keys,
-                shared.key_pipeline.acquire(state));
+    // V comes free first.
     loader.load(shared.values, params.value, values, live, problem.keys,
                 shared.value_pipeline.acquire(state));
+    loader.load(shared.keys, params.key, keys, live, problem.keys,
+                shared.key_pipeline.acquire(state));
   });
 }
 

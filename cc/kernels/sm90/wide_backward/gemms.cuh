@@ -83,7 +83,7 @@ class Gemms {
   }
 
   FMHA_DEVICE void store(const Step& step) {
-    const DkvEpilogue<Config> results = {params_.problem, params_.scheduler, step.tile, first_row_};
+    const DkvEpilogue<Config> results = {params_.problem, step.tile, first_row_};
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
       const int column = (2 * index + kWarpgroup) * Quarter::kColumns;

@@ -1,6 +1,7 @@
 // The backward softmax of one step: from S to P, and from dP to dS.
 #pragma once
 
+#include "arch/smem_tile.cuh"
 #include "kernels/common/score_mod/dropout.cuh"
 #include "kernels/common/score_mod/score_mod.cuh"
 #include "kernels/common/tile/backward/masks.cuh"
@@ -32,14 +33,33 @@ class BackwardSoftmax {
     }
   }
 
+  // A lane's `QBlockStats::shifts`, by slot.
+  struct Shifts {
+    float values[StepScores::kSlots];
+  };
+
+  // For kernels that have the registers to read them before the QK GEMM.
+  FMHA_DEVICE Shifts load_shifts() const {
+    Shifts shifts;
+#pragma unroll
+    for (int slot = 0; slot < StepScores::kSlots; slot += 4) {
+      const float4 four = load_now(four_of(slot, &QBlockStats::shifts));
+      float* const values = shifts.values + slot;
+      values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
+    }
+    return shifts;
+  }
+
   // Scores become P, in place. The mask follows the scale, which may thus have any sign.
-  FMHA_DEVICE void compute_probs(StepScores& scores) {
+  template <class... Loaded>
+  FMHA_DEVICE void compute_probs(StepScores& scores, const Loaded&... shifts) {
     score_mod_.apply(step_, scores);
     const float scale = ScoreMod::factor_after<Config>(step_.options(), step_.tile.scale);
 #pragma unroll
     for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
       const float factor = has_large_lse(q_block) ? scale : scale * kLog2OfE;
       for_each_slot(q_block, &QBlockStats::shifts, [&](int row, int slot, float shift) {
+        ((shift = shifts.values[slot]), ...);
         scores.at(row, slot) = fmaf(scores.at(row, slot), factor, -shift);
       });
     }
@@ -149,14 +169,19 @@ class BackwardSoftmax {
     }
   }
 
+  // One statistic of the lane's queries in four slots.
+  FMHA_DEVICE const float4& four_of(int first_slot, float (QBlockStats::*field)[kChunkSide]) const {
+    const float* const values = step_.buffers.stats()[first_slot / 16].*field;
+    return reinterpret_cast<const float4*>(values)[first_slot % 16 + quad_lane()];
+  }
+
   // Calls `visit` with each of the lane's pairs in a q_block, and one statistic of its query.
   template <class Visit>
   FMHA_DEVICE void for_each_slot(int q_block, float (QBlockStats::*field)[kChunkSide],
                                  Visit visit) {
 #pragma unroll
     for (int first = 16 * q_block; first < 16 * q_block + 16; first += 4) {
-      const float4 four = reinterpret_cast<const float4*>(step_.buffers.stats()[q_block].*
-                                                          field)[first % 16 + quad_lane()];
+      const float4 four = four_of(first, field);
       const float values[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int index = 0; index < 4 * kLaneRows; ++index) {
