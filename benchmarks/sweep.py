@@ -18,11 +18,16 @@ from benchmarks.calls import results_of
 from benchmarks.measurement import measure
 from benchmarks.workload import OURS, Case, against, widened
 
-COUNT = 150
+COUNT, TRAINING_COUNT = 150, 40
 SIZES = (40, 48, 64, 64, 72, 80, 96, 112, 128, 128, 128, 160, 192, 224, 256)
 GROUPS = (1, 1, 2, 3, 4, 5, 7, 8, 12, 16)
 NUM_SMS, TILE_ROWS = 132, 128
 MAX_OPERATIONS, MAX_ELEMENTS = 2e13, 2**27
+# Query and KV heads of size 128 in open models, whole or as tensor parallelism leaves them.
+MODEL_HEADS = (
+    *((12, 12), (24, 24), (32, 32), (16, 8), (24, 8), (32, 8), (40, 8), (48, 8), (12, 2)),
+    *((28, 4), (64, 8), (16, 2), (96, 8), (64, 4), (32, 2), (4, 1), (7, 1), (8, 1)),
+)
 
 
 def shapes() -> Iterator[Attention]:
@@ -48,6 +53,19 @@ def shapes() -> Iterator[Attention]:
             yield workload
 
 
+def training_shapes() -> Iterator[Attention]:
+    generator = random.Random(0)
+    for heads in itertools.cycle(MODEL_HEADS):
+        while True:
+            batch = generator.choice((1, 1, 2, 3, 4, 6, 8))
+            tokens = 2 * round(500 * 40 ** generator.random())
+            is_causal = generator.random() < 0.75
+            workload = Attention("train/", batch, tokens, heads, (128, 128), causal=is_causal)
+            if workload.operations() <= 2 * MAX_OPERATIONS:
+                break
+        yield workload
+
+
 def prepare(workload: Attention) -> Case:
     """The float32 reference would not fit, so the peers are checked against our results."""
     case, count = workload.prepare(), 4 if workload.trains else 1
@@ -58,12 +76,17 @@ def prepare(workload: Attention) -> Case:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("first", type=int, nargs="?", default=0)
-    parser.add_argument("end", type=int, nargs="?", default=COUNT)
+    parser.add_argument("end", type=int, nargs="?")
+    parser.add_argument("--training", action="store_true", help="real models' training shapes")
     arguments = parser.parse_args()
     timing.require_gpu()
     print(f"|Index|Pass|Shape|{OURS}|Best peer|Ratio|\n|---:|---|---|---:|---:|---:|")
     groups = collections.defaultdict(list)
-    for index, workload in itertools.islice(enumerate(shapes()), arguments.first, arguments.end):
+    workloads, count = (
+        (training_shapes(), TRAINING_COUNT) if arguments.training else (shapes(), COUNT)
+    )
+    end = count if arguments.end is None else arguments.end
+    for index, workload in itertools.islice(enumerate(workloads), arguments.first, end):
         result = measure(prepare(workload))
         for problem in result.problems:
             print(f"{index}, {workload.describe()}: {problem}")
