@@ -22,8 +22,8 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   const int num_ctas = min(params.scheduler.tile_count, num_sms);
   const prepare::QBlockParams q_blocks(problem, block_m, false);
   if (problem.splits.are_summed) {
-    FMHA_RETURN_IF_FAILED(
-        clear(problem.dkv_semaphore(0, 0, 0, Role::kBoth), problem.dkv_semaphores(), stream));
+    const DkvPartials partials = {problem};
+    FMHA_RETURN_IF_FAILED(clear(partials.semaphores(), partials.semaphore_count(), stream));
   }
   FMHA_RETURN_IF_FAILED(preprocess(q_blocks, block_n, device, stream));
   if (variant.always_has(kBlockLists)) {

@@ -25,7 +25,7 @@ Status launch_role(Role role, const Params& common, const Instance& kernel, cons
   if (role == Role::kDq) {
     const int heads = forward.batch * forward.query_heads,
               ranks = ceil_div(forward.queries, kBlock);
-    params.scheduler.order = TileOrder(heads, 1, 1, 1), params.scheduler.tile_count = heads;
+    params.scheduler.make_one_tile_per_column(heads);
     // A GQA group reads the same keys.
     params.q_blocks =
         TileOrder(heads, ranks, forward.group_heads, columns_for_waves(2, ranks, device.num_sms));

@@ -230,6 +230,8 @@ def _unsplit_partials_words(inputs: Inputs, options: Options, arrangement: Arran
     )
     if (
         options.reproducible
+        or max(head_size, value_size) > 256
+        or (inputs.query.dtype.itemsize == 4 and not routes.tries_float16(inputs, options))
         or not inputs.is_dense
         or options.has_row_masks(inputs)
         or is_symbolic(partitionable, shared, queries, inputs.keys, group_heads)

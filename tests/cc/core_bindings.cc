@@ -108,9 +108,9 @@ nb::dict backward_plan(ForwardProblem forward, int num_sms, int max_partials, in
   nb::dict plan;
   plan["main_sms"] = main_sms, plan["heads"] = splits.heads, plan["tokens"] = splits.tokens;
   plan["last_wave_parts"] = splits.last_wave.parts, plan["are_summed"] = splits.are_summed;
-  plan["words"] =
-      (splits.parts() > 1) * problem.partial_rows() * (forward.head_size + forward.value_size) +
-      splits.are_summed * problem.dkv_semaphores();
+  plan["words"] = (splits.parts() > 1) * DkvPartials{problem}.rows() *
+                      (forward.head_size + forward.value_size) +
+                  splits.are_summed * DkvPartials{problem}.semaphore_count();
   plan["overlaps"] = overlap.exists();
   if (overlap.exists()) {
     plan["range_heads"] = overlap.range_heads.value(), plan["whole_ranges"] = overlap.whole_ranges;
@@ -171,7 +171,8 @@ void bind_core(nb::module_& module) {
            [](const ForwardProblem& forward, int max_partials) {
              BackwardProblem problem{forward};
              problem.max_partials = max_partials;
-             problem.partials_words = (max_partials > 1) * max_partials * problem.dkv_sums_words();
+             problem.partials_words =
+                 (max_partials > 1) * max_partials * DkvPartials{problem}.sums_words();
              const Sm90BackwardVariant& variant = choose_backward_variant(forward);
              const Splits splits =
                  choose_splits(problem, variant.block_m, variant.block_n(), kNumSms);

@@ -67,6 +67,7 @@ inline LastWave choose_last_wave(const BackwardProblem& problem, const BackwardE
                                  int block_n, int num_ctas, double steps_to_beat) {
   constexpr int kMaxParts = 32;  // One thread adds up a row's partials.
   const ForwardProblem& forward = problem.forward;
+  // That also rules out a row table, whose tiles cannot be cut so.
   if (!forward.has_known_work() || !has_equal_tiles(forward) || problem.key_rows() > kMaxRows)
     return {};
   const int ranks = ceil_div(forward.keys, block_n);

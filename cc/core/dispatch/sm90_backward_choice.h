@@ -4,6 +4,7 @@
 
 #include "core/dispatch/backward_choice.h"
 #include "core/dispatch/sm90_backward_variants.h"
+#include "core/problem/dkv_partials.h"
 
 namespace fmha {
 
@@ -12,8 +13,9 @@ namespace fmha {
 inline HeadSplits head_splits_for_l2(const BackwardProblem& problem, int block_m, int block_n) {
   constexpr double kL2Bytes = 20 << 20;
   const ForwardProblem& forward = problem.forward;
+  const DkvPartials partials = {problem};
   if (has_equal_tiles(forward) || !forward.is_dense() || forward.options.has_row_masks ||
-      problem.partials_words < problem.dkv_sums_words() + problem.dkv_semaphores() ||
+      problem.partials_words < partials.sums_words() + partials.semaphore_count() ||
       problem.key_rows() > kMaxDkvPartialRows)
     return {};
   const double bytes = BackwardEstimate(forward, block_m, block_n, 1).mean_blocks() * block_m *
@@ -84,7 +86,8 @@ inline PassOverlap make_overlap(const BackwardProblem& problem, int block_n, int
 inline int plan_sm90_backward(BackwardProblem& problem, const Sm90BackwardVariant& variant,
                               int num_sms) {
   const int block_m = variant.block_m, block_n = variant.block_n();
-  const bool overlaps = overlap_pays(problem, num_sms);
+  // Kernels with a row table lack the waits.
+  const bool overlaps = !variant.always_has(kRowTable) && overlap_pays(problem, num_sms);
   const int main_sms =
       num_sms - (overlaps ? postprocess_sms(problem, block_m, block_n, num_sms) : 0);
   problem.splits = choose_splits(problem, block_m, block_n, main_sms,

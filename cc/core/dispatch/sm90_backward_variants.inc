@@ -24,7 +24,7 @@ FMHA_VARIANT(d64_general,           64,    64, kGeneral,                  128, W
 FMHA_VARIANT(d128_lists,           128,   128, kListed,                    64, WgSchedule::kPingPong,   3,  1)
 FMHA_VARIANT(d128_lists_function,  128,   128, kListed | kFunction,        64, WgSchedule::kStaggered,  2,  2)
 FMHA_VARIANT(d128_function,        128,   128, kMasked | kFunction,        64, WgSchedule::kStaggered,  2,  2)
-FMHA_VARIANT(d128_masked,          128,   128, kMasked,                    64, WgSchedule::kPingPong,   3,  1)
+FMHA_VARIANT(d128_masked,          128,   128, kMasked,                    64, WgSchedule::kStaggered,  2,  2)
 FMHA_VARIANT(d128_dropout,         128,   128, kMasked | needs(kDropout),  64, WgSchedule::kStaggered,  2,  2)
 FMHA_VARIANT(d128_general,         128,   128, kGeneral,                   64, WgSchedule::kStaggered,  2,  2)
 FMHA_VARIANT(d192_function,        192,   192, kMasked | kFunction,        64, WgSchedule::kRoles,      2,  1)

@@ -90,8 +90,7 @@ struct SlopeTerms {
   float distance;   // The sum of P * distance.
 };
 
-// dK and dV: [batch, keys, key heads, head or value size]. Their partials are [batch, key heads,
-// keys, parts, head or value size], from `LastWave::first_row` on.
+// dK and dV: [batch, keys, key heads, head or value size], or their `DkvPartials`.
 struct DkvArrays {
   DataType type;
   void *keys, *values;
@@ -137,7 +136,7 @@ struct BackwardProblem {
   DataType dq_type;
   void* dq;  // Like `query`. Not yet multiplied by a scale that is an array.
   DkvArrays dkv;
-  float* partials_scratch;
+  float* partials_scratch;  // For `DkvPartials`.
   int64_t partials_words = 0;
   int max_partials = 1;  // For each row.
   DBias dbias;
@@ -197,33 +196,7 @@ struct BackwardProblem {
     return (int64_t{element} * forward.keys + key) * forward.key_heads + key_head;
   }
 
-  FMHA_HOST_DEVICE int64_t dkv_partial_row(int element, int key, int key_head, int part) const {
-    const int64_t row = (int64_t{element} * forward.key_heads + key_head) * forward.keys + key;
-    return (row - splits.last_wave.first_row) * splits.partials() + (splits.are_summed ? 0 : part);
-  }
-
-  // The scratch holds the partials of dK, those of dV, and then any semaphores for their sums.
-  FMHA_HOST_DEVICE int64_t partial_rows() const {
-    return (key_rows() - splits.last_wave.first_row) * splits.partials();
-  }
-  FMHA_HOST_DEVICE DkvArrays dkv_partials() const {
-    return {DataType::kFloat32, partials_scratch,
-            partials_scratch + partial_rows() * forward.head_size};
-  }
-  FMHA_HOST_DEVICE int64_t dkv_sums_words() const {
-    return key_rows() * (forward.head_size + forward.value_size);
-  }
-  // dK and dV each have one for a warp's 16 keys.
-  FMHA_HOST_DEVICE int64_t dkv_semaphores() const {
-    return int64_t{forward.batch} * forward.key_heads * 2 * ceil_div(forward.keys, 16);
-  }
-  FMHA_HOST_DEVICE int* dkv_semaphore(int element, int key, int key_head, Role role) const {
-    const int64_t head = int64_t{element} * forward.key_heads + key_head;
-    return reinterpret_cast<int*>(partials_scratch + dkv_sums_words()) +
-           2 * (head * ceil_div(forward.keys, 16) + key / 16) + (role == Role::kDk);
-  }
-
-  FMHA_HOST_DEVICE int range_of(int element, int head) const {
+  FMHA_HOST_DEVICE int head_range_of(int element, int head) const {
     return overlap.range_heads.divmod(element * forward.query_heads + head).quotient;
   }
 

@@ -28,7 +28,7 @@ inline bool has_equal_tiles(const ForwardProblem& problem) {
 
 struct BackwardTileScheduler {
   TileOrder order;
-  int band_shift;
+  int run_shift;
   int tile_count, whole_tiles;  // The others are parts of the `LastWave`.
   FastDivmod batch_columns, key_head_columns, token_splits, last_wave_parts;
   int column_heads, split_blocks;  // The most that a tile goes through.
@@ -44,6 +44,11 @@ struct BackwardTileScheduler {
     step.block = next_block ? (last_block ? blocks.end : step.block) - 1 : step.block;
     step.head = next_head ? (last_head ? 0 : step.head + 1) : step.head;
     return !(last_block & last_head);
+  }
+
+  // Tile `n` is then the first of column `n`.
+  void make_one_tile_per_column(int columns) {
+    order = TileOrder(columns, 1, 1, 1), run_shift = 0, tile_count = whole_tiles = columns;
   }
 
   // Those of `blocks` that are in a column's token split.
@@ -69,23 +74,24 @@ struct BackwardTileScheduler {
     const int column_heads = forward.group_heads / splits.heads;
     const int blocks = ceil_div(forward.queries, block_m);
     const int ranks = ceil_div(forward.keys, block_n);
-    // A section's columns keep the tiles of one column apart in time, and all that the GPU touches
-    // in that time must fit in L2. Only tiles that each wait for the one before need a distance.
     const bool equal_tiles = has_equal_tiles(forward);
-    int section_columns = 1, last_columns = 1, band_shift = 0;
+    // A section's columns keep the tiles of one column apart in time, and all that the GPU touches
+    // in that time must fit in L2. Tiles that each wait for the one before need such a distance,
+    // and so do short ones, which would all wait for the first.
+    int section_columns = 1, last_columns = 1, run_shift = 0;
     if (forward.reproducible) {
       section_columns = clamp(1024 / (forward.head_size * column_heads), 4, 16);
       last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, num_sms);
     } else if (!equal_tiles) {
       section_columns = clamp<int64_t>(128 / (int64_t{blocks} * column_heads), 1, 8);
       last_columns = columns_for_waves(2, ranks, num_sms);
-      band_shift = ranks >= 32 ? 2 : 0;
+      run_shift = ranks >= 32 ? 2 : 0;
     }
     const TileOrder order(forward.batch * batch_columns, ranks, section_columns, last_columns);
     const auto [parts, first_split_tile, first_row] = splits.last_wave;
     const int whole_tiles = parts > 1 ? first_split_tile : order.tile_count();
     return {order,
-            band_shift,
+            run_shift,
             whole_tiles + (order.tile_count() - whole_tiles) * parts,
             whole_tiles,
             FastDivmod(batch_columns),
@@ -145,7 +151,7 @@ struct alignas(16) BackwardTile {
       const Divmod tile_and_part = scheduler.last_wave_parts.divmod(extra);
       index = scheduler.whole_tiles + tile_and_part.quotient, part = tile_and_part.remainder;
     }
-    const TileOrder::Place place = scheduler.order.at(index, scheduler.band_shift);
+    const TileOrder::Place place = scheduler.order.at(index, scheduler.run_shift);
     const Divmod batch_and_column = scheduler.batch_columns.divmod(place.column);
     batch = batch_and_column.quotient;
     column = batch_and_column.remainder;

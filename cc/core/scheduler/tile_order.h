@@ -36,15 +36,15 @@ class TileOrder {
     return {section * width_.value() + column, rank};
   }
 
-  // The same, but the last section takes `1 << band_shift` ranks of a column at a time. These share
+  // The same, but the last section takes runs of `1 << run_shift` ranks from a column. These share
   // their data while it is in L2, however wide the section is.
-  FMHA_HOST_DEVICE Place at(int index, int band_shift) const {
+  FMHA_HOST_DEVICE Place at(int index, int run_shift) const {
     const int first = last_section_ * section_tiles_.value(), in_section = index - first;
-    const auto [band, column] = last_width_.divmod(max(in_section, 0) >> band_shift);
-    const int band_end = (band + 1) << band_shift;
-    if (in_section < 0 || band_end * last_width_.value() > tile_count_ - first) return at(index);
+    const auto [run, column] = last_width_.divmod(max(in_section, 0) >> run_shift);
+    const int run_end = (run + 1) << run_shift;
+    if (in_section < 0 || run_end * last_width_.value() > tile_count_ - first) return at(index);
     return {last_section_ * width_.value() + column,
-            band << band_shift | (in_section & ((1 << band_shift) - 1))};
+            run << run_shift | (in_section & ((1 << run_shift) - 1))};
   }
 
  private:

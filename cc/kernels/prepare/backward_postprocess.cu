@@ -2,6 +2,7 @@
 #include "arch/atomics.cuh"
 #include "arch/dependent_launch.cuh"
 #include "arch/vectors.cuh"
+#include "core/problem/dkv_partials.h"
 #include "kernels/common/tile/store.cuh"
 #include "kernels/prepare/q_blocks.cuh"
 
@@ -10,7 +11,7 @@ namespace {
 
 FMHA_DEVICE void wait_for_dq_accum(const BackwardProblem& problem, const QBlock& q_block) {
   const PassOverlap& overlap = problem.overlap;
-  const int range = problem.range_of(q_block.batch, q_block.head);
+  const int range = problem.head_range_of(q_block.batch, q_block.head);
   if (range >= overlap.whole_ranges) return wait_for_prior_kernel();
   if (threadIdx.x == 0) semaphore_wait(overlap.accumulated + range, overlap.range_arrivals);
   __syncthreads();
@@ -88,7 +89,7 @@ FMHA_DEVICE void reduce_dkv_partials(const QBlockParams& params) {
   const int column = 4 * in_row - (is_key ? 0 : forward.head_size / 2);
   const auto array_in = [&](const DkvArrays& both) { return is_key ? both.keys : both.values; };
 
-  const float* source = static_cast<const float*>(array_in(problem.dkv_partials())) +
+  const float* source = static_cast<const float*>(array_in(DkvPartials{problem}.arrays())) +
                         int64_t{row} * parts * size + column;
   float sums[2][4] = {};
 #pragma unroll 1

@@ -1,5 +1,5 @@
 // The backward preprocess kernel: writes each query row's lse and delta = dot(O, dO), and resets
-// the dQ semaphores and the tile counter.
+// the dQ semaphores.
 #include <cmath>
 
 #include "arch/atomics.cuh"

@@ -100,7 +100,7 @@ struct QBlockParams {
 // float32.
 KernelImage preprocess_image(DataType input_type, DataType out_type, int value_size);
 
-// The same for a `PassOverlap`, with a 16-bit output. It leaves the tile counter.
+// The same for a `PassOverlap`, with a 16-bit output. The counters must be cleared before.
 KernelImage overlapped_preprocess_image(DataType input_type);
 
 // Turns dq_accum and the float32 partials into dQ, dK and dV.

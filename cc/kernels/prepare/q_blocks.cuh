@@ -1,4 +1,4 @@
-// In the backward preprocess and postprocess kernels, a CTA takes one q_block of 64 query rows.
+// The backward preprocess and postprocess kernels work on one q_block of 64 query rows at a time.
 #pragma once
 
 #include "arch/warp.cuh"

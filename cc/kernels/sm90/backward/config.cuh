@@ -61,6 +61,8 @@ struct Config : FeaturesOf<kVariant> {
   static_assert(kChunkSide == SwizzleAtom::kColumns && kChunks >= kConsumerWGs &&
                 kWriters % kDqStages == 0);
   static_assert(!kHasBlockLists || kWgSchedule <= WgSchedule::kStaggered);
+  // It takes every run of blocks for a whole tile.
+  static_assert(kWgSchedule != WgSchedule::kPingPong || !kHasBlockRuns || kHasBlockLists);
   static_assert(kWgSchedule != WgSchedule::kLean || !kHasBlockRuns);
 
   static FMHA_DEVICE int buffer_of(int chunk) {

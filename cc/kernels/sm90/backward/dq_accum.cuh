@@ -87,7 +87,7 @@ FMHA_DEVICE void accumulate_dq(const Params& params, SharedStorage<Config>& shar
     }
     if (!Config::kHasBlockRuns && problem.overlap.exists()) {
       semaphore_arrive_after_tma(problem.overlap.accumulated +
-                                 problem.range_of(tile.batch, tile.first_head));
+                                 problem.head_range_of(tile.batch, tile.first_head));
     }
   });
 }

@@ -16,7 +16,7 @@ class Mainloop {
       : params_(params),
         shared_(shared),
         warpgroup_(warp / kWarpgroupWarps),
-        turns_(warpgroup_ ^ 1),
+        ping_pong_(warpgroup_ ^ 1),
         step_(shared, kRole == Role::kBoth ? warpgroup_ * 64 : 0, warp % kWarpgroupWarps) {}
 
   FMHA_DEVICE void run() {
@@ -27,15 +27,12 @@ class Mainloop {
         if (params_.problem.confines_nan() && any_lane(!tile.blocks.empty())) saturate_own_rows();
         dk_ = {}, dv_ = {};
       }
-      const auto release = [&](Pipeline<1>& pipeline) {
-        if (agreed(tile.ends_its_keys())) pipeline.release(key_state);
-      };
-      if (!tile.blocks.empty()) {
-        run_steps(tile, release);
-      } else {
-        release(shared_.value_pipeline), release(shared_.key_pipeline);
-      }
+      if (!tile.blocks.empty()) run_steps(tile, key_state);
       if (!agreed(tile.ends_its_keys())) return __syncwarp();
+      if (!kIsPingPong || tile.blocks.empty()) {
+        shared_.key_pipeline.release(key_state);
+        shared_.value_pipeline.release(key_state);
+      }
       store(tile);
       if constexpr (Config::may_have(kBias)) {
         if (any_lane(tile.dbias_semaphore)) semaphore_arrive_warp(tile.dbias_semaphore);
@@ -79,8 +76,7 @@ class Mainloop {
     __syncwarp();
   }
 
-  template <class Release>
-  FMHA_DEVICE void run_steps(const Tile& tile, Release release) {
+  FMHA_DEVICE void run_steps(const Tile& tile, PipelineState<1> key_state) {
     const Range blocks = tile.blocks, interior = tile.interior;
     BackwardStep step = tile.first_step();
     BackwardMask<Config> mask;
@@ -94,19 +90,18 @@ class Mainloop {
                      mask);
     };
     if constexpr (kIsPingPong) {
-      PingPongSteps<Config>(params_.scheduler, step_, turns_, warpgroup_, dk_, dv_)
+      PingPongSteps<Config>(params_.scheduler, step_, ping_pong_, warpgroup_, dk_, dv_)
           .run(
               softmax, [&] { return params_.scheduler.advance(step, blocks); },
-              [&] { release(shared_.value_pipeline); }, [&] { release(shared_.key_pipeline); });
+              [&] { shared_.value_pipeline.release(key_state); },
+              [&] { shared_.key_pipeline.release(key_state); });
     } else if constexpr (Config::kWgSchedule == WgSchedule::kStaggered) {
       staggered_step<false>(softmax);
 #pragma unroll 1
       while (params_.scheduler.advance(step, blocks)) staggered_step<true>(softmax);
-      release(shared_.value_pipeline);
       step_.wait_for_ds();
       run_chunk(warpgroup_);
       step_.finish_chunks();
-      release(shared_.key_pipeline);
     } else {
       SecondChunk second = {};
 #pragma unroll 1
@@ -116,7 +111,6 @@ class Mainloop {
         if constexpr (kRole == Role::kDk) step_for_dk(softmax(), second);
         step_.advance();
       } while (params_.scheduler.advance(step, blocks));
-      release(shared_.value_pipeline), release(shared_.key_pipeline);
       stage_if_held(second);
     }
   }
@@ -325,7 +319,7 @@ class Mainloop {
   SharedStorage<Config>& shared_;
   const int warpgroup_;
   // Warpgroup 1 goes first, so that a step's chunks are staged in order.
-  const PingPong<kIsPingPong ? kConsumerWGs : 1> turns_;
+  const PingPong<kIsPingPong ? kConsumerWGs : 1> ping_pong_;
   Step<Config> step_;
   Fragment<Config::kHeadSize> dk_;
   Fragment<Config::kValueSize> dv_;

@@ -7,7 +7,8 @@
 // A GEMM with both operands in shared memory takes all its bandwidth, and other accesses then wait
 // for hundreds of cycles. So those go under dV and dK, and the turns, which are named barriers,
 // also guard the two buffers of dS: a warpgroup has written its dS when it waits for its turn, and
-// has made its dQ when it passes the turn on.
+// has made its dQ when it passes the turn on. Its own warps meet in S and dP, between that dQ and
+// their next dS.
 #pragma once
 
 #include "kernels/sm90/backward/step.cuh"
@@ -17,14 +18,18 @@ namespace fmha::sm90_backward {
 template <class Config>
 class PingPongSteps {
  public:
-  using Turns = PingPong<kConsumerWGs>;
   using Dk = Fragment<Config::kHeadSize>;
   using Dv = Fragment<Config::kValueSize>;
   static_assert(Config::kChunks == kConsumerWGs && Config::kDoutStages == Config::kQueryStages);
 
   FMHA_DEVICE PingPongSteps(const BackwardTileScheduler& scheduler, Step<Config>& step,
-                            const Turns& turns, int warpgroup, Dk& dk, Dv& dv)
-      : scheduler_(scheduler), step_(step), turns_(turns), warpgroup_(warpgroup), dk_(dk), dv_(dv) {
+                            const PingPong<kConsumerWGs>& ping_pong, int warpgroup, Dk& dk, Dv& dv)
+      : scheduler_(scheduler),
+        step_(step),
+        ping_pong_(ping_pong),
+        warpgroup_(warpgroup),
+        dk_(dk),
+        dv_(dv) {
     step.move_values_to_regs(values_);
   }
 
@@ -35,7 +40,7 @@ class PingPongSteps {
     step_.wait_for_operands();
     auto first = make_softmax();
     const auto first_shifts = first.load_shifts();
-    turns_.sync();
+    ping_pong_.sync();
     run_scores(first, first_shifts, [] {});
 
     // Warpgroup 1 has no dQ to make yet. Making one in vain costs less than a copy of the loop.
@@ -53,7 +58,7 @@ class PingPongSteps {
     release_values();
 
     issue_gradients(has_chunk, [] {});
-    if (warpgroup_ == 1) turns_.arrive();
+    if (warpgroup_ == 1) ping_pong_.arrive();
     wait_for_gradients();
     step_.release_operands(step_.query_stage());
     step_.advance();
@@ -69,7 +74,7 @@ class PingPongSteps {
   FMHA_DEVICE void issue_gradients(bool has_chunk, Meanwhile meanwhile) {
     Chunk chunk;
     step_.wait_for_chunk_buffer(warpgroup_);
-    turns_.sync();
+    ping_pong_.sync();
     step_.issue_dq(chunk, warpgroup_);
     step_.issue_dv(dv_, probs_);
     meanwhile();
@@ -91,11 +96,11 @@ class PingPongSteps {
     step_.issue_ready_qk(scores);
     meanwhile();
     step_.issue_ready_dp(dp, values_);
-    turns_.arrive();
+    ping_pong_.arrive();
     softmax.look_up(scheduler_);
     softmax.draw_dropout();
     wgmma::wait<1>(scores.values);
-    softmax.compute_probs(scores, shifts);
+    softmax.compute_probs(scores, &shifts);
     wgmma::wait<0>(dp.values);
     softmax.compute_ds(dp, scores);
     ds_.round_from(dp);
@@ -116,9 +121,11 @@ class PingPongSteps {
       step_.issue_dq(chunk, 1);
       wgmma::wait<0>(chunk.values);
       release_keys();
-      // With a constant index, the address would hold a register through the loop.
+      // This is 1, as the producer comes first. From a constant, the address would hold a register
+      // through the loop. The turn follows, or warpgroup 1 could get two phases of the buffer
+      // ahead.
       step_.stage_dq(chunk, opaque(threadIdx.x) / kWarpgroupThreads);
-      turns_.arrive();
+      ping_pong_.arrive();
     } else {
       release_keys();
     }
@@ -127,7 +134,7 @@ class PingPongSteps {
 
   const BackwardTileScheduler& scheduler_;
   Step<Config>& step_;
-  const Turns& turns_;
+  const PingPong<kConsumerWGs>& ping_pong_;
   const int warpgroup_;
   Dk& dk_;
   Dv& dv_;

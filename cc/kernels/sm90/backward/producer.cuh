@@ -14,7 +14,8 @@ namespace fmha::sm90_backward {
 FMHA_DEVICE void wait_for_preprocess(const BackwardProblem& problem, const BackwardTile& tile) {
   const PassOverlap& overlap = problem.overlap;
   if (!any_lane(overlap.exists() && tile.exists())) return;
-  const int* const count = overlap.preprocessed + problem.range_of(tile.batch, tile.first_head);
+  const int* const count =
+      overlap.preprocessed + problem.head_range_of(tile.batch, tile.first_head);
   semaphore_wait_as_warp(count, overlap.range_q_blocks);
   fence_global_proxy_async();
 }
@@ -111,7 +112,7 @@ FMHA_DEVICE void load_keys_and_values(const Params& params, SharedStorage<Config
     }
     __syncwarp();
     const Range live = tile.visibility.live_keys();
-    // V comes free first.
+    // The ping-pong frees V first.
     loader.load(shared.values, params.value, values, live, problem.keys,
                 shared.value_pipeline.acquire(state));
     loader.load(shared.keys, params.key, keys, live, problem.keys,

@@ -113,7 +113,7 @@ class Step {
     dq_state_.advance();
   }
 
-  // In its place, where dS needs no release.
+  // `finish_chunks` for the ping-pong, whose turns release dS.
   FMHA_DEVICE void move_dq_step(int steps) {
     dq_state_ = PipelineState<2>(dq_state_.count() + steps);
   }

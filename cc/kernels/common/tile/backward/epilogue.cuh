@@ -3,6 +3,7 @@
 
 #include "arch/atomics.cuh"
 #include "core/dispatch/features.h"
+#include "core/problem/dkv_partials.h"
 #include "core/scheduler/backward_tile_scheduler.h"
 #include "kernels/common/tile/store.cuh"
 
@@ -31,14 +32,14 @@ struct DkvEpilogue {
   // Calls `store`, for the gradients that `role` has, after the head split before has added them.
   template <class Store>
   FMHA_DEVICE void in_split_order(Role role, Store store) const {
-    const int key = tile.first_key + first_key;
-    const bool takes_turns = any_lane(are_summed() && key < problem.forward.keys);
+    const auto key = [&] { return tile.first_key + int(opaque(first_key)); };
+    const bool is_ordered = any_lane(are_summed() && key() < problem.forward.keys);
     const auto semaphore = [&] {
-      return problem.dkv_semaphore(tile.batch, key, tile.key_head, role);
+      return DkvPartials{problem}.semaphore_of(tile.batch, key(), tile.key_head, role);
     };
-    if (takes_turns) semaphore_wait_as_warp(semaphore(), tile.part);
+    if (is_ordered) semaphore_wait_as_warp(semaphore(), tile.part);
     store();
-    if (takes_turns) semaphore_arrive_warp(semaphore());
+    if (is_ordered) semaphore_arrive_warp(semaphore());
   }
 
  private:
@@ -72,11 +73,11 @@ struct DkvEpilogue {
     acc.clear_rows({!live.contains(key_of(0)), !live.contains(key_of(1))});
     const bool is_partial = any_lane(tile.part != BackwardTile::kWhole);
     const bool adds = are_summed() && any_lane(tile.part > 0);
-    const DkvArrays results = is_partial ? problem.dkv_partials() : problem.dkv;
+    const DkvArrays results = is_partial ? DkvPartials{problem}.arrays() : problem.dkv;
     // Widened once for both branches, these would hold registers through the mainloop.
     const int64_t first_row =
-        is_partial ? problem.dkv_partial_row(opaque(tile.batch), opaque(tile.first_key),
-                                             opaque(tile.key_head), tile.part)
+        is_partial ? DkvPartials{problem}.row_of(opaque(tile.batch), opaque(tile.first_key),
+                                                 opaque(tile.key_head), tile.part)
                    : problem.dkv_row(tile.batch, tile.first_key, tile.key_head);
     const int key_rows = is_partial ? problem.splits.partials() : problem.forward.key_heads;
 #pragma unroll

@@ -51,16 +51,15 @@ class BackwardSoftmax {
   }
 
   // Scores become P, in place. The mask follows the scale, which may thus have any sign.
-  template <class... Loaded>
-  FMHA_DEVICE void compute_probs(StepScores& scores, const Loaded&... shifts) {
+  FMHA_DEVICE void compute_probs(StepScores& scores, const Shifts* loaded = nullptr) {
     score_mod_.apply(step_, scores);
     const float scale = ScoreMod::factor_after<Config>(step_.options(), step_.tile.scale);
 #pragma unroll
     for (int q_block = 0; q_block < Config::kQBlocks; ++q_block) {
       const float factor = has_large_lse(q_block) ? scale : scale * kLog2OfE;
       for_each_slot(q_block, &QBlockStats::shifts, [&](int row, int slot, float shift) {
-        ((shift = shifts.values[slot]), ...);
-        scores.at(row, slot) = fmaf(scores.at(row, slot), factor, -shift);
+        scores.at(row, slot) =
+            fmaf(scores.at(row, slot), factor, -(loaded ? loaded->values[slot] : shift));
       });
     }
     // The branches come after the shifts, so that those load under the QK GEMM.
