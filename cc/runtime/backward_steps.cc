@@ -65,9 +65,9 @@ Status preprocess(const prepare::QBlockParams& params, int block_n, const Device
                 params.q_blocks, &params, stream);
 }
 
-Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream) {
+Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream, bool overlaps) {
   return launch(prepare::postprocess_image(params.problem.forward.input_type),
-                params.postprocess_ctas(), &params, stream, params.problem.overlap.exists());
+                params.postprocess_ctas(), &params, stream, overlaps);
 }
 
 }  // namespace fmha

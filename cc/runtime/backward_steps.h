@@ -15,7 +15,8 @@ Status clear(void* words, int64_t count, cudaStream_t stream);
 Status preprocess(const prepare::QBlockParams& params, int block_n, const Device& device,
                   cudaStream_t stream);
 
-Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream);
+// `overlaps` is as for `launch`.
+Status postprocess(const prepare::QBlockParams& params, cudaStream_t stream, bool overlaps = false);
 
 // Those of the bias and of a score function's tables, which kernels add to.
 Status clear_option_gradients(const BackwardProblem& problem, cudaStream_t stream);

@@ -19,6 +19,7 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, num_sms);
   FMHA_RETURN_IF_FAILED(encode_backward_maps(block_m, block_n, &params));
 
+  const bool overlaps = !variant.always_has(kRowTable);
   const int num_ctas = min(params.scheduler.tile_count, num_sms);
   const prepare::QBlockParams q_blocks(problem, block_m, false);
   if (problem.splits.are_summed) {
@@ -31,8 +32,8 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
     FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
   }
   FMHA_RETURN_IF_FAILED(launch_with_tables(kernel.image, num_ctas, params, problem.forward.options,
-                                           stream, problem.overlap.exists()));
-  return postprocess(q_blocks, stream);
+                                           stream, overlaps));
+  return postprocess(q_blocks, stream, overlaps);
 }
 
 }  // namespace fmha

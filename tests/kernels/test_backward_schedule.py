@@ -2,16 +2,17 @@
 
 import collections
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_fmha._ffi import scratch
 from tests import _on_cpu
-from tests.kernels.test_backward import check
-from tests.support.inputs import attention_inputs
+from tests.kernels.test_backward import check, gradients
+from tests.support.inputs import attention_inputs, cotangents_for
+from tests.support.reference import assert_gradients
 
 GPU_SMS = 132
 
@@ -61,7 +62,7 @@ def test_a_plan_visits_each_block_once_and_in_order(batch, tokens, heads, size, 
 
 
 def test_only_a_last_wave_that_is_mostly_idle_is_split():
-    assert plan_of(3, (5700, 5700), (28, 4), 128)["last_wave_parts"] > 8
+    assert plan_of(3, (5700, 5700), (28, 4), 128)["last_wave_parts"] >= 4
     assert plan_of(1, (16896, 16896), (4, 4), 128)["last_wave_parts"] == 1
     assert plan_of(3, (5700, 5700), (28, 4), 128, right=0)["last_wave_parts"] == 1
 
@@ -87,21 +88,42 @@ def sms(kernels, emulator, monkeypatch, request):
     return 3
 
 
+def check_copies(implementation, batch, inputs, **options):
+    """Every element of the batch is `inputs`, which keeps the reference quick."""
+    cotangents = cotangents_for(*inputs)
+    copies = jax.tree.map(lambda each: jnp.repeat(each, batch, 0), (inputs, cotangents))
+    results = gradients(implementation, **options)(*copies)
+    for element in sorted({0, batch // 2, batch - 1}):
+        own = [each[element : element + 1] for each in results]
+        assert_gradients(own, inputs, cotangents, **options)
+    for each in results:
+        each = each.astype(jnp.float32).reshape(batch, -1)
+        errors = jnp.linalg.norm(each - each[0], axis=1) / jnp.linalg.norm(each[0])
+        assert errors.max() < 2**-9
+    return results
+
+
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_split_last_wave(kernels, sms, size):
     batch = 2 * sms + 1 if sms == GPU_SMS else 2
-    assert plan_of(batch, (2100, 200), (1, 1), size, sms)["last_wave_parts"] > 1
-    check(kernels, attention_inputs((batch,), 2100, 200, (1, 1), (size, size), spread=2))
+    sizes = {"tile_queries": 2100, "keys": 200, "group_heads": 1, "head_sizes": 2 * size}
+    words = scratch.last_wave_words(partitionable=1, shared=batch, **sizes)
+    assert plan_of(batch, (2100, 200), (1, 1), size, sms, words)["last_wave_parts"] > 1
+    check_copies(kernels, batch, attention_inputs((1,), 2100, 200, (1, 1), (size, size), spread=2))
 
 
-@pytest.mark.parametrize(("size", "queries"), [(128, 1500), (256, 800)])
-def test_summed_head_splits_repeat(kernels, sms, size, queries):
-    batch = 66 if sms == GPU_SMS else 1
-    assert plan_of(batch, (queries, 150), (16, 1), size, sms, right=0)["are_summed"]
-    inputs = attention_inputs((batch,), queries, 150, (16, 1), (size, size), spread=2)
-    first = check(kernels, inputs, is_causal=True)
-    if sms == GPU_SMS:
-        np.testing.assert_array_equal(first[1:], check(kernels, inputs, is_causal=True)[1:])
+@pytest.mark.parametrize(("size", "queries"), [(128, 3000), (256, 1700)])
+def test_summed_head_splits_add_in_order(kernels, sms, size, queries):
+    batch, keys = (86, 768) if sms == GPU_SMS else (1, 60)
+    sizes = {"queries": queries, "keys": keys, "head_size": size, "value_size": size}
+    words = scratch.dkv_sums_words(shared=batch, group_heads=16, **sizes)
+    plan = plan_of(batch, (queries, keys), (16, 1), size, sms, words, right=0)
+    assert plan["are_summed"]
+    assert plan["heads"] >= 4  # Two terms have the same sum in either order.
+    inputs = attention_inputs((1,), queries, keys, (16, 1), (size, size), spread=2)
+    _, dk, dv = check_copies(kernels, batch, inputs, is_causal=True)
+    assert (dk == dk[0]).all()
+    assert (dv == dv[0]).all()
 
 
 @pytest.mark.parametrize("reproducible", [False, True])

@@ -47,6 +47,8 @@ class BackwardEstimate {
     const double mean = heads * mean_ / splits.tokens + kTileSteps;
     const double longest = heads * min(longest_, ceil_div(blocks_, splits.tokens)) + kTileSteps;
     double steps = estimate_makespan(tiles, mean, longest, num_ctas_);
+    // Even in that order, unequal tiles end about a tenth of the longest apart.
+    if (tiles > num_ctas_) steps = max(steps, tiles / num_ctas_ * mean + 0.2 * (longest - mean));
     // Token splits are not ordered longest first, so a long one may start last.
     if (splits.tokens > 1 && tiles > num_ctas_) {
       steps = max(steps, tiles / num_ctas_ * mean + longest - mean);

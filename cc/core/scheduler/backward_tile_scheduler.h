@@ -84,7 +84,7 @@ struct BackwardTileScheduler {
       last_columns = equal_tiles ? 1 : columns_for_waves(1, ranks, num_sms);
     } else if (!equal_tiles) {
       section_columns = clamp<int64_t>(128 / (int64_t{blocks} * column_heads), 1, 8);
-      last_columns = columns_for_waves(2, ranks, num_sms);
+      last_columns = columns_for_waves(splits.are_summed ? 3 : 2, ranks, num_sms);
       run_shift = ranks >= 32 ? 2 : 0;
     }
     const TileOrder order(forward.batch * batch_columns, ranks, section_columns, last_columns);

@@ -12,7 +12,7 @@ namespace {
 FMHA_DEVICE void wait_for_dq_accum(const BackwardProblem& problem, const QBlock& q_block) {
   const PassOverlap& overlap = problem.overlap;
   const int range = problem.head_range_of(q_block.batch, q_block.head);
-  if (range >= overlap.whole_ranges) return wait_for_prior_kernel();
+  if (!overlap.exists() || range >= overlap.whole_ranges) return wait_for_prior_kernel();
   if (threadIdx.x == 0) semaphore_wait(overlap.accumulated + range, overlap.range_arrivals);
   __syncthreads();
 }
@@ -25,7 +25,7 @@ FMHA_DEVICE void convert_dq(const QBlockParams& params) {
   const auto [number, atom] =
       params.chunks_per_q_block.divmod(overlaps ? blockIdx.x : reversed_cta(params.dq_ctas));
   const QBlock q_block = q_block_at(params, number);
-  if (overlaps) wait_for_dq_accum(problem, q_block);
+  wait_for_dq_accum(problem, q_block);
   const int key_head = params.group_heads.divmod(q_block.head).quotient;
   if (forward.is_done(q_block.batch, key_head)) return;
   const int first_token = q_block.first_token + threadIdx.x / kWarpSize * kWarpRows;

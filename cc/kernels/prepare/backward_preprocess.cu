@@ -197,6 +197,7 @@ FMHA_DEVICE void preprocess(const QBlockParams& params, const QBlock& q_block, u
 template <class Element, class Output, int kInFlight>
 __global__ void __launch_bounds__(kPreprocessThreads)
     backward_preprocess(const __grid_constant__ QBlockParams params) {
+  allow_next_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0) *params.problem.scratch.tile_counter = 0;
   preprocess<Element, Output, kInFlight>(params, q_block_at(params, reversed_cta(gridDim.x)),
                                          threadIdx.x,

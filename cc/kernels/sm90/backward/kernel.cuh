@@ -26,8 +26,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
 
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    // The other warps wait for this one's tiles.
+    const bool waits = !Config::kHasBlockRuns && warp == 0;
+    if (waits && !params.problem.overlap.exists()) wait_for_prior_kernel();
     produce(params, shared, warp);
-    if (!Config::kHasBlockRuns && warp == 0) wait_for_prior_kernel();
+    if (waits) wait_for_prior_kernel();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     const int consumer_warp = warp - kWarpgroupWarps;

@@ -7,8 +7,7 @@
 // A GEMM with both operands in shared memory takes all its bandwidth, and other accesses then wait
 // for hundreds of cycles. So those go under dV and dK, and the turns, which are named barriers,
 // also guard the two buffers of dS: a warpgroup has written its dS when it waits for its turn, and
-// has made its dQ when it passes the turn on. Its own warps meet in S and dP, between that dQ and
-// their next dS.
+// has made its dQ when it passes the turn on.
 #pragma once
 
 #include "kernels/sm90/backward/step.cuh"
@@ -97,6 +96,8 @@ class PingPongSteps {
     meanwhile();
     step_.issue_ready_dp(dp, values_);
     ping_pong_.arrive();
+    // No warp may overwrite the dS that another's dQ still reads.
+    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, kConsumerWGs + warpgroup_);
     softmax.look_up(scheduler_);
     softmax.draw_dropout();
     wgmma::wait<1>(scores.values);
