@@ -62,7 +62,7 @@ struct alignas(16) RowSource {
   }
 };
 
-// With the 128 threads of a CTA, eight to a row. A thread's rows are `copied_row(0)`, and so on.
+// With a warpgroup's threads, eight to a row. A thread's rows are `copied_row(0)`, and so on.
 inline constexpr int kRowsCopiedAtOnce = kWarpgroupThreads / 8;
 
 FMHA_DEVICE int copied_row(int index, uint32_t thread = threadIdx.x) {
@@ -71,8 +71,9 @@ FMHA_DEVICE int copied_row(int index, uint32_t thread = threadIdx.x) {
 
 // `row_of(index)` gives the source's row for `copied_row(index)`, or -1 for zeros.
 template <class Target, class RowOf>
-FMHA_DEVICE void cp_async_rows(Target& target, RowSource source, RowOf row_of) {
-  const uint32_t thread = opaque(threadIdx.x);
+FMHA_DEVICE void cp_async_rows(Target& target, RowSource source, RowOf row_of,
+                               uint32_t thread = threadIdx.x) {
+  thread = opaque(thread);
   const int column = thread % 8 * 8;
   uint4* const first = &target.chunk_at(thread / 8, column);
 #pragma unroll

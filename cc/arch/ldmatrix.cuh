@@ -34,7 +34,7 @@ FMHA_DEVICE void stmatrix(uint32_t row, const uint32_t (&words)[4]) {
                : "memory");
 }
 
-// 16 bytes for each lane, at such an address.
+// 16 bytes or one word for each lane, at such an address.
 
 FMHA_DEVICE uint4 load_shared(uint32_t address) {
   uint4 words;
@@ -51,12 +51,17 @@ FMHA_DEVICE void store_shared(uint32_t address, uint4 words) {
                : "memory");
 }
 
+FMHA_DEVICE void store_shared_word(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 // A lane's address in a `SmemTile`, from which its others take at most one instruction to find.
 template <class Matrix>
 class LanePlace {
  public:
-  FMHA_DEVICE LanePlace(const Matrix& matrix, uint32_t row, uint32_t column)
-      : address_(matrix.address() + column / SwizzleAtom::kColumns * Matrix::kAtomBytes +
+  // `column` is a multiple of eight, and `word` counts from there.
+  FMHA_DEVICE LanePlace(const Matrix& matrix, uint32_t row, uint32_t column, uint32_t word = 0)
+      : address_(matrix.address() + 4 * word + column / SwizzleAtom::kColumns * Matrix::kAtomBytes +
                  row * SwizzleAtom::kRowBytes +
                  ((column % SwizzleAtom::kColumns / 8) ^ (row % 8)) * 16) {
     address_ = opaque(address_);

@@ -51,7 +51,12 @@ FMHA_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The same for __syncthreads_or().
+// Counts towards such a barrier without waiting at it.
+FMHA_DEVICE void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// `sync_threads` for __syncthreads_or().
 FMHA_DEVICE bool sync_threads_or(int barrier, int threads, bool vote) {
   int any;
   asm volatile(

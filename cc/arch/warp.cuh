@@ -26,6 +26,10 @@ FMHA_DEVICE uint32_t opaque(uint32_t value) {
   return value;
 }
 
+// These two are worked out on the spot.
+FMHA_DEVICE uint32_t thread_in_warpgroup() { return opaque(threadIdx.x) % kWarpgroupThreads; }
+FMHA_DEVICE int warp_in_warpgroup() { return thread_in_warpgroup() / kWarpSize; }
+
 FMHA_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 FMHA_DEVICE float quad_max(float value) {

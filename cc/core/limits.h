@@ -20,5 +20,9 @@ inline constexpr int64_t kMaxSplitKvRows = 1 << 24;
 inline constexpr int64_t kMaxDkvPartialRows = 1 << 24;
 // What a CTA may use on compute capabilities 8.6, 8.9 and 12.x. The others allow more.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
+// What an SM has on 8.0 and 8.7. On 9.0, 10.x and 11.x it has more.
+inline constexpr int kLargeSmSharedBytes = 164 * 1024;
+// What each CTA takes of that beyond its own.
+inline constexpr int kReservedSharedBytes = 1024;
 
 }  // namespace fmha

@@ -14,6 +14,7 @@ struct Instance {
   KernelImage image;
   KernelImage inference_image = image;
   bool has_inference_kernel = false;  // Then that lacks the code for residuals and retries.
+  int min_sm_shared_bytes = 0;        // A GPU with less on an SM gets another kernel.
 };
 
 using Instances = std::vector<Instance>;

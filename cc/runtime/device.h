@@ -5,6 +5,7 @@
 
 #include "core/data_type.h"
 #include "core/integers.h"
+#include "core/limits.h"
 #include "core/status.h"
 #include "kernels/kernel_image.h"
 
@@ -21,9 +22,8 @@ struct Device {
 
   // The CTAs of a kernel that run at once, if registers allow each SM `ctas_per_sm`.
   int resident_ctas(const KernelImage& image, int ctas_per_sm) const {
-    constexpr size_t kReservedBytes = 1024;
     return num_sms *
-           clamp<int>(shared_bytes / (image.shared_bytes + kReservedBytes), 1, ctas_per_sm);
+           clamp<int>(shared_bytes / (image.shared_bytes + kReservedSharedBytes), 1, ctas_per_sm);
   }
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/dispatch/forward_choice.h"
+#include "core/dispatch/sm80_backward_choice.h"
 #include "kernels/short/instances.h"
 #include "kernels/sm80/backward/instances.h"
 #include "kernels/sm80/forward/instances.h"
@@ -44,7 +45,8 @@ constexpr Family<BackwardProblem> kBackwardFamilies[] = {
     {"sm90_wide_backward", "sm90/wide_backward", kHopper, sm90_wide_backward::float16_instances,
      sm90_wide_backward::bfloat16_instances, first, launch_sm90_wide_backward},
     {"portable_backward", "sm80/backward", kAnyGpu, sm80_backward::float16_instances,
-     sm80_backward::bfloat16_instances, first, launch_sm80_backward, sm80_dk_kernel_after},
+     sm80_backward::bfloat16_instances, choose_sm80_backward, launch_sm80_backward,
+     sm80_dk_kernel_after},
 };
 
 std::string names_of(Features features) {
@@ -90,6 +92,7 @@ Status dispatch(const char* pass, const Families& families, const Problem& probl
     const Instances& instances = family.instances(forward.input_type);
     std::vector<const Variant*> candidates;
     for (const Instance& instance : instances) {
+      if (instance.min_sm_shared_bytes > device.shared_bytes) continue;
       const Variant& variant = *instance.variant;
       const Features missing = wanted & ~variant.support.supported;
       if (!variant.serves(forward, wanted & ~missing)) continue;

@@ -10,7 +10,7 @@
 namespace fmha {
 namespace {
 
-constexpr int kBlockM = Sm80BackwardVariant::kBlockM, kBlockN = Sm80BackwardVariant::kBlockN;
+constexpr int kBlockM = Sm80BackwardVariant::kBlockM;
 
 const Sm80BackwardVariant& variant_of(const Instance& kernel) {
   return static_cast<const Sm80BackwardVariant&>(*kernel.variant);
@@ -24,7 +24,8 @@ Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, cons
                     cudaStream_t stream, int first_column = 0) {
   const int num_ctas = resident_ctas(kernel, device);
   const sm80_backward::Params params = {
-      problem, BackwardTileScheduler::of(problem, kBlockM, kBlockN, num_ctas), first_column};
+      problem, BackwardTileScheduler::of(problem, kBlockM, variant_of(kernel).block_n, num_ctas),
+      first_column};
   return launch_with_tables(kernel.image, min(params.scheduler.tile_count, num_ctas), params,
                             problem.forward.options, stream);
 }
@@ -49,11 +50,12 @@ Status launch_for_slopes(BackwardProblem problem, const Instance& kernel, const 
                          cudaStream_t stream) {
   const ForwardProblem& forward = problem.forward;
   problem.dbias.values = nullptr;  // So that it takes no dbias tickets.
-  problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(kernel, device));
+  const int block_n = variant_of(kernel).block_n;
+  problem.splits = choose_splits(problem, kBlockM, block_n, resident_ctas(kernel, device));
   const int64_t rows = int64_t{forward.batch} * forward.queries * forward.query_heads;
   FMHA_RETURN_IF_FAILED(
       clear(problem.slope_terms, rows * sizeof(SlopeTerms) / sizeof(float), stream));
-  FMHA_RETURN_IF_FAILED(preprocess({problem, kBlockM, true}, kBlockN, device, stream));
+  FMHA_RETURN_IF_FAILED(preprocess({problem, kBlockM, true}, block_n, device, stream));
   return launch_tiles(problem, kernel, device, stream);
 }
 
@@ -82,10 +84,11 @@ Status launch_sm80_backward(BackwardProblem problem, const Kernels& kernels, con
     return unsupported("the portable kernel ", kernel.variant->name,
                        " was built without its other half; build without JAX_FMHA_VARIANTS");
   }
-  problem.splits = choose_splits(problem, kBlockM, kBlockN, resident_ctas(last, device));
+  const int block_n = variant_of(kernel).block_n;
+  problem.splits = choose_splits(problem, kBlockM, block_n, resident_ctas(last, device));
   problem.clears_dq_accum = true;
   const prepare::QBlockParams q_blocks(problem, kBlockM, true);
-  FMHA_RETURN_IF_FAILED(preprocess(q_blocks, kBlockN, device, stream));
+  FMHA_RETURN_IF_FAILED(preprocess(q_blocks, block_n, device, stream));
   if (role == Role::kDv) {
     BackwardProblem for_dv = problem;
     for_dv.dbias.values = nullptr;  // Or it would take the other kernel's tickets.

@@ -12,9 +12,10 @@ import pytest
 import jax_fmha
 from jax_fmha import _extension
 from tests import _on_cpu
-from tests.support.batches import Batch
-from tests.support.inputs import attention_inputs, normal
-from tests.support.options import check, random_mask, runs
+from tests.support.batches import Batch, offsets_of
+from tests.support.inputs import attention_inputs, cotangents_for, normal
+from tests.support.options import both_passes, check, random_mask, runs
+from tests.support.programs import assert_same
 from tests.support.reference import assert_attention
 
 DTYPES = [jnp.bfloat16, jnp.float16]
@@ -91,6 +92,78 @@ def launched_variants():
     return {match.groups() for match in names if match}
 
 
+def launched_backward():
+    return {name for family, name in launched_variants() if family == "sm80_backward"}
+
+
+# The plain backward kernels by head size, for an SM with 164 KB of shared memory and with 100 KB.
+PLAIN_BACKWARD = {
+    80: {64: {"tall_d64"}, 128: {"paired_d128"}, 256: {"paired_d256"}},
+    86: {64: {"both_d64"}, 128: {"both_d128"}, 256: {"values_d256", "keys_d256"}},
+}
+
+
+@pytest.mark.parametrize("capability", PLAIN_BACKWARD)
+@pytest.mark.parametrize(
+    ("size", "sizes", "dtype", "reproducible"),
+    [
+        (64, (64, 64), jnp.float16, False),
+        (64, (40, 24), jnp.bfloat16, True),
+        (128, (128, 128), jnp.float16, False),
+        (128, (24, 72), jnp.bfloat16, True),
+        (256, (256, 256), jnp.float16, True),
+        (256, (192, 128), jnp.bfloat16, False),
+        (256, (24, 136), jnp.bfloat16, True),
+    ],
+)
+def test_shared_memory_decides_the_backward_kernel(
+    cpu_handlers, emulator, capability, size, sizes, dtype, reproducible
+):
+    """The first tile of keys has no queries, and the others one M block or several."""
+    emulator(num_sms=1, capability=capability)
+    _on_cpu.take_launches()
+    inputs = attention_inputs((), 150, 500, (2, 1), sizes, dtype)
+    check("cuda", inputs, reproducible, local_window_size=(100, 400), first_query_position=240)
+    assert launched_backward() == PLAIN_BACKWARD[capability][size]
+
+
+@pytest.mark.parametrize("capability", PLAIN_BACKWARD)
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("index", range(4), ids=["query", "key", "value", "cotangent"])
+def test_each_backward_kernel_confines_nan(cpu_handlers, emulator, capability, size, index):
+    """The NaN is in a whole M block that is not a tile's first, and beside another sequence."""
+    emulator(num_sms=2, capability=capability)
+    inputs = attention_inputs((), 140, heads=(1, 1), sizes=(size, size))
+    arrays = [*inputs, *cotangents_for(*inputs)]
+
+    def gradients():
+        options = {"query_offsets": offsets_of([9, 131]), "reproducible": True}
+        _, found, _ = both_passes(
+            jax_fmha.ragged_attention,
+            (*arrays[:3],),
+            (*arrays[3:],),
+            implementation="cuda",
+            **options,
+        )
+        return [np.asarray(each) for each in found]
+
+    _on_cpu.take_launches()
+    clean = gradients()
+    arrays[index][4] = np.nan
+    dirty = gradients()
+    assert launched_backward() == PLAIN_BACKWARD[capability][size]
+    assert np.isnan(dirty[0][4]).all()
+    assert_same([each[9:] for each in dirty], [each[9:] for each in clean])
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_few_keys_get_small_tiles(cpu_handlers, emulator, size):
+    emulator(num_sms=1, capability=80)
+    _on_cpu.take_launches()
+    check("cuda", attention_inputs((), 130, 60, (6, 6), (size, size)))
+    assert launched_backward() == {f"both_d{size}"}
+
+
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
 def test_the_largest_problem_of_each_kernel_fits_each_gpu(
     cpu_handlers, never_short, never_decode, emulator, monkeypatch, capability
@@ -110,13 +183,24 @@ def test_the_largest_problem_of_each_kernel_fits_each_gpu(
             out, pull_back = jax.vjp(functools.partial(attend, **options), *inputs)
             jax.block_until_ready(pull_back(out))
     built = _extension.kernel_names().items()
-    assert launched_variants() == {
-        (family.replace("portable", "sm80"), name)
-        for family, names in built
-        if "portable" in family
+    # `test_shared_memory_decides_the_backward_kernel` runs these on the least that they need.
+    plain = {
+        ("sm80_backward", name)
+        for by_size in PLAIN_BACKWARD.values()
+        for names in by_size.values()
         for name in names
-        if not name.startswith("slopes")  # Only programs that 0.1.0 exported ask for those.
     }
+    assert (
+        launched_variants() - plain
+        == {
+            (family.replace("portable", "sm80"), name)
+            for family, names in built
+            if "portable" in family
+            for name in names
+            if not name.startswith("slopes")  # Only programs that 0.1.0 exported ask for those.
+        }
+        - plain
+    )
 
 
 @pytest.mark.parametrize("size", [64, 128, 256, 512, 576])

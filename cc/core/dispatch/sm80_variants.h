@@ -31,12 +31,17 @@ struct Sm80ForwardVariant : Variant {
 };
 
 struct Sm80BackwardVariant : Variant {
-  static constexpr int kBlockM = 64, kBlockN = 64;
+  static constexpr int kBlockM = 64;
 
-  Role role;   // If registers cannot hold both, the dK variant runs after the dV one.
-  int strip;   // The columns of an M block of Q or dO in one buffer.
-  int stages;  // Such buffers.
+  Role role;  // If registers cannot hold both, the dK variant runs after the dV one.
+  int block_n;
+  int warpgroups;  // Two are paired: one has dK, and the other dV.
+  int strip;       // The columns of an M block of Q or dO in one buffer.
+  int stages;      // Such buffers. A pair has so many for Q, and one for dO.
   int ctas_per_sm;
+
+  // Larger tiles pay only if shared memory holds all `ctas_per_sm`, which takes more than 100 KB.
+  constexpr bool needs_large_sm() const { return block_n > 64 || warpgroups > 1; }
 
   // If `strip` is zero, even K and V stream through, and a launch makes a slice of the columns.
   constexpr bool is_streamed() const { return strip == 0; }

@@ -111,17 +111,19 @@ FMHA_DEVICE void gemm_k_major(Fragment<kColumns> (&acc)[kGroups], LanePlace<Left
 }
 
 // The same for a 16-bit `right`, K = 16 at a time, which holds half as much of `left` in registers.
-template <class Element, int kDepth, int kGroups, int kColumns, class Left, class Matrix>
+// The groups of `left` are `kGroupStep` rows apart.
+template <class Element, int kDepth, int kGroupStep = 64, int kGroups, int kColumns, class Left,
+          class Matrix>
 FMHA_DEVICE void gemm_k_major_shallow(Fragment<kColumns> (&acc)[kGroups], LanePlace<Left> left,
-                                      const Matrix& right) {
+                                      const Matrix& right, int first_row = 0) {
   const uint32_t lane = opaque(lane_index());
-  const LanePlace place(right, lane / 16 * 8 + lane % 8, lane & 8);
+  const LanePlace place(right, first_row + lane / 16 * 8 + lane % 8, lane & 8);
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 16) {
     uint32_t lefts[kGroups][4];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      ldmatrix<false>(lefts[group], left.plus(group * 64, depth));
+      ldmatrix<false>(lefts[group], left.plus(group * kGroupStep, depth));
     }
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
@@ -168,6 +170,52 @@ FMHA_DEVICE void gemm_transposed_a(Fragment<kColumns> (&acc)[kGroups], const Lef
     }
     detail::mma_step_mn_major<Element, Element>(
         acc, [&](int group) { return lefts[group]; }, columns, depth);
+  }
+}
+
+// acc += left * right, with both in shared memory. The rows of `acc` are those of `left` from
+// `first_row` on, in groups that are `kGroupStep` apart.
+template <class Element, int kGroupStep = kWarpRows, int kGroups, int kColumns, class Left,
+          class Right>
+FMHA_DEVICE void gemm_shared_a(Fragment<kColumns> (&acc)[kGroups], const Left& left, int first_row,
+                               const Right& right, int first_column) {
+  const uint32_t lane = opaque(lane_index());
+  const LanePlace rows = left_rows(left, first_row);
+  const LanePlace columns(right, lane % 16, first_column + lane / 16 * 8);
+#pragma unroll
+  for (int depth = 0; depth < Right::kRows; depth += 16) {
+    uint32_t lefts[kGroups][4];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      ldmatrix<false>(lefts[group], rows.plus(kGroupStep * group, depth));
+    }
+    detail::mma_step_mn_major<Element, Element>(
+        acc, [&](int group) { return lefts[group]; }, columns, depth);
+  }
+}
+
+// Writes a left operand to the rows of `matrix` from `first_row` on.
+template <class Element, class Matrix>
+FMHA_DEVICE void store_left(Matrix& matrix, int first_row,
+                            const PackedFragment<Element, Matrix::kColumns>& left) {
+  const uint32_t lane = opaque(lane_index());
+  const LanePlace place(matrix, first_row + lane / 4, 0, lane % 4);
+#pragma unroll
+  for (int index = 0; index < Matrix::kColumns / 4; ++index)
+    store_shared_word(place.plus(index % kLaneRows * 8, index / kLaneRows * 8), left.words[index]);
+}
+
+// Reads the columns of `matrix` from `first_column` on, as the rows of left operands.
+template <class Element, int kGroups, class Matrix>
+FMHA_DEVICE void load_transposed(PackedFragment<Element, Matrix::kRows> (&left)[kGroups],
+                                 const Matrix& matrix, int first_column) {
+  const uint32_t lane = opaque(lane_index());
+  const LanePlace rows(matrix, lane / 16 * 8 + lane % 8, first_column + (lane & 8));
+#pragma unroll
+  for (int index = 0; index < kGroups * Matrix::kRows / 16; ++index) {
+    const int group = index % kGroups, depth = index / kGroups * 16;
+    ldmatrix<true>(reinterpret_cast<uint32_t (&)[4]>(left[group].words[depth / 4]),
+                   rows.plus(depth, kWarpRows * group));
   }
 }
 

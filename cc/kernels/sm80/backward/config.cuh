@@ -15,7 +15,11 @@ struct Config : FeaturesOf<kVariant> {
   using Operand = std::conditional_t<kVariant.always_has(kFloat32), Tf32, Element>;
   using Params = sm80_backward::Params;
   static constexpr int kBlockM = Sm80BackwardVariant::kBlockM, kQBlocks = 1;
-  static constexpr int kBlockN = Sm80BackwardVariant::kBlockN;
+  static constexpr int kBlockN = kVariant.block_n;
+  static constexpr int kSquares = kBlockN / kChunkSide;  // Of S, each with 16 keys for each warp.
+  static constexpr bool kIsPaired = kVariant.warpgroups == 2;
+  static constexpr bool kIsTall = !kIsPaired && kSquares > 1;  // A warp has 32 keys of dK and dV.
+  static constexpr int kThreads = kVariant.warpgroups * kWarpgroupThreads;
   static constexpr int kSize = kVariant.head_size;
   static constexpr bool kIsStreamed = kVariant.is_streamed();
   static constexpr int kSliceColumns = kVariant.slice();
@@ -32,11 +36,14 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kHasBlockRuns = kVariant.always_has(kRowTable);
   // The columns of dQ that a warp computes at a time.
   static constexpr int kDqColumns = kSize == 64 ? 32 : 64;
+  // In a paired kernel, half of dP waits in the buffer for dS, which makes room for a second Q.
+  static constexpr bool kDpBorrowsDs = kIsPaired && kSize == 128;
 
   using Tile =
       std::conditional_t<kHasBlockRuns, MaskedBackwardTile<kBlockM, kBlockN>, BackwardTile>;
   using Strip = SmemTile<kBlockM, kStripColumns>;
-  static_assert(kVariant.value_size == kSize && kBlockM == kChunkSide && kBlockN == kChunkSide);
+  static_assert(kVariant.value_size == kSize && kBlockM == kChunkSide);
+  static_assert(kSquares == 1 || !kIsStreamed);
 };
 
 // Where a tile's steps find the rows of its first head.
@@ -46,7 +53,7 @@ struct StepSources {
   Range live;
 };
 
-template <class Config, bool kIsStreamed = Config::kIsStreamed>
+template <class Config, bool kIsStreamed = Config::kIsStreamed, bool kIsPaired = Config::kIsPaired>
 struct SharedStorage {
   SmemTile<Config::kBlockN, Config::kSize> keys;
   SmemTile<Config::kBlockN, Config::kReadsValues ? Config::kSize : 8> values;
@@ -63,7 +70,7 @@ struct SharedStorage {
 };
 
 template <class Config>
-struct SharedStorage<Config, true> {
+struct SharedStorage<Config, true, false> {
   Strip stages[Config::kStages][2];
   SmemTile<Config::kBlockN, Config::kBlockM * sizeof(typename Config::Operand) / 2> ds;
   alignas(16) QBlockStats stats[Config::kStages];
@@ -72,6 +79,20 @@ struct SharedStorage<Config, true> {
   typename Config::Tile tiles[2];
   StepSources sources;
   RowSource keys, values;
+};
+
+template <class Config>
+struct SharedStorage<Config, false, true> {
+  SmemTile<Config::kBlockN, Config::kSize> keys, values;
+  typename Config::Strip strips[Config::kStages + 1];  // Q in all but the last, which has dO.
+  SmemTile<Config::kBlockN, Config::kBlockM> probs, ds;
+  // For each 16 keys, as registers hold it.
+  float4 dp[Config::kBlockN / kWarpRows][kChunkSide / (Config::kDpBorrowsDs ? 16 : 8)][kWarpSize];
+  alignas(16) QBlockStats stats[Config::kStages + 1];  // For each buffer of Q, and for dO's.
+  BackwardTile tile, next_tile;
+  StepSources sources;
+  int* semaphore;  // Where the CTA has a turn to add to dq_accum, and with which ticket.
+  int ticket;
 };
 
 }  // namespace fmha::sm80_backward

@@ -92,24 +92,30 @@ FMHA_DEVICE void accumulate_dq_strip(const BackwardProblem& problem, Ds& ds, Str
     red_add_if(true, dq_accum + index * kWarpgroupThreads, terms[0].values[index]);
 }
 
-// Here the warps are two by two: the squarer a warp's share, the less it reads. Each of its
-// additions covers one cache line.
+// For a warp's 32 queries, from the lane's `first` sum on. Each addition covers one cache line.
+template <int kColumns>
+FMHA_DEVICE void add_to_dq_accum(float* first, const Fragment<kColumns> (&terms)[2]) {
+#pragma unroll
+  for (int index = 0; index < kColumns; ++index) {
+    red_add_if(true, first + index / 2 * kWarpgroupThreads + index % 2 * kWarpSize,
+               terms[index % 2].values[index / 2]);
+  }
+}
+
+// Here the warps are two by two: the squarer a warp's share, the less it reads.
 template <class Config>
 FMHA_DEVICE void accumulate_dq(const BackwardProblem& problem, const SharedStorage<Config>& shared,
                                int64_t q_block, int first_column) {
   constexpr int kDqColumns = Config::kDqColumns;
   const int warp = opaque(threadIdx.x) / kWarpSize;
   const int first_query = warp % 2 * 2 * kWarpRows, column = first_column + warp / 2 * kDqColumns;
-  if (!any_lane(column < problem.scratch.chunks_per_q_block * kChunkSide)) return;
+  if (!Config::kIsTall && !any_lane(column < problem.scratch.chunks_per_q_block * kChunkSide))
+    return;
   Fragment<kDqColumns> terms[2] = {};
   gemm_transposed_a<typename Config::Element>(terms, shared.ds, first_query, shared.keys, column);
   float* const dq_accum = problem.scratch.chunk(q_block, 0) + column * kChunkSide +
                           warp % 2 * 2 * kWarpSize + lane_index();
-#pragma unroll
-  for (int index = 0; index < kDqColumns; ++index) {
-    red_add_if(true, dq_accum + index / 2 * kWarpgroupThreads + index % 2 * kWarpSize,
-               terms[index % 2].values[index / 2]);
-  }
+  add_to_dq_accum(dq_accum, terms);
 }
 
 }  // namespace fmha::sm80_backward

@@ -7,12 +7,14 @@
 namespace fmha::sm80_backward {
 
 template <class Target>
-FMHA_DEVICE void copy_live_rows(Target& target, RowSource source, int first_row, Range live) {
-  const int own_first = first_row + opaque(copied_row(0));
-  cp_async_rows(target, source, [&](int index) {
+FMHA_DEVICE void copy_live_rows(Target& target, RowSource source, int first_row, Range live,
+                                uint32_t thread = threadIdx.x) {
+  const int own_first = first_row + opaque(copied_row(0, thread));
+  const auto row_of = [&](int index) {
     const int row = own_first + index * kRowsCopiedAtOnce;
     return live.contains(row) ? row : -1;
-  });
+  };
+  cp_async_rows(target, source, row_of, thread);
 }
 
 template <class Operand>

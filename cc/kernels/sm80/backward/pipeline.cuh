@@ -2,6 +2,7 @@
 // a strip of columns at a time.
 #pragma once
 
+#include "kernels/common/tile/backward/confinement.cuh"
 #include "kernels/sm80/backward/loads.cuh"
 
 namespace fmha::sm80_backward {
@@ -56,7 +57,7 @@ class StepLoader {
     source.bytes -= skipped;
     const int q_block = step.head * params_.problem.scratch.q_blocks_per_head + step.block;
     // One branch for all rows: with a predicate on each, other calls lose 4%.
-    if (params_.problem.confines_nan()) {
+    if (!Config::kIsTall && params_.problem.confines_nan()) {
       const int own_first = opaque(copied_row(0));
       const float* const shifts = sources.stats[q_block].shifts + stats_index(own_first);
       cp_async_rows(target, source, [&](int index) {
@@ -129,7 +130,8 @@ class WholeRowPipeline : public StepLoader<Config> {
   // This waits for all threads.
   FMHA_DEVICE const typename Config::Strip& take(int item) {
     if (item == 1) {
-      __syncthreads();  // Only to keep ptxas from starting the next MMAs early, and spilling.
+      // Only to keep ptxas from starting the next MMAs early, and spilling.
+      if (!Config::kIsTall) __syncthreads();
       return this->shared_.strips[kDoutStage];
     }
     if (item == 0) {
@@ -137,6 +139,12 @@ class WholeRowPipeline : public StepLoader<Config> {
       __syncthreads();
       this->parity_ = opaque(this->parity_ ^ 1);
       this->start(this->find_next_step(), 0, this->parity_ ^ 1);
+      // With few warps, it costs less to clear rows than to wait for which to leave out.
+      if (Config::kIsTall && any_lane(this->stats()->has_rows_to_clear)) {
+        if (const int warp = warp_in_warpgroup(); warp < 2)
+          clear_marked_rows(this->shared_.strips[warp ? kDoutStage : this->parity_], this->stats());
+        __syncthreads();
+      }
     } else {
       __syncthreads();
       this->start(this->next_step(), 1, kDoutStage);
