@@ -103,15 +103,17 @@ class Mainloop {
       run_chunk(warpgroup_);
       step_.finish_chunks();
     } else {
-      SecondChunk second = {};
+      SecondChunk held = {};
 #pragma unroll 1
       do {
+        SecondChunk unheld;  // It takes no registers between steps.
+        SecondChunk& second = kHoldsSecondChunk ? held : unheld;
         if constexpr (kRole == Role::kBoth) lean_step(softmax());
         if constexpr (kRole == Role::kDv) step_for_dv(softmax(), second);
         if constexpr (kRole == Role::kDk) step_for_dk(softmax(), second);
         step_.advance();
       } while (params_.scheduler.advance(step, blocks));
-      stage_if_held(second);
+      stage_if_held(held);
     }
   }
 
