@@ -41,7 +41,6 @@ add_library(
   cc/kernels/prepare/backward_block_bounds.cu
   cc/kernels/prepare/block_lists.cu
   cc/kernels/prepare/backward_row_ranges.cu
-  cc/kernels/quantize/kernel.cu
   cc/kernels/short/backward.cu
   cc/kernels/short/forward.cu
   cc/kernels/short/tangent.cu
@@ -53,7 +52,7 @@ add_family(kernels sm80 forward)
 add_family(kernels sm80 backward)
 target_link_libraries(kernels PUBLIC hopper_kernels)
 
-# Kernels for every GPU that on Hopper overlap their launches, or add vectors atomically.
+# Kernels for every GPU that on Hopper overlap launches, add vectors atomically or round to FP8.
 add_library(
   two_arch_kernels OBJECT
   cc/kernels/append/kernel.cu
@@ -61,6 +60,7 @@ add_library(
   cc/kernels/prepare/backward_postprocess.cu
   cc/kernels/prepare/backward_preprocess.cu
   cc/kernels/prepare/split_kv_plan.cu
+  cc/kernels/quantize/kernel.cu
   cc/kernels/sparse/backward.cu
   cc/kernels/sparse/combine.cu
   cc/kernels/sparse/dkv.cu

@@ -80,6 +80,7 @@ class TileRounder {
           exists(step) ? Chunk::load_once(input + row_of(step) * problem_.size) : Chunk{};
       is_live[step] = exists(step) && (!problem_.is_live || problem_.is_live[row_of(step)]);
     }
+    prefetch(input);
     float offsets[kLaneColumns];
     read_own_columns(offsets, problem_.offsets);
 #pragma unroll
@@ -89,6 +90,17 @@ class TileRounder {
         values_[step][index] = is_live[step] ? chunks[step][index] - offsets[index] : 0.f;
       }
     }
+  }
+
+  // Brings a later CTA's tile into L2, since too few loads fit the registers to keep memory busy.
+  // Of the eight lanes that share a line in each step, one asks for it.
+  FMHA_DEVICE void prefetch(const Element* input) const {
+    constexpr int kBytesAhead = 4 << 20;
+    const int step = threadIdx.x % 8;
+    const int64_t first = row_of(step) * problem_.size + kBytesAhead / sizeof(Element);
+    const int64_t rows = int64_t{problem_.outer} * problem_.tokens * problem_.heads.value();
+    if (step < kSteps && first + column_ < rows * problem_.size)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(input + first));
   }
 
   FMHA_DEVICE void write_products() const {
