@@ -233,6 +233,7 @@ class Options:
     is_part: bool = False  # Whether the backward pass will get this call's keys among others.
     has_max_logit: bool = False  # Then the last result is each head's, as `[*b, G]`.
     block_size: int = 1  # The keys that an entry of `Inputs.key_indices` stands for.
+    approximates_exp: bool = False  # Whether P may be a little coarser than FP8 makes it.
 
     @property
     def has_out_low(self) -> bool:

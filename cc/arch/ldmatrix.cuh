@@ -45,6 +45,16 @@ FMHA_DEVICE uint4 load_shared(uint32_t address) {
   return words;
 }
 
+// Otherwise it gives anything, and costs neither a branch nor moves.
+FMHA_DEVICE float4 load_shared_if(bool condition, uint32_t address) {
+  float4 four;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.shared.v4.f32 {%0, %1, %2, %3}, [%5];}"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(int{condition}), "r"(address)
+               : "memory");
+  return four;
+}
+
 FMHA_DEVICE void store_shared(uint32_t address, uint4 words) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w)
@@ -72,6 +82,13 @@ class LanePlace {
   FMHA_DEVICE uint32_t plus(uint32_t rows, uint32_t columns) const {
     return (address_ ^ columns % SwizzleAtom::kColumns * 2) +
            columns / SwizzleAtom::kColumns * Matrix::kAtomBytes + rows * SwizzleAtom::kRowBytes;
+  }
+
+  // The place that `plus` gives, for offsets that are not constants.
+  FMHA_DEVICE LanePlace moved(uint32_t rows, uint32_t columns) const {
+    LanePlace place = *this;
+    place.address_ = opaque(plus(rows, columns));
+    return place;
   }
 
  private:

@@ -44,6 +44,19 @@ FMHA_DEVICE float unpack(uint32_t pair, bool high) {
   }
 }
 
+// `pack<Float16>`, where negative numbers become zero.
+FMHA_DEVICE uint32_t pack_nonnegative_halves(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+// Of pairs of unsigned 16-bit integers. It needs compute capability 9.0.
+FMHA_DEVICE uint32_t max_of_halves(uint32_t first, uint32_t second) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
 // Left to itself, an MMA would truncate.
 FMHA_DEVICE uint32_t round_to_tf32(float value) {
   uint32_t bits;
@@ -146,6 +159,12 @@ FMHA_DEVICE uint32_t widen_bytes(uint32_t word, bool odd) {
         : "r"(fields), "r"(kMagnitudes));
     return fma_pairs<Element>(fields, kBiasFactor, nans);
   }
+}
+
+// (count * 2^-149) * b + c, for a count below 2^24. The compiler's own would flush it to zero.
+FMHA_DEVICE float fma_subnormal(uint32_t count, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(__uint_as_float(count)), "f"(b));
+  return c;
 }
 
 // One instruction, whatever the compiler's options.

@@ -55,6 +55,7 @@ FMHA_WGMMA_WIDTH(256)
   struct Instruction<Int8, WIDTH, kMajorK, kMajorK> {         \
     using SS = gmma::MMA_64x##WIDTH##x32_S32S8S8_SS_TN;       \
   };
+FMHA_WGMMA_WIDTH(8)
 FMHA_WGMMA_WIDTH(64)
 FMHA_WGMMA_WIDTH(128)
 #undef FMHA_WGMMA_WIDTH
@@ -72,6 +73,15 @@ class SmemDescriptor {
   FMHA_DEVICE SmemDescriptor(const Matrix* first, int index, int atom = 0, int row = 0)
       : low_word_((first->address() >> 4) + (kAtomStride << 16) + index * (sizeof(Matrix) >> 4) +
                   atom * (Matrix::kAtomBytes >> 4) + row * (SwizzleAtom::kRowBytes >> 4)) {}
+
+  // Of a matrix of the same size that starts so many columns further on.
+  FMHA_DEVICE SmemDescriptor from_column(uint32_t column) const {
+    static_assert(kMajor == kMajorK);
+    SmemDescriptor moved = *this;
+    moved.low_word_ += column / SwizzleAtom::kColumns * (Matrix::kAtomBytes >> 4) +
+                       column % SwizzleAtom::kColumns / 8;
+    return moved;
+  }
 
   // `first` is where an MMA starts along N.
   FMHA_DEVICE uint64_t step(int index, int first = 0) const {
@@ -95,17 +105,34 @@ class SmemDescriptor {
 
 // A B operand for which the MMA's eight columns add up to the row sums of A. It is the identity of
 // size eight, without a swizzle, and strides of zero repeat it along K. With all ones, the tensor
-// cores would truncate every small term that meets a large one.
+// cores would truncate every small term that meets a large one. In e4m3 it is all ones even so,
+// since O loses as much, and then every column has the whole sums.
 template <class Element>
 struct alignas(16) RowSummer {
   uint32_t words[kWarpSize];
 
   // A whole warp.
   FMHA_DEVICE void fill() {
-    const int offset = lane_index() / 4 - lane_index() % 4 * 2;
-    words[lane_index()] = pack<Element>(offset == 0, offset == 1);
+    if constexpr (std::is_same_v<Element, E4m3>) {
+      words[lane_index()] = 0x38383838;
+    } else {
+      const int offset = lane_index() / 4 - lane_index() % 4 * 2;
+      words[lane_index()] = pack<Element>(offset == 0, offset == 1);
+    }
     fence_proxy_async();
   }
+
+  FMHA_DEVICE uint64_t descriptor() const { return cute::cast_smem_ptr_to_uint(this) >> 4; }
+};
+
+// Both operands of an unsigned 8-bit MMA that gives `kValue` everywhere, by the same strides.
+struct alignas(16) IntegerOffset {
+  static constexpr int kValue = 2 * kDepth * 255 * 255;
+
+  uint32_t words[kWarpSize];
+
+  // A whole warp.
+  FMHA_DEVICE void fill() { words[lane_index()] = ~0u, fence_proxy_async(); }
 
   FMHA_DEVICE uint64_t descriptor() const { return cute::cast_smem_ptr_to_uint(this) >> 4; }
 };
@@ -150,6 +177,21 @@ FMHA_DEVICE void gemm_ss(Sum (&acc)[kCount], const Left& left, const Right& righ
     detail::issue<Mma>(acc, step > 0 || accumulate, std::make_index_sequence<kCount>{},
                        left.step(step), right.step(step));
   }
+  cute::warpgroup_commit_batch();
+}
+
+// `gemm_ss` in INT8, plus an offset.
+template <class Left, class Right>
+FMHA_DEVICE void gemm_ss(uint32_t (&acc)[64], const Left& left, const Right& right,
+                         const IntegerOffset& offset) {
+  using Mma = typename Instruction<Int8, 128, Left::kOrder, Right::kOrder>::SS;
+  constexpr auto kSums = std::make_index_sequence<64>{};
+  cute::warpgroup_arrive();
+  detail::issue<gmma::MMA_64x128x32_S32U8U8_SS_TN>(acc, false, kSums, offset.descriptor(),
+                                                   offset.descriptor());
+#pragma unroll
+  for (int step = 0; step < Left::kSteps; ++step)
+    detail::issue<Mma>(acc, true, kSums, left.step(step), right.step(step));
   cute::warpgroup_commit_batch();
 }
 

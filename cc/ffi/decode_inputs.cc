@@ -20,6 +20,7 @@ void decode_options(Call& call, const Axes& axes, ForwardProblem* problem) {
   problem->window = {window_side("window_left"), window_side("window_right")};
 
   problem->reproducible = call.attribute<bool>("reproducible");
+  problem->approximates_exp = call.attribute_or("approximates_exp", false);
 
   call.require(call.attribute<uint32_t>("optional_operands") >> int(Optional::kCount) == 0,
                "the call has options from a newer jax_fmha");

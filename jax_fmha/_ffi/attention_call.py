@@ -212,6 +212,8 @@ def arguments(
     if options.dropout is not None:
         attributes["dropout_threshold"] = np.uint32(options.dropout.threshold)
         attributes["dropout_factor"] = np.float32(options.dropout.factor)
+    if options.approximates_exp:
+        attributes["approximates_exp"] = True
     if packing == "latent":
         attributes["value_size"] = np.int32(padded_size(options.value_size(inputs), inputs))
     for name in ("query", "key", "value"):

@@ -97,7 +97,7 @@ def _attend(
     narrow, shifts = _narrowed(quantize, inputs, options, rows)
     sinks = scores.sinks(inputs, rows)
     dtype = options.out_dtype if sinks is None else jnp.dtype(jnp.float32)
-    out, lse = attend(narrow, dataclasses.replace(options, out_dtype=dtype))
+    out, lse = attend(narrow, dataclasses.replace(options, out_dtype=dtype, approximates_exp=True))
     lse = jnp.where(lse == -jnp.inf, lse, lse + shifts)
     if sinks is None:
         return out, lse

@@ -116,6 +116,16 @@ def test_logits_that_climb_towards_the_first_key(implementation):
     check(implementation, quantized((query, key, value)))
 
 
+@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("step", [3, 12, 160])
+def test_logits_that_rise_between_flushes(kernels, step, size):
+    """The flushed sums' units shrink a little, a lot, or to zero. In odd rows they stay."""
+    query, key, value = attention_inputs((), 16, 3000, (1, 1), (size, size), E4M3)
+    query[::2], query[1::2, :, 0] = 16 * np.eye(size)[0], 0
+    key[:, 0, 0] = np.repeat([2, 1, 0, -1, -2], 600) * step * size**0.5 / 16
+    check(kernels, (query, key, value), reproducible=True)
+
+
 @pytest.mark.parametrize("keys", [3, 6, 1030])
 def test_equal_probs_are_not_rounded(implementation, keys):
     query, value = np.zeros((2, 1, 128), E4M3), np.ones((keys, 1, 128), E4M3)
@@ -173,7 +183,7 @@ def test_an_e4m3_output_is_scaled_and_saturates(
 
 
 def test_the_kernels_round_to_e4m3_exactly(kernels):
-    """Every bfloat16 goes through the software conversion of the kernels that all GPUs share."""
+    """Every bfloat16 goes through the conversion, which is in software except on Hopper."""
     values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).reshape(1, 256, 256)
     rows = Unrounded(values, scales=np.ones((1, 1), np.float32))
     actual = jax.jit(lambda rows: quantize_call.quantize_rows(rows, E4M3, 1, 1).values)(rows)

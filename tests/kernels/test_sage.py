@@ -29,6 +29,30 @@ def test_sage(implementation, name, offset):
     np.testing.assert_allclose(results[1], exact.lse, atol=0.1)
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_sage_on_long_flat_rows(kernels, size):
+    """Hopper then does without exponentials, until a row meets a key far above its max."""
+    query, key, value = attention_inputs((), 70, 4500, (1, 1), (size, size))
+    query[:32] /= 4
+    key[300], query[5, 0, 0] = 2 * query[40], np.nan
+    options = {"query_seq_lengths": 60, "reproducible": True, "implementation": kernels}
+    out, lse = map(np.array, sage_attention(query, key, value, return_lse=True, **options))
+    exact, rows = Naive(query, key, value, query_seq_lengths=60), np.r_[:5, 6:70]
+    assert np.isnan(out[5].astype(float)).all()
+    assert relative_error(out[rows], exact.out[rows]) < 0.05
+    np.testing.assert_allclose(lse[rows], exact.lse[rows], atol=0.1)
+    np.testing.assert_allclose(lse[6:32], exact.lse[6:32], atol=0.01)
+
+
+def test_sage_keeps_the_tail_of_a_peaked_row(implementation):
+    """Each of its keys has 2^-15 of the peak, which the linear exp2 would round to zero."""
+    query, key, value = (np.zeros((tokens, 1, 64), np.float16) for tokens in (16, 8192, 8192))
+    query[..., 0], key[-1, :, 0], value[:-1] = 8, 15 * np.log(2), 1
+    options = {"reproducible": True, "implementation": implementation}
+    out = sage_attention(query, key, value, **options)
+    np.testing.assert_allclose(out, Naive(query, key, value).out, rtol=0.05)
+
+
 @pytest.mark.parametrize("mapped", [(0,), (1, 2), (3,)], ids=str)
 def test_sage_under_vmap(implementation, mapped):
     def attend(query, key, value, length):

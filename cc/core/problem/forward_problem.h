@@ -103,7 +103,8 @@ struct ForwardProblem {
   BlockScales query_scales, key_scales, value_scales;
   const float* out_scales;  // [batch, query heads], which divide an e4m3 output; or null.
 
-  bool reproducible;  // Then nothing but the head sizes may decide the order of the additions.
+  bool reproducible;      // Then nothing but the head sizes may decide the order of the additions.
+  bool approximates_exp;  // Whether P may be a little coarser than rounding to FP8 makes it.
   Window window;
   PerElement<int> query_lengths, key_lengths, first_query_positions;
   PerElement<float> scales;

@@ -86,6 +86,11 @@ void add_integer_instructions(InstructionTable& table) {
   add["rem"] = arithmetic<2>([](auto a, auto b) { return a - quotient(a, b) * b; });
   add["min"] = arithmetic<2>([](auto a, auto b) { return std::min(a, b); });
   add["max"] = arithmetic<2>([](auto a, auto b) { return std::max(a, b); });
+  add["max.u16x2"] = [](Statement& statement) {
+    return lanewise_in<uint32_t, 2>(statement.operands, [](uint32_t a, uint32_t b) {
+      return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xffff, b & 0xffff);
+    });
+  };
   add["neg"] = arithmetic<1>([](auto a) { return -a; });
   add["abs"] = arithmetic<1>([](auto a) { return a > 0 ? a : -a; });
   add["sad"] = arithmetic<3>([](auto a, auto b, auto c) { return c + (a < b ? b - a : a - b); });

@@ -13,7 +13,7 @@ namespace fmha::emulator {
 
 // What a statement fixes.
 struct ProductForm {
-  enum Input { kFloat16, kBfloat16, kE4m3, kInt8 } input;
+  enum Input { kFloat16, kBfloat16, kE4m3, kInt8, kUint8 } input;
   int columns;
   bool left_is_transposed, right_is_transposed;
   float sign;
@@ -214,9 +214,14 @@ void change_sums(Column* sums, int columns, Change change) {
   }
 }
 
+struct Uint8 {
+  static float widen(uint8_t byte) { return byte; }
+};
+
 // Exact for sums up to 2^24.
-void multiply_int8(Warp& warp, const Product& product, Column* sums) {
-  const ByteOperands<Int8> operands(warp, product);
+template <class Byte>
+void multiply_integers(Warp& warp, const Product& product, Column* sums) {
+  const ByteOperands<Byte> operands(warp, product);
   const int columns = product.form->columns;
   change_sums(sums, columns, [](float sum) { return float(bit_cast<int32_t>(sum)); });
   for (int half = 0; half < 2; ++half) {
@@ -253,8 +258,9 @@ void finish_products(Warp& warp, Iterator entry, Iterator end) {
       const ProductForm& form = *entry->work.form;
       if (!entry->work.keeps_sums) std::fill_n(sums, form.columns, Column{});
       try {
-        constexpr decltype(&multiply_int8) kByInput[] = {multiply<Float16>, multiply<Bfloat16>,
-                                                         multiply_e4m3, multiply_int8};
+        constexpr decltype(&multiply_e4m3) kByInput[] = {multiply<Float16>, multiply<Bfloat16>,
+                                                         multiply_e4m3, multiply_integers<Int8>,
+                                                         multiply_integers<Uint8>};
         kByInput[form.input](warp, entry->work, sums);
       } catch (const Fault& fault) {
         fail(fault.what(), "\n  by the wgmma of PTX line ", form.line);
@@ -277,10 +283,10 @@ Execute start_product(Statement& statement) {
   form->sum_slots = slots_of(statement[0]), form->left_slots = slots_of(left);
   form->columns = 2 * form->sum_slots.size();
   if (form->columns % 8 != 0 || form->columns > kMaxColumns) fail("wrong number of sums");
-  const std::initializer_list<std::string_view> inputs = {"f16", "bf16", "e4m3", "s8"};
+  const std::initializer_list<std::string_view> inputs = {"f16", "bf16", "e4m3", "s8", "u8"};
   form->input = static_cast<ProductForm::Input>(statement.require_one_of(inputs));
   const bool has_bytes = form->input >= ProductForm::kE4m3,
-             is_whole = form->input == ProductForm::kInt8;
+             is_whole = form->input >= ProductForm::kInt8;
   statement.require_one_of({inputs.begin()[form->input]});
   statement.require_one_of({text_of("m64n", form->columns, "k", kDepth << has_bytes)});
   statement.require_one_of({is_whole ? "s32" : "f32"});

@@ -187,6 +187,15 @@ class OnlineSoftmax {
       rounded_sum() += pair_sum(attempt.rounded_sums);
   }
 
+  // For a caller that makes a block's P against the stale row max, and sums it, in its own way.
+  FMHA_DEVICE const auto& shifts() const { return shift_; }
+  FMHA_DEVICE void add_to_sum(int row, float term) { row_sum_[row] += term; }
+
+  // True in some lane of a quad, if a row's sum is less than so many times P at the row max.
+  FMHA_DEVICE bool may_sum_to_less_than(float times) const {
+    return fminf(row_sum_[0], row_sum_[1]) < times * (1 << kGain) / 4;
+  }
+
   // If these return false, as they then do for the whole warp, only `probs` has changed.
 
   template <class Exponent, class Probs>

@@ -39,11 +39,16 @@ struct Config : FeaturesOf<kVariant> {
   static constexpr bool kFoldsScales = kWidens && !kSplitsOutput;
   static constexpr bool kStagesScales = kFoldsScales && kVariant.may_have(kPoolScales);
   static constexpr bool kKeepsResiduals = !kIsForInference && kVariant.may_have(kResiduals);
+  // Whether it can do without exponentials if the call allows. Larger heads' GEMMs hide them.
+  static constexpr bool kHasLinearExp = kVariant.always_has(kInt8Query) && kHeadSize <= 128;
   // Whether an MMA computes the row sums of the rounded P. Dropout changes P before the PV GEMM,
   // and the GEMMs of larger heads hide the lanes' additions. Three warpgroups with a plan have no
   // register left.
-  static constexpr bool kSumsByMma = kKeepsResiduals && !kVariant.may_have(kDropout) &&
-                                     kHeadSize <= 128 && !(kWgTiles == 3 && kIsPlanned);
+  static constexpr bool kSumsByMma =
+      kHasLinearExp || (kKeepsResiduals && !kVariant.may_have(kDropout) && kHeadSize <= 128 &&
+                        !(kWgTiles == 3 && kIsPlanned));
+  // Where the tensor cores are idle half the time, it would only make warps wait for the slowest.
+  static constexpr bool kHasPingPong = !kIs8Bit || kHeadSize > 128;
   static constexpr bool kMayRetry = !kIsForInference && kHasBlockRuns;
   // A cache widens to float16 in a quarter of the instructions that bfloat16 takes, and Q is
   // narrowed to match. Staged scales by token need the range of the query's own type.
@@ -60,7 +65,9 @@ struct Config : FeaturesOf<kVariant> {
   // registers for themselves.
   static constexpr bool kSplitsUnevenly = kIsMla && !kWidens && !kHasBlockRuns;
   static constexpr int kFollowerColumns = kValueSize / 2 + (kSplitsUnevenly ? 64 : 0);
-  static constexpr int kValueStages = kKeyStages + kSplitsUnevenly;
+  static constexpr int kValueStages = kIs8Bit ? 2 : kKeyStages + kSplitsUnevenly;
+  // Those that PV reads. 8-bit values are transposed into them, and `o_accum` may need the room.
+  static constexpr int kPvStages = !kIs8Bit ? kKeyStages : kValueSize > 128 ? 4 : 2;
   // Widening leaves the GEMMs too little of shared memory's bandwidth.
   static constexpr int kQColumnsInRegs = kSplitsUnevenly                        ? kFollowerColumns
                                          : kWidensToFloat16 && kHeadSize <= 128 ? 64
@@ -182,10 +189,14 @@ template <class Config, bool kExists = Config::kIs8Bit>
 struct SharedStorage8Bit {
   static constexpr bool kHasOAccum = Config::kValueSize <= 128;  // Or it is in global memory.
 
-  SmemTile<Config::kValueSize, Config::kBlockN / 2> values[2];  // Transposed.
+  // A transposed block of V. The stages lie side by side, since one may not fill a swizzle atom.
+  using ValueBlock = SmemTile<Config::kValueSize, Config::kBlockN / 2>;
+
+  SmemTile<Config::kValueSize, Config::kPvStages * ValueBlock::kColumns> values;
+  std::conditional_t<Config::kHasLinearExp, wgmma::IntegerOffset, char> score_offset;
   float4 o_accum[kHasOAccum ? Config::kWgTiles * kWgTileRows * Config::kValueSize / 4 : 1];
-  Pipeline<2> pipeline;
-  ClearedValues<Config::kBlockN> cleared_values[2];
+  Pipeline<Config::kPvStages> pipeline;
+  ClearedValues<Config::kBlockN> cleared_values[Config::kPvStages];
 };
 
 template <class Config>
@@ -217,8 +228,7 @@ struct SharedStorage {
   Barrier unclean_values_loaded, unchecked_values_loaded, next_tile_wanted;
   ClearedValues<Config::kBlockN> cleared_values[Config::kKeyStages];
   // memcheck ignores its strides of zero, and wants as many bytes again after it.
-  std::conditional_t<Config::kSumsByMma, wgmma::RowSummer<typename Config::Element>, char>
-      row_summer;
+  std::conditional_t<Config::kSumsByMma, wgmma::RowSummer<typename Config::Prob>, char> row_summer;
   std::conditional_t<Config::kHasBlockRuns, typename Config::Finder, char> block_runs;
   SharedStorage8Bit<Config> bytes;
   std::conditional_t<Config::kSplitsOutput, Handover<typename Config::Prob, Config::kBlockN>, char>

@@ -1,229 +1,207 @@
 // The consumer of the FP8 and INT8 Hopper forward kernels: one warpgroup and its tile of 64 rows.
+//
+// Unlike the 16-bit one it issues PV before QK, so that O can be flushed while QK runs.
 #pragma once
 
-#include "arch/atomics.cuh"
 #include "kernels/common/tile/forward/epilogue.cuh"
 #include "kernels/common/tile/forward/scaled_softmax.cuh"
 #include "kernels/sm90/forward/mainloop.cuh"
+#include "kernels/sm90/forward/scores_8bit.cuh"
+#include "kernels/sm90/forward/two_level_accumulator.cuh"
 
 namespace fmha::sm90_forward {
-
-// Two-level accumulation. The tensor cores truncate each FP8 product 13 bits below the accumulator.
-// So every few blocks it is flushed to the float32 `o_accum` in memory, which only this thread
-// touches. It then restarts not from zero but from the other side of it, which halves its size
-// where values have a mean.
-template <class Config>
-struct TwoLevelAccumulator {
-  static constexpr int kThreads = Config::kWgTiles * kWarpgroupThreads;
-  static constexpr float kRestart = -0.75f;  // With -1, sums of noise would keep growing.
-
-  Fragment<Config::kValueSize> recent;
-  // `o_accum` counts 1 - kRestart times, and has yet to get this rescale.
-  float o_accum_rescale[kLaneRows];
-  bool has_o_accum = false;
-
-  FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
-    recent.scale_rows(factors);
-    o_accum_rescale[0] *= factors[0], o_accum_rescale[1] *= factors[1];
-  }
-
-  // At the end of a tile.
-  FMHA_DEVICE void add_o_accum(const float4* o_accum) {
-    o_accum_rescale[0] *= 1 - kRestart, o_accum_rescale[1] *= 1 - kRestart;
-    with_o_accum(o_accum, [&](int group, float4 four) {
-      float* const sums = recent.values + 4 * group;
-      sums[0] = four.x, sums[1] = four.y, sums[2] = four.z, sums[3] = four.w;
-    });
-    has_o_accum = false;
-  }
-
-  FMHA_DEVICE void flush(float4* o_accum) {
-    if (!any_lane(has_o_accum)) {
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) o_accum[group * kThreads] = four_of(group);
-    } else if (!SharedStorage8Bit<Config>::kHasOAccum &&
-               !any_lane(o_accum_rescale[0] != 1.f || o_accum_rescale[1] != 1.f)) {
-      // The row max seldom moves, and then an atomic add avoids waiting for global memory.
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group)
-        red_add4(&o_accum[group * kThreads].x, four_of(group));
-    } else {
-      with_o_accum(o_accum, [&](int group, float4 four) { o_accum[group * kThreads] = four; });
-    }
-    recent.scale_rows({kRestart, kRestart});
-    o_accum_rescale[0] = o_accum_rescale[1] = 1.f;
-    has_o_accum = true;
-  }
-
- private:
-  static constexpr int kGroups = Config::kValueSize / 8;
-
-  FMHA_DEVICE float4 four_of(int group) const {
-    const float* const sums = recent.values + 4 * group;
-    return {sums[0], sums[1], sums[2], sums[3]};
-  }
-
-  // Calls `use` with each four floats of `recent` plus their `o_accum`, if there is one.
-  template <class Use>
-  FMHA_DEVICE void with_o_accum(const float4* o_accum, Use use) const {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      // Without a branch now and then, ptxas loads so far ahead that it spills.
-      if (group % 8 == 0 && !any_lane(has_o_accum)) return;
-      const float4 old = o_accum[group * kThreads], four = four_of(group);
-      use(group,
-          float4{fmaf(old.x, o_accum_rescale[0], four.x), fmaf(old.y, o_accum_rescale[0], four.y),
-                 fmaf(old.z, o_accum_rescale[1], four.z), fmaf(old.w, o_accum_rescale[1], four.w)});
-    }
-  }
-};
 
 template <class Config>
 class Consumer8Bit {
  public:
   FMHA_DEVICE Consumer8Bit(const ForwardProblem& problem, SharedStorage<Config>& shared, int warp)
-      : problem_(problem), shared_(shared), mainloop_(problem, shared, warp) {}
+      : problem_(problem), mainloop_(problem, shared, warp), out_(problem, shared) {}
 
-  FMHA_DEVICE void run() { mainloop_.run(*this); }
+  // All blocks that need the general softmax share one copy of it, which is long.
+  FMHA_DEVICE void run() {
+    if (!mainloop_.wait_for_tile()) return;
+    Block block;
+    issue_first_qk(block);
+    start_tile(block, [] {});
+    do {
+      general_softmax(block);
+    } while (find_general_block(block));
+  }
 
  private:
-  friend Mainloop<Config>;
   using Tile = typename Config::Tile;
+  using Softmax = ScaledSoftmax<Config>;
+  using Scores = Scores8Bit<Config>;
+  using Slice = typename TwoLevelAccumulator<Config>::Slice;
   static constexpr int kKeys = Config::kBlockN;
-  static constexpr bool kOAccumInSmem = SharedStorage8Bit<Config>::kHasOAccum;
-  static constexpr int kBlocksBetweenFlushes = (kOAccumInSmem ? 768 : 1024) / kKeys;
-  static constexpr int kBlocksToFirstFlush = kBlocksBetweenFlushes / 2;  // It starts from zero.
-  static_assert(ForwardProblem::kMaxKeysWithoutOAccum / kKeys < kBlocksToFirstFlush);
 
-  struct QkAccumulator {
-    static constexpr bool kAreIntegers = std::is_same_v<typename Config::QkElement, Int8>;
-    using Number = std::conditional_t<kAreIntegers, int, float>;
-
-    std::conditional_t<kAreIntegers, uint32_t, float> values[kKeys / 2];
-
-    FMHA_DEVICE Fragment<kKeys> as_floats() const {
-      Fragment<kKeys> scores;
-#pragma unroll
-      for (int index = 0; index < kKeys / 2; ++index) scores.values[index] = Number(values[index]);
-      return scores;
-    }
+  struct Block {
+    Scores scores;
+    float factor;  // The fast path's, times the scores' unit.
   };
 
-  FMHA_DEVICE void start_first_tile() {
-    QkAccumulator acc_s;
-    mainloop_.wait_for_queries();
-    mainloop_.issue_qk(acc_s);
-    mainloop_.ping_pong_arrive();
-    Fragment<kKeys> scores = finish_scores<0>(acc_s);
-    first_block_softmax(scores, [] {});
-    recent_blocks_ = 0;
-  }
-
-  // The next tile's first block also completes the output of `finished`.
-  FMHA_DEVICE void switch_tile(const Tile& finished) {
-    QkAccumulator acc_s;
-    mainloop_.wait_for_queries();
-    issue_qk_and_pv(acc_s);
-    const RowSummary summary = softmax_.summarize(problem_, finished);
-    Fragment<kKeys> scores = finish_scores<1>(acc_s);
-    first_block_softmax(scores, [&] { wait_pv(); });
-    store(finished, summary);
-    recent_blocks_ = 0;
-  }
-
-  FMHA_DEVICE void run_other_blocks() {
-    auto fast_path = ScaledSoftmax<Config>::fast_path(place());
-    // Loaded a block ahead, so that no one waits for a scale.
-    const auto next_factor = [&] { return fast_path.factor_at(problem_, mainloop_.block() - 1); };
-    float factor = next_factor();
+  // Runs on, across tiles, to a block that the fast path cannot take. Returns false if none is
+  // left.
+  FMHA_DEVICE bool find_general_block(Block& block) {
+    while (true) {
 #pragma unroll 1
-    while (mainloop_.block() > 0) {
-      QkAccumulator acc_s;
-      mainloop_.advance();
-      issue_qk_and_pv(acc_s);
-      const float own_factor = factor;
-      factor = next_factor();
-      const bool is_open = any_lane(fast_path.blocks.contains(mainloop_.block()));
-      mainloop_.template wait_qk<1>(acc_s);
-      Fragment<kKeys> scores = acc_s.as_floats();
-      wait_pv();
-      if (!is_open || !softmax_.try_fast_path(own_factor, scores, probs_)) {
-        if constexpr (QkAccumulator::kAreIntegers && !kOAccumInSmem) {
-          // The widest output leaves no room to keep the floats through an attempt.
-          wgmma::fence_operands(acc_s.values), scores = acc_s.as_floats();
-        }
-        softmax_.find_logits(place(), scores);
-        softmax_.online_softmax(place(), scores, out_, probs_);
-        // Found again, since the slow path needed their registers.
-        fast_path = ScaledSoftmax<Config>::fast_path(place()), factor = next_factor();
+      while (mainloop_.block() > 0) {
+        if (!try_fast_blocks(block)) return true;
       }
-      if (++recent_blocks_ == kBlocksToFirstFlush + kBlocksBetweenFlushes)
-        recent_blocks_ = kBlocksToFirstFlush;
-      if (recent_blocks_ == kBlocksToFirstFlush) out_.flush(o_accum());
+      const Tile& finished = mainloop_.tile();
+      if (finished.ends_its_rows()) mainloop_.release_queries();
+      if (!mainloop_.wait_for_tile()) return finish_tile(finished), false;
+      if (!mainloop_.continues_rows()) return switch_tile(finished, block), true;
+      mainloop_.continue_rows();
     }
   }
 
-  FMHA_DEVICE void finish_last_tile(const Tile& finished) {
-    mainloop_.ping_pong_sync();
-    issue_pv();
-    mainloop_.ping_pong_arrive();
-    const RowSummary summary = softmax_.summarize(problem_, finished);
-    wait_pv();
-    store(finished, summary);
+  // Runs at least one block. Returns false if the last still needs its softmax.
+  FMHA_DEVICE bool try_fast_blocks(Block& block) {
+    const auto fast_path = Softmax::fast_path(place());
+    const int first = mainloop_.block() - 1;
+    const bool is_open = any_lane(fast_path.blocks.contains(first));
+    // Each lane loads the keys' scale for one block, so that the loop waits for no load.
+    const int own_block = first - (first - lane_index() & kWarpSize - 1);
+    const float factors = fast_path.factor_at(problem_, own_block);
+    const int last_loaded = fast_path.first_scale < 0 ? 0 : first - (kWarpSize - 1);
+    const int last = __shfl_sync(kAllLanes, max(fast_path.blocks.begin, last_loaded), 0);
+
+    Slice slice;
+    out_.fetch(slice);
+    mainloop_.wait_for_values();
+    const auto issue_and_flush = [&] {
+      mainloop_.advance();
+      issue_pv_and_qk(block);
+      block.factor = __shfl_sync(kAllLanes, factors, mainloop_.block()) * Scores::kUnit;
+      // The next PV's values are awaited under the GEMMs, as early as they are likely to be there.
+      if constexpr (Config::kPvStages > 2) mainloop_.wait_for_next_values();
+      wait_pv<1>();
+      out_.finish_block(slice);
+      if constexpr (Config::kPvStages == 2) mainloop_.wait_for_values();
+    };
+    if (!is_open) return issue_and_flush(), mainloop_.template wait_qk<0>(block.scores), false;
+
+#pragma unroll 1
+    while (true) {
+      issue_and_flush();
+      out_.fetch(slice);
+      RowFactors to_exponents = softmax_.to_exponents(block.factor);
+      wgmma::fence_operands(to_exponents.of_row);
+      // One vote serves for both ways out of the loop.
+      const bool is_last = mainloop_.block() <= last;
+      if constexpr (Config::kHasLinearExp) {
+        lacks_sums_ = problem_.approximates_exp &&
+                      softmax_.suits_linear_exp2(to_exponents, Scores::kMaxLinearFactor);
+        if (lacks_sums_) {
+          mainloop_.template wait_qk<0>(block.scores);
+          const bool fails =
+              block.scores.linear_probs(to_exponents.of_row, softmax_.shifts(), probs_);
+          wgmma::fence_operands(probs_.words);
+          if (__builtin_expect(any_lane(fails | is_last), false)) return !any_lane(fails);
+          continue;
+        }
+      }
+      mainloop_.template wait_qk<0>(block.scores);
+      Fragment<kKeys> scores = block.scores.as_floats();
+      const auto attempt = softmax_.attempt(to_exponents, scores, probs_);
+      wgmma::fence_operands(probs_.words);
+      if (__builtin_expect(any_lane(attempt.fails | is_last), false)) {
+        if (any_lane(attempt.fails)) return false;
+        return softmax_.accept(attempt), true;
+      }
+      softmax_.accept(attempt);
+    }
   }
 
-  FMHA_DEVICE typename ScaledSoftmax<Config>::Place place() const {
+  FMHA_DEVICE void general_softmax(Block& block) {
+    // Integers are converted again, since there is no room to keep the floats through an attempt.
+    if constexpr (Scores::kAreIntegers) wgmma::fence_operands(block.scores.values);
+    Fragment<kKeys> scores = block.scores.as_floats();
+    softmax_.template find_logits<true>(place(), scores, block.factor);
+    softmax_.online_softmax(place(), scores, out_, probs_);
+    lacks_sums_ = false;
+  }
+
+  // After the issue of the tile's first QK. Its scales load during `meanwhile`.
+  template <class Meanwhile>
+  FMHA_DEVICE void start_tile(Block& block, Meanwhile meanwhile) {
+    const auto scales = Softmax::load_scales(place());
+    const float factor = Softmax::fast_path(place()).factor_at(problem_, mainloop_.block());
+    mainloop_.template wait_qk<0>(block.scores);
+    meanwhile();
+    block.factor = factor * Scores::kUnit;
+    softmax_.start_tile(place(), scales);
+    out_.start_tile();
+  }
+
+  FMHA_DEVICE void switch_tile(const Tile& finished, Block& block) {
+    mainloop_.start_new_rows();
+    if constexpr (Config::kValueSize > 128) {  // Its epilogue needs the registers of S.
+      finish_tile(finished);
+      issue_first_qk(block);
+      start_tile(block, [] {});
+    } else {
+      mainloop_.wait_for_queries();
+      mainloop_.wait_for_values();
+      issue_pv_and_qk(block);
+      start_tile(block, [&] { store(finished); });
+    }
+  }
+
+  FMHA_DEVICE void finish_tile(const Tile& finished) {
+    mainloop_.wait_for_values();
+    mainloop_.ping_pong_sync();
+    mainloop_.issue_pv(out_.recent, probs_, out_.is_started());
+    mainloop_.ping_pong_arrive();
+    store(finished);
+  }
+
+  FMHA_DEVICE void issue_first_qk(Block& block) {
+    mainloop_.wait_for_queries();
+    mainloop_.wait_for_keys();
+    mainloop_.ping_pong_sync();
+    mainloop_.issue_qk(block.scores);
+    mainloop_.ping_pong_arrive();
+  }
+
+  // The values must be there.
+  FMHA_DEVICE void issue_pv_and_qk(Block& block) {
+    mainloop_.ping_pong_sync();
+    mainloop_.issue_pv(out_.recent, probs_, out_.is_started());
+    mainloop_.wait_for_keys();
+    mainloop_.issue_qk(block.scores);
+    mainloop_.ping_pong_arrive();
+  }
+
+  template <int kRunning>
+  FMHA_DEVICE void wait_pv() {
+    mainloop_.template wait_pv<kRunning>(out_.recent, probs_);
+    if constexpr (Config::kHasLinearExp) {
+      if (lacks_sums_) softmax_.add_row_sums(mainloop_.prob_sum(0), mainloop_.prob_sum(1));
+    }
+  }
+
+  FMHA_DEVICE void store(const Tile& tile) {
+    wait_pv<0>();
+    const RowSummary summary = softmax_.summarize(problem_, tile);
+    out_.finish_tile();
+    store_output<Config>(problem_, tile, mainloop_.warp_rows(), summary, out_.recent);
+  }
+
+  FMHA_DEVICE typename Softmax::Place place() const {
     const Tile& tile = mainloop_.tile();
     return {{problem_, tile, mainloop_.warp_rows()},
             mainloop_.block(),
             tile.interior[mainloop_.wg_tile()]};
   }
 
-  template <class Wait>
-  FMHA_DEVICE void first_block_softmax(Fragment<kKeys>& scores, Wait wait_for_old_probs) {
-    RowFactors unused;  // There is nothing to rescale yet.
-    softmax_.start_tile(place());
-    softmax_.find_logits(place(), scores);
-    wait_for_old_probs();
-    softmax_.online_softmax(place(), scores, unused, probs_);
-  }
-
-  FMHA_DEVICE void issue_qk_and_pv(QkAccumulator& acc_s) {
-    mainloop_.issue_qk(acc_s);
-    issue_pv();
-    mainloop_.ping_pong_arrive();
-  }
-
-  FMHA_DEVICE void issue_pv() { mainloop_.issue_pv(out_.recent, probs_, recent_blocks_ > 0); }
-  FMHA_DEVICE void wait_pv() { mainloop_.wait_pv(out_.recent, probs_); }
-
-  template <int kRunning>
-  FMHA_DEVICE Fragment<kKeys> finish_scores(QkAccumulator& acc_s) {
-    mainloop_.template wait_qk<kRunning>(acc_s);
-    __syncwarp();
-    return acc_s.as_floats();
-  }
-
-  FMHA_DEVICE float4* o_accum() const {
-    const int thread = threadIdx.x - kWarpgroupThreads;
-    if constexpr (kOAccumInSmem) return shared_.bytes.o_accum + thread;
-    float* const slot = problem_.o_accum + size_t{blockIdx.x} * ForwardProblem::kOAccumWords;
-    return reinterpret_cast<float4*>(slot) + thread;
-  }
-
-  FMHA_DEVICE void store(const Tile& tile, const RowSummary& summary) {
-    out_.add_o_accum(o_accum());
-    store_output<Config>(problem_, tile, mainloop_.warp_rows(), summary, out_.recent);
-  }
-
   const ForwardProblem& problem_;
-  SharedStorage<Config>& shared_;
   Mainloop<Config> mainloop_;
-  // 0 until a tile's first block has overwritten the accumulator. Then it counts to each flush.
-  int recent_blocks_;
   Fp8Fragment<kKeys> probs_;
+  bool lacks_sums_;  // Whether the row sums of `probs_` are left to the PV GEMM.
   TwoLevelAccumulator<Config> out_;
-  ScaledSoftmax<Config> softmax_;
+  Softmax softmax_;
 };
 
 }  // namespace fmha::sm90_forward

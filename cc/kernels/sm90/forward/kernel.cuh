@@ -62,6 +62,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   if constexpr (Config::kSumsByMma) {
     if (warp == kWarpgroupWarps) shared.row_summer.fill();
   }
+  if constexpr (Config::kHasLinearExp) {
+    if (warp == kWarpgroupWarps) shared.bytes.score_offset.fill();
+  }
   start_after_first_warp<Config::kThreads>(warp);
   if constexpr (Config::kIsPlanned) allow_next_kernel(), wait_for_prior_kernel();
 

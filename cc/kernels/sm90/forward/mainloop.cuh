@@ -34,14 +34,29 @@ class Mainloop {
       consumer.run_other_blocks();
       const Tile& finished = *tile_;
       if (!wait_for_tile()) return consumer.finish_last_tile(finished);
-      if (Config::kHasBlockRuns && !any_lane(tile_->starts_its_rows())) {
-        ++block_;
+      if (continues_rows()) {
+        continue_rows();
         continue;
       }
-      query_state_.advance();
+      start_new_rows();
       consumer.switch_tile(finished);
     }
   }
+
+  // Returns false if none is left.
+  FMHA_DEVICE bool wait_for_tile() {
+    tile_ = &shared_.tiles.wait_for(tile_position_);
+    tile_position_.advance();
+    block_ = tile_->blocks.count - 1;
+    return block_ >= 0;
+  }
+
+  // Whether it is a further block run of the same rows. One of the next two must follow.
+  FMHA_DEVICE bool continues_rows() const {
+    return Config::kHasBlockRuns && !any_lane(tile_->starts_its_rows());
+  }
+  FMHA_DEVICE void continue_rows() { ++block_; }
+  FMHA_DEVICE void start_new_rows() { query_state_.advance(); }
 
   // The current position.
 
@@ -69,11 +84,18 @@ class Mainloop {
   FMHA_DEVICE void ping_pong_sync() const { ping_pong_.sync(); }
   FMHA_DEVICE void ping_pong_arrive() const { ping_pong_.arrive(); }
 
-  // This waits at the ping-pong barrier.
+  // The 8-bit consumer calls these and `ping_pong_sync` itself. For others, the issues do.
+  FMHA_DEVICE void wait_for_keys() { shared_.key_pipeline.wait(key_state_); }
+  FMHA_DEVICE void wait_for_values() { value_pipeline().wait(value_state_); }
+  FMHA_DEVICE void wait_for_next_values() {
+    auto next = value_state_;
+    next.advance();
+    value_pipeline().wait(next);
+  }
+
   template <class Scores>
   FMHA_DEVICE void issue_qk(Scores& scores) {
-    shared_.key_pipeline.wait(key_state_);
-    ping_pong_sync();
+    if constexpr (!Config::kIs8Bit) wait_for_keys(), ping_pong_sync();
     int query_buffer = wg_tile_ * Config::kQueryStages + query_state_.stage();
     if constexpr (Config::kHeadSize > 128 && (Config::kIsPlanned || Config::kKeepsResiduals))
       query_buffer = opaque(query_buffer);
@@ -81,6 +103,8 @@ class Mainloop {
     const auto keys = wgmma::k_major(shared_.keys, key_state_.stage());
     if constexpr (Config::kQColumnsInRegs > 0) {
       wgmma::gemm_rs_then_ss<typename Config::QkElement>(scores.values, q_in_regs_, queries, keys);
+    } else if constexpr (Config::kHasLinearExp) {
+      wgmma::gemm_ss(scores.values, queries, keys, shared_.bytes.score_offset);
     } else {
       wgmma::gemm_ss<typename Config::QkElement>(scores.values, queries, keys);
     }
@@ -94,20 +118,27 @@ class Mainloop {
     }
     shared_.key_pipeline.release(key_state_);
     key_state_.advance();
-    if (block_ == 0 && tile_->ends_its_rows()) {
-      shared_.query_pipelines[wg_tile_].release(query_state_);
-    }
+    if (!Config::kIs8Bit && block_ == 0 && tile_->ends_its_rows()) release_queries();
   }
+
+  // After the rows' last QK. The 8-bit consumer calls it itself, to keep the test out of its loop.
+  FMHA_DEVICE void release_queries() { shared_.query_pipelines[wg_tile_].release(query_state_); }
 
   template <class Probs>
   FMHA_DEVICE void issue_pv(Fragment<Config::kValueSize>& out, Probs& probs, bool keep_out) {
     if constexpr (Config::kIs8Bit) {
-      const auto values = wgmma::k_major(shared_.bytes.values, value_state_.stage());
-      value_pipeline().wait(value_state_);
-      wgmma::gemm_rs<E4m3, Config::kMaxGemmWidth>(out.values, probs.words, values, keep_out);
+      using Block = typename SharedStorage8Bit<Config>::ValueBlock;
+      const auto values = wgmma::k_major(reinterpret_cast<const Block*>(&shared_.bytes.values), 0)
+                              .from_column(value_state_.stage() * Block::kColumns);
+      if constexpr (Config::kSumsByMma) {
+        wgmma::gemm_rs<E4m3>(out.values, probs.words, values, keep_out,
+                             wgmma::row_sums_into(prob_sums_.values, shared_.row_summer));
+      } else {
+        wgmma::gemm_rs<E4m3, Config::kMaxGemmWidth>(out.values, probs.words, values, keep_out);
+      }
     } else {
       const auto values = wgmma::mn_major(shared_.values, value_state_.stage());
-      value_pipeline().wait(value_state_);
+      wait_for_values();
       if constexpr (Config::kSumsByMma) {
         wgmma::gemm_rs<Element>(out.values, probs.words, values, keep_out,
                                 wgmma::row_sums_into(prob_sums_.values, shared_.row_summer));
@@ -118,9 +149,9 @@ class Mainloop {
     }
   }
 
-  template <class Probs>
+  template <int kRunning = 0, class Probs>
   FMHA_DEVICE void wait_pv(Fragment<Config::kValueSize>& out, Probs& probs) {
-    wgmma::wait<0>(out.values, probs.words);
+    wgmma::wait<kRunning>(out.values, probs.words);
     if constexpr (Config::kSumsByMma) wgmma::fence_operands(prob_sums_.values);
     if constexpr (Config::kMayRetry) {
       if (__builtin_expect(Config::is_retry(problem_.options), false)) {
@@ -138,6 +169,9 @@ class Mainloop {
         {prob_sums_.at(0, 0) + prob_sums_.at(0, 1), prob_sums_.at(1, 0) + prob_sums_.at(1, 1)});
   }
 
+  // With FP8, a whole row's.
+  FMHA_DEVICE float prob_sum(int row) { return prob_sums_.at(row, 0); }
+
  private:
   // In float32, since a key that was rounded again would move large logits.
   template <class Scores>
@@ -152,13 +186,6 @@ class Mainloop {
         scores.at(row, slot) *= pair.x, scores.at(row, slot + 1) *= pair.y;
     }
     __syncwarp();
-  }
-
-  FMHA_DEVICE bool wait_for_tile() {
-    tile_ = &shared_.tiles.wait_for(tile_position_);
-    tile_position_.advance();
-    block_ = tile_->blocks.count - 1;
-    return block_ >= 0;
   }
 
   FMHA_DEVICE auto& value_pipeline() {
@@ -180,12 +207,12 @@ class Mainloop {
   const ForwardProblem& problem_;
   SharedStorage<Config>& shared_;
   const int wg_tile_, first_row_;
-  const PingPong<Config::kWgTiles> ping_pong_;
+  const PingPong<Config::kHasPingPong ? Config::kWgTiles : 1> ping_pong_;
 
   typename TileQueue<Config>::Position tile_position_;
   PipelineState<Config::kQueryStages> query_state_;
   PipelineState<Config::kKeyStages> key_state_;
-  PipelineState<Config::kIs8Bit ? 2 : Config::kKeyStages> value_state_;
+  PipelineState<Config::kPvStages> value_state_;
   const Tile* tile_;
   int block_;
   uint32_t q_in_regs_[max(Config::kQColumnsInRegs / 4, 1)];

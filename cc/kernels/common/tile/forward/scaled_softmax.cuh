@@ -59,12 +59,34 @@ class ScaledSoftmax {
   }
 
   FMHA_DEVICE void start_tile(const Place& at) {
-    // Each is the form in which ptxas fits those kernels without a spill.
-    constexpr bool kReadsOne = Softmax::kGain > 0 && !Config::kKeepsResiduals;
-    softmax_.reset(kReadsOne ? at.is_live(kept_row()) : kept_row() ? at.is_live(1) : at.is_live(0));
-    softmax_.clear();
-    if constexpr (Config::kKeepsResiduals) softmax_.follow(at.problem.max_logits);
+    clear(at);
     if constexpr (kHasScales) read_scales(at);
+  }
+
+  // The same in two steps, between which the loads have time to arrive. It takes more registers.
+
+  struct TileScales {
+    float of_keys, of_rows[kLaneRows], of_values;
+  };
+
+  static FMHA_DEVICE TileScales load_scales(const Place& at) {
+    const ForwardProblem& problem = at.problem;
+    const int batch = at.tile.place.batch;
+    const auto of_row = [&](int row) {
+      const int head = at.batch_head(row) - batch * problem.query_heads;
+      return problem.query_scales.at(batch, at.tile.first_query + at.token_of(row), head);
+    };
+    return {problem.key_scales.has_blocks() ? 1.f : at.scale_of(problem.key_scales, 0),
+            {of_row(0), of_row(1)},
+            problem.value_scales.has_blocks() ? 0.f : at.scale_of(problem.value_scales, 0)};
+  }
+
+  FMHA_DEVICE void start_tile(const Place& at, const TileScales& scales) {
+    clear(at);
+#pragma unroll
+    for (int row = 0; row < kLaneRows; ++row)
+      factors_[row] = at.tile.scale * scales.of_keys * scales.of_rows[row];
+    units_ = {{scales.of_values, scales.of_values}};
   }
 
   static FMHA_DEVICE FastPath fast_path(const Place& at) {
@@ -126,13 +148,55 @@ class ScaledSoftmax {
     return true;
   }
 
-  // S becomes masked logits, in place, but for the softmax's scale.
-  FMHA_DEVICE void find_logits(const Place& at, Fragment<kKeys>& scores) const {
+  // The steps of `try_fast_path` with scales, for a caller that takes the vote.
+
+  FMHA_DEVICE RowFactors to_exponents(float factor) const {
+    return {{factors_[0] * kLog2OfE * factor, factors_[1] * kLog2OfE * factor}};
+  }
+
+  FMHA_DEVICE auto attempt(RowFactors to_exponents, Fragment<kKeys>& scores,
+                           Fp8Fragment<kKeys>& probs) const {
+    const auto exponent = [&](int row, int slot, float shift) {
+      return fmaf(scores.at(row, slot), to_exponents.of_row[row], -shift);
+    };
+    return softmax_.attempt(exponent, probs);
+  }
+
+  template <class Attempt>
+  FMHA_DEVICE void accept(const Attempt& attempt) {
+    softmax_.accept(attempt);
+  }
+
+  // For a caller that makes a fast-path block's P with `linear_exp2`.
+
+  // Whether the row sums are so large that it drops no more of them than rounding to e4m3 might,
+  // and the factors small enough. All lanes call this.
+  FMHA_DEVICE bool suits_linear_exp2(RowFactors to_exponents, float max_factor) const {
+    const float factor = fmaxf(fabsf(to_exponents.of_row[0]), fabsf(to_exponents.of_row[1]));
+    return !any_lane(softmax_.may_sum_to_less_than(16) | (factor > max_factor));
+  }
+
+  FMHA_DEVICE const auto& shifts() const { return softmax_.shifts(); }
+
+  // Every lane of a quad gives the whole sums.
+  FMHA_DEVICE void add_row_sums(float first, float second) {
+    softmax_.add_to_sum(0, first / 4), softmax_.add_to_sum(1, second / 4);
+  }
+
+  // S becomes masked logits, in place, but for the softmax's scale. With `kAvoidsLoads` it uses the
+  // fast path's `factor` for the keys' scales, and positions for the row table, where they serve.
+  template <bool kAvoidsLoads = false>
+  FMHA_DEVICE void find_logits(const Place& at, Fragment<kKeys>& scores, float factor = 1.f) const {
     const ScoreOptions& options = at.problem.options;
     const float scale = kHasScales ? 1.f : at.tile.scale;
     if constexpr (kHasScales) {
-      scores.scale_rows(factors_);
-      if (at.problem.key_scales.has_blocks()) {
+      if constexpr (kAvoidsLoads) {
+        scores.scale_rows({factors_[0] * factor, factors_[1] * factor});
+      } else {
+        scores.scale_rows(factors_);
+      }
+      if (at.problem.key_scales.has_blocks() &&
+          (!kAvoidsLoads || any_lane(fast_path(at).first_scale < 0))) {
         KeyScales(at, at.problem.key_scales).apply(scores, [](float score, float scale) {
           return score * scale;
         });
@@ -148,7 +212,15 @@ class ScaledSoftmax {
         score_mod.apply(options, scores, at.first_key());
       }
     }
-    if (!any_lane(at.interior.contains(at.block))) mask_block<Config>(at, at.first_key(), scores);
+    if (any_lane(at.interior.contains(at.block))) return;
+    if constexpr (kAvoidsLoads) {
+      const auto keys_of = [&](int row) { return at.tile.visibility.keys_of(at.token_of(row)); };
+      const RowKeys keys =
+          options.has_row_masks ? keys_in_table(at) : RowKeys{{keys_of(0), keys_of(1)}};
+      mask_by_table(at, keys, at.first_key(), scores);
+    } else {
+      mask_block<Config>(at, at.first_key(), scores);
+    }
   }
 
   // Logits become P, and `out` is rescaled to match.
@@ -232,6 +304,14 @@ class ScaledSoftmax {
   static FMHA_DEVICE float softmax_scale(const ForwardProblem& problem, const Tile& tile) {
     const float scale = kHasScales ? 1.f : positive_scale(tile.scale);
     return ScoreMod::factor_after<Config>(problem.options, scale);
+  }
+
+  FMHA_DEVICE void clear(const Place& at) {
+    // Each is the form in which ptxas fits those kernels without a spill.
+    constexpr bool kReadsOne = Softmax::kGain > 0 && !Config::kKeepsResiduals;
+    softmax_.reset(kReadsOne ? at.is_live(kept_row()) : kept_row() ? at.is_live(1) : at.is_live(0));
+    softmax_.clear();
+    if constexpr (Config::kKeepsResiduals) softmax_.follow(at.problem.max_logits);
   }
 
   FMHA_DEVICE void read_scales(const Place& at) {
