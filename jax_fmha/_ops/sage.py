@@ -59,7 +59,11 @@ def _narrowed(
     largest = quantization.magnitudes(live_part(inputs.value)).max((-2, -1), initial=0)
     value_scales = quantization.scale_for(largest, E4M3)[..., None]
 
-    by_head = Unrounded(jnp.swapaxes(inputs.query, -3, -2), directions=mean[..., None, :])
+    # A padded query's scale would have a say in how the kernels exponentiate its neighbours.
+    live_queries = None if inputs.query_lengths is None else rows.is_live[..., None, :]
+    by_head = Unrounded(
+        jnp.swapaxes(inputs.query, -3, -2), live_queries, directions=mean[..., None, :]
+    )
     query = jax.tree.map(
         lambda array: jnp.swapaxes(array, inputs.batch_rank, inputs.batch_rank + 1),
         quantize(by_head, jnp.int8, 1, 2),

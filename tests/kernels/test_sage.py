@@ -44,6 +44,14 @@ def test_sage_on_long_flat_rows(kernels, size):
     np.testing.assert_allclose(lse[6:32], exact.lse[6:32], atol=0.01)
 
 
+def test_sage_owes_no_bit_to_padded_queries(kernels):
+    query, key, value = attention_inputs((), 70, 4500, (1, 1), (128, 128))
+    options = {"query_seq_lengths": 60, "reproducible": True, "implementation": kernels}
+    clean = sage_attention(query, key, value, **options)
+    query[60:] = 1e4
+    np.testing.assert_array_equal(sage_attention(query, key, value, **options), clean)
+
+
 def test_sage_keeps_the_tail_of_a_peaked_row(implementation):
     """Each of its keys has 2^-15 of the peak, which the linear exp2 would round to zero."""
     query, key, value = (np.zeros((tokens, 1, 64), np.float16) for tokens in (16, 8192, 8192))
