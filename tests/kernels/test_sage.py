@@ -61,6 +61,17 @@ def test_sage_keeps_the_tail_of_a_peaked_row(implementation):
     np.testing.assert_allclose(out, Naive(query, key, value).out, rtol=0.05)
 
 
+@pytest.mark.parametrize(("leading", "gap"), [(256, 8), (512, 7)])
+def test_sage_keeps_the_long_tail_behind_many_leading_keys(implementation, leading, gap):
+    """As a local head has. Each key of the tail is too small for the linear exp2."""
+    query, key, value = (np.zeros((tokens, 1, 64), np.float16) for tokens in (16, 16384, 16384))
+    query[..., 0], key[-leading:, :, 0], value[:-leading] = 8, gap, 1
+    key[:, 0, 0] += normal((16384,), np.float16) / 2
+    options = {"reproducible": True, "implementation": implementation}
+    out = sage_attention(query, key, value, **options)
+    np.testing.assert_allclose(out, Naive(query, key, value).out, rtol=0.05)
+
+
 @pytest.mark.parametrize("mapped", [(0,), (1, 2), (3,)], ids=str)
 def test_sage_under_vmap(implementation, mapped):
     def attend(query, key, value, length):

@@ -35,6 +35,10 @@ class Consumer8Bit {
   using Slice = typename TwoLevelAccumulator<Config>::Slice;
   static constexpr int kKeys = Config::kBlockN;
 
+  // `linear_exp2` may drop 2^-7 of each entry of P. So it only follows a block whose rows sum to
+  // far more than all of that, and a long, low tail of keys gets the exact exponential.
+  static constexpr float kMinSumBeforeLinear = kKeys / 2;
+
   struct Block {
     Scores scores;
     float factor;  // The fast path's, times the scores' unit.
@@ -91,7 +95,8 @@ class Consumer8Bit {
       // One vote serves for both ways out of the loop.
       const bool is_last = mainloop_.block() <= last;
       if constexpr (Config::kHasLinearExp) {
-        lacks_sums_ = problem_.approximates_exp &&
+        const float last_sum = fminf(mainloop_.prob_sum(0), mainloop_.prob_sum(1));
+        lacks_sums_ = problem_.approximates_exp && !any_lane(last_sum < kMinSumBeforeLinear) &&
                       softmax_.suits_linear_exp2(to_exponents, Scores::kMaxLinearFactor);
         if (lacks_sums_) {
           mainloop_.template wait_qk<0>(block.scores);

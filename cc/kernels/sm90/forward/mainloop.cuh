@@ -2,7 +2,8 @@
 //
 // Each time the ping-pong gives it the tensor cores, a warpgroup issues the QK GEMM of one block
 // and the PV GEMM of the block before. The loop runs on across tiles, so a tile's last PV goes with
-// the next tile's first QK, and the tensor cores never drain.
+// the next tile's first QK, and the tensor cores never drain. The 8-bit consumer has a loop of its
+// own over the same buffers.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -84,7 +85,7 @@ class Mainloop {
   FMHA_DEVICE void ping_pong_sync() const { ping_pong_.sync(); }
   FMHA_DEVICE void ping_pong_arrive() const { ping_pong_.arrive(); }
 
-  // The 8-bit consumer calls these and `ping_pong_sync` itself. For others, the issues do.
+  // `issue_qk` and `issue_pv` include these waits and `ping_pong_sync`, except in 8 bits.
   FMHA_DEVICE void wait_for_keys() { shared_.key_pipeline.wait(key_state_); }
   FMHA_DEVICE void wait_for_values() { value_pipeline().wait(value_state_); }
   FMHA_DEVICE void wait_for_next_values() {

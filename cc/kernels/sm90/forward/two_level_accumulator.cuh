@@ -39,7 +39,7 @@ class TwoLevelAccumulator {
 
   FMHA_DEVICE void start_tile() {
     blocks_ = 0, slice_ = -kFirstFlush;
-    weights_[0] = weights_[1] = 1 - kRestart;
+    flush_scales_[0] = flush_scales_[1] = 1 - kRestart;
   }
 
   // Until then, a PV GEMM must overwrite `recent`.
@@ -65,14 +65,14 @@ class TwoLevelAccumulator {
     flush<0, kSlices>(fetched);
   }
 
-  // What has been flushed stays as it is, and later flushes weigh more.
+  // What has been flushed stays as it is, and later flushes are scaled up.
   FMHA_DEVICE void scale_rows(const float (&factors)[kLaneRows]) {
     if (!is_started()) return;
     recent.scale_rows(factors);
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row)
-      weights_[row] = __fdividef(weights_[row], factors[row]);
-    if (__builtin_expect(any_lane(fmaxf(weights_[0], weights_[1]) > 0x1p40f), false))
+      flush_scales_[row] = __fdividef(flush_scales_[row], factors[row]);
+    if (__builtin_expect(any_lane(fmaxf(flush_scales_[0], flush_scales_[1]) > 0x1p40f), false))
       rescale_o_accum();
   }
 
@@ -93,7 +93,7 @@ class TwoLevelAccumulator {
 
  private:
   // What the flushed sums stand to be multiplied by.
-  FMHA_DEVICE float unit(int row) const { return __fdividef(1 - kRestart, weights_[row]); }
+  FMHA_DEVICE float unit(int row) const { return __fdividef(1 - kRestart, flush_scales_[row]); }
 
   FMHA_DEVICE float4* o_accum() const {
     const uint32_t thread = (kIsInSmem ? threadIdx.x : opaque(threadIdx.x)) - kWarpgroupThreads;
@@ -106,7 +106,7 @@ class TwoLevelAccumulator {
   FMHA_DEVICE float4 restart(int group, float factor, float4 old = {-0.f, -0.f, -0.f, -0.f}) {
     float* const sums = recent.values + 4 * group;
     const float share = (1 - factor) / (1 - kRestart);
-    const float first = weights_[0] * share, second = weights_[1] * share;
+    const float first = flush_scales_[0] * share, second = flush_scales_[1] * share;
     const float4 four = {fmaf(sums[0], first, old.x), fmaf(sums[1], first, old.y),
                          fmaf(sums[2], second, old.z), fmaf(sums[3], second, old.w)};
     sums[0] *= factor, sums[1] *= factor, sums[2] *= factor, sums[3] *= factor;
@@ -147,15 +147,15 @@ class TwoLevelAccumulator {
     }
   }
 
-  // Before the weighted sums overflow. It moves only the weights' exponents, so no row's bits
+  // Before the scaled sums overflow. It moves only the scales' exponents, so no row's bits
   // change for another's sake.
   FMHA_DEVICE void rescale_o_accum() {
     float powers[kLaneRows];
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
-      const uint32_t bits = __float_as_uint(weights_[row]);
+      const uint32_t bits = __float_as_uint(flush_scales_[row]);
       powers[row] = __fdividef(1.f, __uint_as_float(bits & 0x7f800000));
-      weights_[row] = __uint_as_float((bits & 0x007fffff) | 0x3f800000);
+      flush_scales_[row] = __uint_as_float((bits & 0x007fffff) | 0x3f800000);
     }
 #pragma unroll 1
     for (int group = 0; blocks_ >= kFirstFlush && group < kGroups; ++group) {
@@ -166,9 +166,9 @@ class TwoLevelAccumulator {
 
   const ForwardProblem& problem_;
   SharedStorage<Config>& shared_;
-  float weights_[kLaneRows];  // With which a flush adds `recent` to `o_accum`.
-  int blocks_;                // Of the tile, so far.
-  int slice_;                 // The one that was flushed last, or minus the blocks until the next.
+  float flush_scales_[kLaneRows];  // With which a flush adds `recent` to `o_accum`.
+  int blocks_;                     // Of the tile, so far.
+  int slice_;  // The one that was flushed last, or minus the blocks until the next.
 };
 
 }  // namespace fmha::sm90_forward
