@@ -1,6 +1,7 @@
 """The custom call of attention's backward pass."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -173,7 +174,7 @@ def _call_families(
 
     def call(splits: int) -> list[jax.Array]:
         buffers = _scratch(inputs, request.options, arrangement, splits)
-        extra = {}
+        extra: dict[str, Any] = {}
         if splits == 1 and (words := _unsplit_partials_words(inputs, request.options, arrangement)):
             buffers.append(arrangement.scratch((words,), jnp.float32))
             extra["has_dkv_partials"] = True
