@@ -238,7 +238,12 @@ def _unsplit_partials_words(inputs: Inputs, options: Options, arrangement: Arran
         or is_symbolic(partitionable, shared, queries, inputs.keys, group_heads)
     ):
         return 0
-    sizes = {"shared": shared, "keys": inputs.keys, "group_heads": group_heads}
+    sizes = {
+        "partitionable": partitionable,
+        "shared": shared,
+        "keys": inputs.keys,
+        "group_heads": group_heads,
+    }
     # As `has_equal_tiles` in cc/core/scheduler/backward_tile_scheduler.h.
     if options.left is None and options.right is None:
         tile_queries = queries
@@ -257,7 +262,6 @@ def _unsplit_partials_words(inputs: Inputs, options: Options, arrangement: Arran
         return 0
     return scratch.last_wave_words(
         **sizes,
-        partitionable=partitionable,
         tile_queries=tile_queries,
         head_sizes=head_size + value_size,
     )

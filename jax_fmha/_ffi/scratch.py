@@ -36,6 +36,7 @@ _ENOUGH_BACKWARD_TILES, _FEW_BACKWARD_TILES = 512, 288  # A few waves, and two.
 _MAX_PER_HEAD_WORDS = 2**30
 _ONE_WAVE_TILES, _MAX_LAST_WAVE_PARTS, _MIN_LAST_WAVE_STEPS = 100, 1056, 32
 _L2_BYTES = 20 * 2**20  # head_splits_for_l2
+_MAX_DKV_SUMS_WORDS = 2**27
 
 
 def max_tile_keys(*, queries: int, keys: int, left: int | None, right: int | None) -> int:
@@ -235,13 +236,24 @@ def last_wave_words(
 
 
 def dkv_sums_words(
-    *, shared: int, queries: int, keys: int, group_heads: int, head_size: int, value_size: int
+    *,
+    partitionable: int,
+    shared: int,
+    queries: int,
+    keys: int,
+    group_heads: int,
+    head_size: int,
+    value_size: int,
 ) -> int:
-    """Where L2 is too small for a causal tile's GQA group: its head splits' sums and semaphores."""
+    """Where L2 is too small for a causal tile's GQA group: its head splits' sums and semaphores.
+
+    The largest calls do without, since they are the ones that run out of memory.
+    """
     mean_rows = group_heads * (queries - min(queries, keys) // 2)
     if group_heads == 1 or mean_rows * (6 * head_size + 2 * value_size) <= _L2_BYTES:
         return 0
-    return shared * (keys * (head_size + value_size) + 2 * ceil_div(keys, 16))
+    words = shared * (keys * (head_size + value_size) + 2 * ceil_div(keys, 16))
+    return words if partitionable * words <= _MAX_DKV_SUMS_WORDS else 0
 
 
 def resolved_list_words(*, positions: int) -> int:

@@ -69,10 +69,16 @@ def test_only_a_last_wave_that_is_mostly_idle_is_split():
 
 @pytest.mark.parametrize(("tokens", "heads"), [(4096, 1), (9000, 2), (17000, 4), (40000, 8)])
 def test_long_causal_groups_are_split_to_stay_in_l2(tokens, heads):
-    words = 32 * scratch.dkv_sums_words(
-        shared=1, queries=tokens, keys=tokens, group_heads=8, head_size=128, value_size=128
+    words = 8 * scratch.dkv_sums_words(
+        partitionable=8,
+        shared=1,
+        queries=tokens,
+        keys=tokens,
+        group_heads=8,
+        head_size=128,
+        value_size=128,
     )
-    plan = plan_of(8, (tokens, tokens), (32, 4), 128, words=words, right=0)
+    plan = plan_of(2, (tokens, tokens), (32, 4), 128, words=words, right=0)
     assert (plan["heads"], plan["are_summed"]) == (heads, heads > 1)
     assert plan["words"] == words
 
@@ -116,7 +122,7 @@ def test_a_split_last_wave(kernels, sms, size):
 def test_summed_head_splits_add_in_order(kernels, sms, size, queries):
     batch, keys = (86, 768) if sms == GPU_SMS else (1, 60)
     sizes = {"queries": queries, "keys": keys, "head_size": size, "value_size": size}
-    words = scratch.dkv_sums_words(shared=batch, group_heads=16, **sizes)
+    words = scratch.dkv_sums_words(partitionable=1, shared=batch, group_heads=16, **sizes)
     plan = plan_of(batch, (queries, keys), (16, 1), size, sms, words, right=0)
     assert plan["are_summed"]
     assert plan["heads"] >= 4  # Two terms have the same sum in either order.
