@@ -91,7 +91,7 @@ struct SharedStorage<Config, false, true> {
   alignas(16) QBlockStats stats[Config::kStages + 1];  // For each buffer of Q, and for dO's.
   BackwardTile tile, next_tile;
   StepSources sources;
-  int* semaphore;  // Where the CTA has a turn to add to dq_accum, and with which ticket.
+  int* semaphore;  // Where the CTA waits to add to dq_accum, and with which ticket.
   int ticket;
 };
 

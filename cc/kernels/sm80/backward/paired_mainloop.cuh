@@ -165,7 +165,7 @@ class PairedMainloop {
   // A warp takes 32 keys, whatever it has of S: the squarer its share, the less it reads.
   FMHA_DEVICE void share_dp(const typename Config::Strip& dout) {
     constexpr int kHalf = Config::kBlockN / 2, kColumns = kSquares * kChunkSide / 2;
-    // Worked out anew for each use, or ptxas spills.
+    // Recomputed for each use, or ptxas spills.
     const auto first_key = [](int half) { return half * kHalf + first_row() % kHalf; };
     const auto first_query = [] { return first_row() / kHalf * kColumns; };
     Fragment<kColumns> dp[2] = {};
