@@ -15,6 +15,9 @@ from jax_fmha._pytrees import exportable
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 
+COLLECTIVE_SMS = 4
+"""The `Options.sm_margin` of a call that overlaps its own transfers."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +107,9 @@ class Inputs(NamedTuple):
     slopes: jax.Array | None = None  # float[*b, G]
     sinks: jax.Array | None = None  # float[*b, G]
     dropout_seeds: jax.Array | None = None  # uint32[*b, G, 2]
+    # int32[*b, 2]: a dense call that is part of a longer one draws the bits of that one's rows and
+    # keys from these on.
+    dropout_offsets: jax.Array | None = None
 
     # What score_mod and mask_mod close over, each as [*b, *its own shape].
     score_arrays: tuple[jax.Array, ...] = ()
@@ -234,6 +240,7 @@ class Options:
     has_max_logit: bool = False  # Then the last result is each head's, as `[*b, G]`.
     block_size: int = 1  # The keys that an entry of `Inputs.key_indices` stands for.
     approximates_exp: bool = False  # Whether P may be a little coarser than FP8 makes it.
+    sm_margin: int = 0  # The SMs that the kernels leave free, unless JAX_FMHA_SM_MARGIN is set.
 
     @property
     def has_out_low(self) -> bool:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_fmha._integers import ceil_div
+from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla.resizing import truncated_to
+from jax_fmha._xla.visibility import Rows
 
 _GROUP_KEYS = 16
 _ROUNDS = 7
@@ -53,6 +56,22 @@ def head_seeds(rng: jax.Array, batch: tuple[int, ...], heads: int, is_broadcast:
         return seeds
     element = jnp.arange(math.prod(batch), dtype=jnp.uint32).reshape(*batch, 1)
     return seeds ^ jnp.stack([element, jnp.zeros_like(element)], -1)
+
+
+class Counters(NamedTuple):
+    """Where each row's bits come from, as `int32[*b, T]`."""
+
+    first_key: jax.Array  # The key whose counter is 0.
+    row: jax.Array
+    stream: jax.Array
+
+
+def counters_of(inputs: Inputs, options: Options, rows: Rows) -> Counters:
+    has_streams = options.dropout is not None and not options.dropout.is_broadcast
+    stream = rows.sequence if has_streams else jnp.zeros_like(rows.index)
+    if (offsets := inputs.dropout_offsets) is None:
+        return Counters(rows.first_key, rows.index, stream)
+    return Counters(rows.first_key - offsets[..., 1:], rows.index + offsets[..., :1], stream)
 
 
 def kept_pairs(

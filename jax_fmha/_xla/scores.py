@@ -99,11 +99,12 @@ def dropout_factors(
 ) -> jax.Array | None:
     if options.dropout is None or pairs.dropout_seeds is None:
         return None
+    counters = dropout.counters_of(pairs, options, rows)
     kept = dropout.kept_pairs(
         pairs.dropout_seeds,
-        rows.sequence * int(not options.dropout.is_broadcast),
-        rows.index,
-        first_key - rows.first_key,
+        counters.stream,
+        counters.row,
+        first_key - counters.first_key,
         pairs.key.shape[-2],
         options.dropout.threshold,
     )
