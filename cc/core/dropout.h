@@ -70,6 +70,7 @@ struct Dropout {
 
   const HeadSeed* seeds = nullptr;  // [batch, query heads]
   float factor = 1;                 // Scales the entries of P that are kept.
+  bool has_offsets = false;         // Whether a dense call is part of a longer one.
   // Of the threshold: its low byte, as a word's highest, and each other bit repeated 32 times.
   uint32_t low_byte, high_bits[8];
 

@@ -39,6 +39,7 @@ enum class Optional {
   kMaxLogits,  // A result, after the low parts.
   kShort,      // No operand, and no scratch. The backward pass takes no results of the forward one.
   kServing,    // A paged call with the attributes and operands of ffi/decode_serving.cc.
+  kDropoutOffsets,  // No operand. A dense call's dropout takes its counters from the row table.
   kCount
 };
 

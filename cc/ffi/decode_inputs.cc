@@ -21,6 +21,8 @@ void decode_options(Call& call, const Axes& axes, ForwardProblem* problem) {
 
   problem->reproducible = call.attribute<bool>("reproducible");
   problem->approximates_exp = call.attribute_or("approximates_exp", false);
+  problem->sm_margin = call.attribute_or<int32_t>("sm_margin", 0);
+  call.require(problem->sm_margin >= 0, "sm_margin is negative");
 
   call.require(call.attribute<uint32_t>("optional_operands") >> int(Optional::kCount) == 0,
                "the call has options from a newer jax_fmha");

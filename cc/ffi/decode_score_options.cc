@@ -119,6 +119,9 @@ void decode_score_options(Call& call, const Axes& axes, ForwardProblem* problem)
     options.dropout.set_threshold(call.attribute<uint32_t>("dropout_threshold"));
     options.dropout.factor = call.attribute<float>("dropout_factor");
   }
+  options.dropout.has_offsets = has(call, Optional::kDropoutOffsets);
+  call.require(!options.dropout.has_offsets || (problem->is_dense() && !problem->is_short),
+               "only dense calls that are not short take dropout offsets");
   options.soft_cap = call.attribute_or("soft_cap", 0.f);
   options.has_row_masks = call.attribute<bool>("has_row_masks") || options.key_segments ||
                           options.mask.words || has(call, Optional::kBlockMask);

@@ -3,6 +3,7 @@
 
 #include "core/limits.h"
 
+#include <charconv>
 #include <cstdlib>
 #include <mutex>
 #include <set>
@@ -10,13 +11,34 @@
 #include <tuple>
 
 namespace fmha {
+namespace {
+
+std::string_view setting(const char* name) {
+  const char* const value = std::getenv(name);
+  return value ? value : "";
+}
+
+Status set_sm_margin(int by_default, Device* device) {
+  int margin = min(by_default, device->num_sms / 4);  // A slice of a GPU may have few SMs.
+  if (const std::string_view text = setting("JAX_FMHA_SM_MARGIN"); !text.empty()) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), margin);
+    if (error != std::errc() || *end || !is_below(margin, device->num_sms)) {
+      return invalid_argument("JAX_FMHA_SM_MARGIN must be a number from 0 to ", device->num_sms - 1,
+                              " on this GPU, but is '", text, "'");
+    }
+  }
+  device->sm_margin = margin, device->num_sms -= margin;
+  return {};
+}
+
+}  // namespace
 
 Status check_cuda(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return {};
   return internal_error("could not ", action, ": ", cudaGetErrorString(error));
 }
 
-Status current_device(Device* device) {
+Status current_device(Device* device, int sm_margin) {
   FMHA_RETURN_IF_FAILED(check_cuda(cudaGetDevice(&device->ordinal), "find the current GPU"));
   const auto read = [&](cudaDeviceAttr attribute, int* value) {
     return check_cuda(cudaDeviceGetAttribute(value, attribute, device->ordinal), "query the GPU");
@@ -31,13 +53,12 @@ Status current_device(Device* device) {
     return unsupported("the kernels need compute capability 8.0 or later, but this GPU has ", major,
                        ".", minor, "; pass implementation='xla'");
   }
-  const char* const setting = std::getenv("JAX_FMHA_KERNELS");
-  const std::string_view family = setting ? setting : "";
+  const std::string_view family = setting("JAX_FMHA_KERNELS");
   if (family != "" && family != "portable") {
     return invalid_argument("JAX_FMHA_KERNELS must be 'portable' or empty, but is '", family, "'");
   }
   device->uses_portable_kernels = !family.empty();
-  return {};
+  return set_sm_margin(sm_margin, device);
 }
 
 Status load_kernels(ListImages list, DataType type) {

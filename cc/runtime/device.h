@@ -14,7 +14,8 @@ namespace fmha {
 struct Device {
   int ordinal;
   int capability;              // Such as 86 for compute capability 8.6.
-  int num_sms, shared_bytes;   // The latter of one SM.
+  int num_sms, sm_margin;      // Those for the kernels, and those left free for collectives.
+  int shared_bytes;            // Of one SM.
   bool uses_portable_kernels;  // Even if it has its own: JAX_FMHA_KERNELS.
 
   // Only those, and the ones built to go with them, may start before the last has ended (PDL).
@@ -25,13 +26,18 @@ struct Device {
     return num_sms *
            clamp<int>(shared_bytes / (image.shared_bytes + kReservedSharedBytes), 1, ctas_per_sm);
   }
+
+  // The same with the margin's SMs, for kernels that vacate those themselves: arch/sm_margin.cuh.
+  int ctas_on_all_sms(const KernelImage& image, int ctas_per_sm) const {
+    return resident_ctas(image, ctas_per_sm) / num_sms * (num_sms + sm_margin);
+  }
 };
 
 // `action` completes "could not ...".
 Status check_cuda(cudaError_t error, const char* action);
 
-// Refuses a GPU that no kernel runs on.
-Status current_device(Device* device);
+// Refuses a GPU that no kernel runs on. JAX_FMHA_SM_MARGIN replaces `sm_margin`.
+Status current_device(Device* device, int sm_margin = 0);
 
 // Loads an operation's kernels on the current GPU, unless that has been done. CUDA would otherwise
 // do so at each one's first launch, and wait for all running kernels. If one is a collective that

@@ -40,7 +40,9 @@ Status launch_with_plan(const Instance& kernel, const Params& given, const Devic
                                              stream, overlaps && attempt == 0));
   }
   if (!plan.scheduler.needs_combine(plan.problem)) return {};
-  return launch(merge::combine_image(), 2 * device.num_sms, &combine, stream, overlaps);
+  // If it started early, it would wait on the margin's SMs.
+  return launch(merge::combine_image(), 2 * device.num_sms, &combine, stream,
+                overlaps && device.sm_margin == 0);
 }
 
 }  // namespace fmha

@@ -83,7 +83,7 @@ template <class Families, class Problem>
 Status dispatch(const char* pass, const Families& families, const Problem& problem,
                 const ForwardProblem& forward, std::optional<cudaStream_t> stream) {
   Device device;
-  FMHA_RETURN_IF_FAILED(current_device(&device));
+  FMHA_RETURN_IF_FAILED(current_device(&device, forward.sm_margin));
   const Features wanted = features_of(problem);
   Features lacking = 0;
   for (const auto& family : families) {

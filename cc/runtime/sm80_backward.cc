@@ -17,7 +17,7 @@ const Sm80BackwardVariant& variant_of(const Instance& kernel) {
 }
 
 int resident_ctas(const Instance& kernel, const Device& device) {
-  return device.resident_ctas(kernel.image, variant_of(kernel).ctas_per_sm);
+  return device.ctas_on_all_sms(kernel.image, variant_of(kernel).ctas_per_sm);
 }
 
 Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, const Device& device,
@@ -76,6 +76,7 @@ const Instance* sm80_dk_kernel_after(const BackwardProblem& problem, const Insta
 
 Status launch_sm80_backward(BackwardProblem problem, const Kernels& kernels, const Device& device,
                             cudaStream_t stream) {
+  problem.forward.sm_margin = device.sm_margin;
   const Instance& kernel = kernels.first;
   const Role role = variant_of(kernel).role;
   if (role == Role::kDslopes) return launch_for_slopes(problem, kernel, device, stream);

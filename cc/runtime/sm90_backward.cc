@@ -13,7 +13,7 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   const Instance& kernel = kernels.first;
   const auto& variant = static_cast<const Sm90BackwardVariant&>(*kernel.variant);
   const int block_m = variant.block_m, block_n = variant.block_n();
-  const int num_sms = plan_sm90_backward(problem, variant, device.num_sms);
+  const int num_sms = plan_sm90_backward(problem, variant, device.num_sms, device.sm_margin > 0);
   sm90_backward::Params params{};
   params.problem = problem;
   params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, num_sms);
@@ -33,7 +33,7 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   }
   FMHA_RETURN_IF_FAILED(launch_with_tables(kernel.image, num_ctas, params, problem.forward.options,
                                            stream, overlaps));
-  return postprocess(q_blocks, stream, overlaps);
+  return postprocess(q_blocks, stream, overlaps && device.sm_margin == 0);
 }
 
 }  // namespace fmha

@@ -196,6 +196,7 @@ def arguments(
     bits = [*optional, has_lse_low, has_out_low, has_strict_metadata]
     bits += [blocks is not None, program is not None, tangents is not None]
     bits += [options.has_max_logit, is_short, inputs.page_table is not None]
+    bits += [inputs.dropout_offsets is not None]
     present = sum(1 << bit for bit, is_set in enumerate(bits) if is_set)
     attributes: dict[str, Any] = {
         "optional_operands": np.uint32(present),
@@ -214,6 +215,8 @@ def arguments(
         attributes["dropout_factor"] = np.float32(options.dropout.factor)
     if options.approximates_exp:
         attributes["approximates_exp"] = True
+    if options.sm_margin:
+        attributes["sm_margin"] = np.int32(options.sm_margin)
     if packing == "latent":
         attributes["value_size"] = np.int32(padded_size(options.value_size(inputs), inputs))
     for name in ("query", "key", "value"):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_fmha._problem import Inputs, Options
+from jax_fmha._xla import dropout
 from jax_fmha._xla.resizing import in_whole_groups
 from jax_fmha._xla.segments import within_segments
 from jax_fmha._xla.visibility import indices, rows_of
@@ -24,11 +25,9 @@ def row_table(inputs: Inputs, options: Options) -> jax.Array:
     bounds = narrowed.begin, narrowed.end, narrowed.first_key, narrowed.global_end
     zeros = jnp.zeros_like(rows.index)
     segment = zeros if inputs.query_segments is None else inputs.query_segments
-    has_streams = options.dropout is not None and not options.dropout.is_broadcast
-    stream = rows.sequence if has_streams else zeros
     mask_origin = zeros if has_block_mask(inputs, options) else rows.mask_origin
     fields = [*bounds, segment, is_scattered, mask_origin, rows.position]
-    fields += [rows.first_key, rows.index, stream, zeros]
+    fields += [*dropout.counters_of(inputs, options, rows), zeros]
     return jnp.stack(jnp.broadcast_arrays(*fields), -1, dtype=jnp.int32)
 
 

@@ -87,6 +87,8 @@ def _suits_short_kernels(inputs: Inputs, options: Options) -> bool:
         return False
     if not options.score_mod.is_identity or inputs.slopes is not None or inputs.sinks is not None:
         return False
+    if inputs.dropout_offsets is not None:
+        return False
     if options.reproducible:
         return False  # A sequence's bits would depend on the length that its batch is padded to.
     if is_symbolic(*inputs.query.shape[-3:-1], inputs.keys):

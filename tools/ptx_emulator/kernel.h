@@ -29,7 +29,8 @@ inline constexpr std::string_view kSpecialRegisters[] = {
     "%tid.x",       "%tid.y",       "%tid.z",       "%ntid.x",      "%ntid.y",
     "%ntid.z",      "%ctaid.x",     "%ctaid.y",     "%ctaid.z",     "%nctaid.x",
     "%nctaid.y",    "%nctaid.z",    "%laneid",      "%warpid",      "%lanemask_eq",
-    "%lanemask_lt", "%lanemask_le", "%lanemask_gt", "%lanemask_ge", "%dynamic_smem_size"};
+    "%lanemask_lt", "%lanemask_le", "%lanemask_gt", "%lanemask_ge", "%dynamic_smem_size",
+    "%smid"};
 
 struct Kernel {
   std::string name;

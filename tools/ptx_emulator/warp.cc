@@ -26,6 +26,7 @@ void Warp::set_special_registers() {
   const Launch& launch = block_.launch();
   const Extent threads = launch.threads, blocks = launch.blocks;
   const Extent block = blocks.place_of(block_.index());
+  const uint32_t sm = block_.index() % launch.settings.num_sms;
   for (uint32_t lane = 0; lane < kLanes; ++lane) {
     const Extent thread = threads.place_of(index_ * kLanes + lane);
     const uint32_t own = 1u << lane, below = own - 1, warp = index_;
@@ -33,7 +34,8 @@ void Warp::set_special_registers() {
                                  threads.y,   threads.z,      block.x,  block.y,
                                  block.z,     blocks.x,       blocks.y, blocks.z,
                                  lane,        warp,           own,      below,
-                                 below | own, ~(below | own), ~below,   launch.shared_bytes};
+                                 below | own, ~(below | own), ~below,   launch.shared_bytes,
+                                 sm};
     static_assert(std::size(specials) == std::size(kSpecialRegisters));
     for (size_t slot = 0; slot < std::size(specials); ++slot) {
       slots_[slot].words[lane] = specials[slot];

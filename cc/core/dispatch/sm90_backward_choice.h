@@ -84,10 +84,11 @@ inline PassOverlap make_overlap(const BackwardProblem& problem, int block_n, int
 
 // Fills in what the launch decides, and returns how many SMs the main kernel gets.
 inline int plan_sm90_backward(BackwardProblem& problem, const Sm90BackwardVariant& variant,
-                              int num_sms) {
+                              int num_sms, bool has_sm_margin = false) {
   const int block_m = variant.block_m, block_n = variant.block_n();
-  // Kernels with a row table lack the waits.
-  const bool overlaps = !variant.always_has(kRowTable) && overlap_pays(problem, num_sms);
+  // Kernels with a row table lack the waits. The postprocess kernel would take the margin's SMs.
+  const bool overlaps =
+      !variant.always_has(kRowTable) && !has_sm_margin && overlap_pays(problem, num_sms);
   const int main_sms =
       num_sms - (overlaps ? postprocess_sms(problem, block_m, block_n, num_sms) : 0);
   problem.splits = choose_splits(problem, block_m, block_n, main_sms,

@@ -22,7 +22,8 @@ struct alignas(16) RowInfo {
   int mask_origin;   // The key of the boolean mask's first column. It hides none before that.
   int position;
 
-  // The counters of dropout's random bits.
+  // The counters of dropout's random bits. With `Dropout::has_offsets`, the sequence starts before
+  // the call's rows and keys do.
   int first_key;  // Of the sequence.
   int index;      // Within the sequence.
   int stream;

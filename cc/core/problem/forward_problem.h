@@ -140,6 +140,7 @@ struct ForwardProblem {
   // How far a row's max may lag, in base 2. Above zero, each row decides for itself when to update
   // it, and so owes no bit to the other rows of its warp.
   float row_max_slack;
+  int sm_margin;  // SMs to leave free for collectives. The environment may replace it.
 
   FMHA_HOST_DEVICE const HeadScales& head_scales_of(int element, int key_head) const {
     return head_scales[element * key_heads + key_head];

@@ -19,14 +19,23 @@ class ForwardDropout {
       const RowInfo& info = rows.info_of(row);
       const HeadSeed seed = rows.problem.options.dropout.seeds[rows.batch_head(row)];
       rows_[share] = {info.index, seed.in_stream(info.stream)};
+      key_offset_ = rows.problem.options.dropout.has_offsets ? -info.first_key : 0;
     }
   }
 
   FMHA_DEVICE void draw(const Dropout& dropout, uint32_t first_key) {
-    const uint32_t group = (first_key + 32 * Bits::word_of_share()) / Dropout::kGroupKeys;
+    const uint32_t key = key_offset_ + first_key + 32 * Bits::word_of_share();
+    const uint32_t group = key / Dropout::kGroupKeys, shift = key % Dropout::kGroupKeys;
 #pragma unroll
     for (int share = 0; share < Bits::kRowShares; ++share) {
       kept_.words[share] = dropout.kept({group, rows_[share]}, {group + 1, rows_[share]});
+    }
+    if (!dropout.has_offsets || shift == 0) return;
+    // Blocks start at a multiple of 16 of the call's keys, and so reach into a third group.
+#pragma unroll
+    for (int share = 0; share < Bits::kRowShares; ++share) {
+      const Dropout::Group third = {group + 2, rows_[share]};
+      kept_.words[share] = __funnelshift_r(kept_.words[share], dropout.kept(third, third), shift);
     }
   }
 
@@ -49,6 +58,7 @@ class ForwardDropout {
   using Bits = PairBits<kKeys>;
 
   Dropout::Row rows_[Bits::kRowShares];
+  uint32_t key_offset_;
   typename Bits::RowShares kept_;
 };
 
@@ -78,7 +88,7 @@ class BackwardDropout {
   static FMHA_DEVICE uint32_t kept_keys(const Step& step, int q_block) {
     const Dropout& dropout = step.options().dropout;
     const HeadSeed seed = step.buffers.stats()->seed;
-    if (step.problem.forward.is_dense()) {  // Then there is no need to wait for the table.
+    if (step.problem.forward.is_dense() && !dropout.has_offsets) {  // This spares the table.
       const uint32_t group = static_cast<uint32_t>(step.first_key()) / Dropout::kGroupKeys;
       return dropout.kept({group, {step.own_token(2 * q_block), seed}},
                           {group, {step.own_token(2 * q_block + 1), seed}});

@@ -4,6 +4,7 @@
 // cleared dq_accum.
 #pragma once
 
+#include "arch/sm_margin.cuh"
 #include "kernels/sm80/backward/mainloop.cuh"
 #include "kernels/sm80/backward/paired_mainloop.cuh"
 #include "kernels/sm80/backward/streamed_mainloop.cuh"
@@ -15,6 +16,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kCtasPerSm)
     attention_backward(const __grid_constant__ typename Config::Params params) {
   extern __shared__ __align__(1024) unsigned char shared_bytes[];
   if (Config::always_has(kFloat32) && params.problem.forward.heads_left.is_empty()) return;
+  if (__syncthreads_or(vacates_sm(params.problem.forward.sm_margin))) return;
   auto& shared = *reinterpret_cast<SharedStorage<Config>*>(shared_bytes);
   if constexpr (Config::kIsStreamed) {
     StreamedMainloop<Config>(params, shared).run();

@@ -1,6 +1,7 @@
 // Claims the portable forward kernel's tiles, and cuts them into block runs.
 #pragma once
 
+#include "arch/sm_margin.cuh"
 #include "kernels/common/tile/forward/plan_reader.cuh"
 #include "kernels/sm80/forward/config.cuh"
 
@@ -15,6 +16,10 @@ FMHA_DEVICE void find_block_run(const Params& params, TileState<Config>& state, 
   const PlannedTileScheduler& scheduler = params.scheduler;
   auto& block_runs = state.block_runs;
   if (is_first || any_lane(block_runs.latest().is_last)) {
+    if (!is_first && any_lane(vacates_sm(problem.sm_margin))) {
+      if (lane_index() == 0) state.has_ended = true;
+      return;
+    }
     const PlanEntry* const entries = scheduler.scratch.entries;
     int index = is_first ? blockIdx.x : claim_tile(params.tile_counter);
     if constexpr (Config::kIsStreamed) {
