@@ -1,4 +1,5 @@
 // jax_fmha._kernels: hands the FFI handlers to Python.
+#include <cuda_runtime_api.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
@@ -19,6 +20,12 @@ NB_MODULE(_kernels, module) {
       capsules[nb::str(name.data(), name.size())] = stages;
     }
     return capsules;
+  });
+  // As 1000 * major + 10 * minor, of the CUDA that it supports; or 0 without a driver.
+  module.def("driver_version", [] {
+    int version = 0;
+    cudaDriverGetVersion(&version);
+    return version;
   });
   module.def("locate_nvrtc", fmha::locate_nvrtc);
   module.def("kernel_names", [] {

@@ -22,6 +22,8 @@ def describe() -> None:
         for gpu in _extension.local_gpus()
     ]
     print(f"GPUs: {', '.join(gpus) or 'none that JAX can use'}")
+    if any(driver := _extension.driver_version()):
+        print(f"Driver: for CUDA {driver[0]}.{driver[1]}")
     print("Kernels built:" if _extension.kernel_names() else "Kernels built: none")
     for family, names in _extension.kernel_names().items():
         print(f"  {family}: {', '.join(names)}")
@@ -56,7 +58,9 @@ def self_test(implementation: Implementation) -> float:
 
 def main() -> int:
     describe()
-    reason = _extension.platform_unsupported_reason("cuda" if _extension.local_gpus() else "cpu")
+    gpus = _extension.local_gpus()[:1]  # The default device.
+    reason = _extension.platform_unsupported_reason("cuda" if gpus else jax.default_backend())
+    reason = reason or _extension.gpu_unsupported_reason(gpus)
     if reason:
         print(f"Using the XLA implementation: {reason}.")
     implementation: Implementation = "xla" if reason else "cuda"

@@ -1,6 +1,7 @@
 """Loads the compiled module, and registers its handlers with XLA."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -76,13 +77,26 @@ def platform_unsupported_reason(platform: str) -> str | None:
     """Why no kernel can be used when compiling for `platform`, or None if they can."""
     if platform != "cuda":
         return f"the kernels need an NVIDIA GPU, but this program is compiled for {platform!r}"
-    if _load_failure is not None:
-        return _load_failure
-    # Without a GPU here the program is meant for another machine, whose handler checks again.
-    for gpu in local_gpus():
+    return _load_failure
+
+
+def gpu_unsupported_reason(gpus: Sequence[jax.Device]) -> str | None:
+    """The same for some local GPUs. With none, a program is for another machine's handlers."""
+    for gpu in gpus:
         if float(gpu.compute_capability) < 8:
             return (
-                "the kernels need compute capability 8.0 or later, but this "
-                f"{gpu.device_kind} has {gpu.compute_capability}"
+                f"the kernels need compute capability 8.0 or later, but this {gpu.device_kind} has "
+                f"{gpu.compute_capability} (place the arrays on a newer GPU, if there is one)"
             )
+    if gpus and (0, 0) < (version := driver_version()) < (13, 0):
+        return (
+            "the kernels need a driver for CUDA 13, but this one is for CUDA "
+            f"{version[0]}.{version[1]} (install NVIDIA driver 580 or later, or on a data centre "
+            "GPU its forward compatibility package, cuda-compat-13-0)"
+        )
     return None
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs, or zeros if that is unknown."""
+    return divmod(0 if _module is None else _module.driver_version() // 10, 100)

@@ -101,11 +101,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
-    reason = (
-        _extension.platform_unsupported_reason("cuda")
-        if _extension.local_gpus()
-        else "no NVIDIA GPU"
-    )
+    gpus = _extension.local_gpus()
+    reason = _extension.platform_unsupported_reason("cuda") if gpus else "no NVIDIA GPU"
+    reason = reason or _extension.gpu_unsupported_reason(gpus[:1])
     if reason and os.environ.get("JAX_FMHA_REQUIRE_GPU") == "1":
         pytest.fail(f"JAX_FMHA_REQUIRE_GPU is set, but: {reason}")
     if reason:

@@ -18,13 +18,14 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jax_fmha import _extension
-from jax_fmha._jax import sharding
+from jax_fmha._jax import devices, sharding
 from jax_fmha._jax.sharding import ResultType
 from jax_fmha._varying import vary_together
 
 Implementation = Literal["cuda", "xla"] | None
 Operands = TypeVar("Operands")
 Options = TypeVar("Options", bound=Hashable)
+_GPU_PLATFORMS = "cuda", "rocm"  # Where users expect kernels.
 
 
 class FallbackWarning(UserWarning):
@@ -54,7 +55,7 @@ class Operation(Generic[Operands, Options]):
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, functools.partial(self._lower, platform=None))
-        for platform in ("cpu", "cuda"):
+        for platform in ("cpu", *_GPU_PLATFORMS):
             rule = functools.partial(self._lower, platform=platform)
             mlir.register_lowering(primitive, rule, platform=platform)
         self._jitted = jax.jit(primitive.bind, static_argnames="call")
@@ -76,6 +77,10 @@ class Operation(Generic[Operands, Options]):
         """Where XLA's partitioner has a say, which forgets what a custom call updates in place."""
         return self.with_kernels(operands, options)
 
+    def with_cudnn(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
+        """On one GPU where cuDNN is faster. The kernels keep what it would get wrong."""
+        return self.with_kernels(operands, options)
+
     def with_xla(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
         raise NotImplementedError
 
@@ -95,6 +100,7 @@ class Operation(Generic[Operands, Options]):
         if implementation == "xla" and self.has_derivatives(operands):
             # Without the primitive, JAX can differentiate this in any mode and to any order.
             return self._apply(self.with_xla, call, *leaves)
+        devices.reveal_if_mixed(self.primitive)
         return self.primitive.bind(*leaves, call=call)
 
     def _apply(
@@ -147,9 +153,10 @@ class Operation(Generic[Operands, Options]):
         return results, [0] * len(results)
 
     def _lower(self, context: Any, *values: Any, call: Call[Options], platform: str | None) -> Any:
-        use_kernels = self._uses_kernels(context.avals_in, call, platform or "another platform")
-        if not use_kernels:
+        if not self._uses_kernels(context, call, platform or "another platform"):
             form = self.with_xla
+        elif call.implementation is None and devices.prefers_cudnn(context):
+            form = self.with_cudnn
         elif sharding.partitioned_devices(context, call.batch_rank) > 1:
             form = self.with_partitioned_kernels
         else:
@@ -157,11 +164,16 @@ class Operation(Generic[Operands, Options]):
         function = functools.partial(self._apply, form, call)
         return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
-    def _uses_kernels(self, avals: Sequence[Any], call: Call[Options], platform: str) -> bool:
-        if call.implementation == "xla" or (call.implementation is None and platform != "cuda"):
+    def _uses_kernels(self, context: Any, call: Call[Options], platform: str) -> bool:
+        is_gpu = platform in _GPU_PLATFORMS
+        if call.implementation == "xla" or (call.implementation is None and not is_gpu):
             return False
-        reason = self.unsupported_reason(call.tree.unflatten(avals), call.options)
-        reason = reason or _extension.platform_unsupported_reason(platform)
+        # What holds for every call comes first, so that it is the only warning.
+        reason = (
+            _extension.platform_unsupported_reason(platform)
+            or _extension.gpu_unsupported_reason(devices.gpus_of(context))
+            or self.unsupported_reason(call.tree.unflatten(context.avals_in), call.options)
+        )
         if reason is None:
             return True
         if call.implementation == "cuda":

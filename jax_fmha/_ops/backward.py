@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_fmha._cudnn import attention as cudnn
 from jax_fmha._ffi import attention_call, logit_sums, slope_program
 from jax_fmha._ffi.backward_call import call_backward
 from jax_fmha._ffi.scattered_segments import backward_sorting
@@ -95,6 +96,11 @@ class Backward(Operation[Cotangents, Request]):
         gradients = pull_back(cotangents)
         row_sums = _row_sums(operands, own_options) if options.row_sums else []
         return [*gradients, *(spanning(each.astype(jnp.float32)) for each in row_sums)]
+
+    def with_cudnn(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
+        if cudnn.takes_backward(operands, options):
+            return cudnn.backward(operands, options, self.with_kernels)
+        return self.with_kernels(operands, options)
 
     def with_kernels(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands.inputs, operands.batch_shape):

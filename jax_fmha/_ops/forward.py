@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_fmha._cudnn import attention as cudnn
 from jax_fmha._ffi import attention_call
 from jax_fmha._ffi.forward_call import call_forward
 from jax_fmha._ffi.rounds import forward_rounds
@@ -52,6 +53,10 @@ class Forward(Operation[Inputs, Options]):
         if operands.out_scales is not None:
             out = out / operands.out_scales[..., None, :, None].astype(out.dtype)
         return rounded(out, E4M3), *others
+
+    def with_cudnn(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
+        attend = cudnn.forward if cudnn.takes_forward(operands, options) else self.with_kernels
+        return attend(operands, options)
 
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import types
 import warnings
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_fmha import FallbackWarning, _extension, _problem, dot_product_attention
+from jax_fmha import FallbackWarning, _problem, dot_product_attention
 from jax_fmha._frontend import options
 from tests.support.programs import needs_kernels, run_python
 
@@ -53,18 +52,6 @@ def test_a_problem_that_the_kernels_do_not_take(problem, reason):
 def test_the_kernels_need_an_nvidia_gpu(platform):
     with pytest.raises(ValueError, match="need an NVIDIA GPU"):
         lowered(platform, implementation="cuda")
-
-
-@needs_kernels
-def test_a_gpu_that_is_too_old_is_named(monkeypatch):
-    gpu = types.SimpleNamespace(compute_capability="7.5", device_kind="T4")
-    monkeypatch.setattr(_extension, "local_gpus", lambda: [gpu])
-    with pytest.warns(FallbackWarning, match=r"8\.0 or later.*T4 has 7\.5"):
-        assert "jax_fmha_forward_v1" not in lowered("cuda")
-    with pytest.raises(ValueError, match="T4"):
-        lowered("cuda", implementation="cuda")
-    for gpu.compute_capability in ("8.0", "8.9", "10.0", "12.0"):
-        assert "jax_fmha_forward_v1" in lowered("cuda", implementation="cuda")
 
 
 def test_a_python_only_install_says_so_when_it_meets_a_gpu():

@@ -27,7 +27,7 @@ PYTHON_LAYERS = [
     ],
     ["_frontend", "_quantized", "block_mask"],
     ["_ops"],
-    ["_ffi"],
+    ["_ffi", "_cudnn"],
     ["_jax"],
     ["_xla"],
     ["_problem", "_graph", "_varying", "_extension", "_integers", "_layouts", "_pytrees"],
