@@ -3,6 +3,7 @@ project(jax_fmha LANGUAGES CXX)
 
 option(JAX_FMHA_TESTING "Also build the tests' CPU module, and keep the ptxas logs" OFF)
 set(JAX_FMHA_VARIANTS "" CACHE STRING "Build only the variants that match this regular expression")
+set(JAX_FMHA_ARCHITECTURES "" CACHE STRING "Build only for these compute capabilities, as in 8.0,9.0")
 set(JAX_FMHA_KERNELS_FROM "" CACHE PATH "Link the kernels of this other build of the same sources")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -1,5 +1,22 @@
 # The libraries of kernels: instantiations generated from the variant tables.
 
+# Machine code also runs on later chips of its major version. Driver 580 cannot compile this
+# compiler's PTX, so every chip that it knows gets machine code. The PTX is for chips after those.
+set(codes sm_80 sm_90 sm_100 sm_110 sm_120 compute_80)
+if(NOT JAX_FMHA_ARCHITECTURES STREQUAL "")
+  if(NOT "${JAX_FMHA_ARCHITECTURES}," MATCHES "^(([89]|[1-9][0-9])\\.[0-9],)+$")
+    message(FATAL_ERROR "JAX_FMHA_ARCHITECTURES must list compute capabilities of 8.0 or later, "
+                        "as in 8.0,9.0, but is '${JAX_FMHA_ARCHITECTURES}'.")
+  endif()
+  # No PTX: Hopper would run it in overlapping launches, without the waits that those need.
+  string(REGEX REPLACE "([0-9]+)\\.([0-9]),?" "sm_\\1\\2;" codes "${JAX_FMHA_ARCHITECTURES}")
+  if(JAX_FMHA_TESTING)
+    list(APPEND codes compute_80) # For the emulator.
+  endif()
+  list(FILTER codes INCLUDE REGEX .)
+  list(REMOVE_DUPLICATES codes)
+endif()
+
 # Sets `result` to the names in a table that JAX_FMHA_VARIANTS selects.
 function(read_variants result table)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
@@ -13,6 +30,9 @@ endfunction()
 
 function(add_family library arch pass)
   read_variants(variants cc/core/dispatch/${arch}_${pass}_variants.inc)
+  if(arch STREQUAL sm90 AND NOT sm_90 IN_LIST codes)
+    set(variants "")
+  endif()
   foreach(ELEMENT Float16 Bfloat16)
     string(TOLOWER ${ELEMENT} DTYPE)
     if(ELEMENT STREQUAL Bfloat16)
@@ -68,14 +88,17 @@ add_library(
   cc/kernels/sparse/resolve.cu)
 target_sources(kernels PRIVATE $<TARGET_OBJECTS:two_arch_kernels>)
 
-# Machine code also runs on later chips of its major version. Driver 580 cannot compile this
-# compiler's PTX, so every chip that it knows gets machine code. The PTX is for chips after those.
 set_target_properties(kernels two_arch_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
-target_compile_options(kernels PRIVATE -arch=compute_80
-                                       -code=sm_80,sm_90,sm_100,sm_110,sm_120,compute_80)
-target_compile_options(
-  two_arch_kernels PRIVATE -gencode=arch=compute_90,code=sm_90
-                           -gencode=arch=compute_80,code=[sm_80,sm_100,sm_110,sm_120,compute_80])
+list(JOIN codes , joined)
+target_compile_options(kernels PRIVATE -arch=compute_80 -code=${joined})
+if(sm_90 IN_LIST codes)
+  target_compile_options(two_arch_kernels PRIVATE -gencode=arch=compute_90,code=sm_90)
+  list(REMOVE_ITEM codes sm_90)
+endif()
+if(codes)
+  list(JOIN codes , joined)
+  target_compile_options(two_arch_kernels PRIVATE -gencode=arch=compute_80,code=[${joined}])
+endif()
 
 foreach(library kernels two_arch_kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)
