@@ -5,6 +5,8 @@ VENV ?= .venv
 JAX ?= jax
 # A regular expression for the kernel variants to build, such as 'd128|d64.*'. Empty builds all.
 VARIANTS ?=
+# The compute capabilities to build for, such as 8.0,9.0. Empty builds all.
+ARCHITECTURES ?=
 # Another VENV, whose kernels are up to date and need not be compiled again.
 KERNELS_FROM ?=
 PYTEST_FLAGS ?=
@@ -16,6 +18,8 @@ SANITIZED ?= every_variant or empty_sequences or any_page_size or stacked_parts 
   or bad_page_spoils or pages_of_any_size or lengths_around_steps or outside_the_pool_scores
 # How many processes share those tests.
 SHARES ?= 8
+# It fetches the compiler and the Pythons for `make wheel`.
+CONDA ?= micromamba
 
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath $(VENV))/build-requirements
@@ -25,7 +29,7 @@ CUDA_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
 CC_FILES = $(shell find cc tests/cc tools -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test campaign sanitize memcheck racecheck initcheck build benchmark lint format clean
+.PHONY: demo test campaign sanitize memcheck racecheck initcheck build wheel benchmark lint format clean
 
 # The tests need JAX's CUDA plugin, which prints a traceback where it finds no GPU.
 demo: build
@@ -60,9 +64,14 @@ benchmark: build
 build: $(VENV)/installed
 	PATH="$(BIN):$$PATH" PYTHONPATH="$(TOOLS)" cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
 	  -DPython_EXECUTABLE="$(BIN)/python" -DJAX_FMHA_TESTING=ON -DJAX_FMHA_VARIANTS='$(VARIANTS)' \
+	  -DJAX_FMHA_ARCHITECTURES='$(ARCHITECTURES)' \
 	  -DJAX_FMHA_KERNELS_FROM='$(if $(KERNELS_FROM),$(abspath $(KERNELS_FROM))/build)'
 	PYTHONPATH="$(TOOLS)" $(BIN)/cmake --build $(BUILD)
 	$(BIN)/cmake --install $(BUILD) --prefix .
+
+wheel:
+	CONDA='$(CONDA)' JAX_FMHA_VARIANTS='$(VARIANTS)' JAX_FMHA_ARCHITECTURES='$(ARCHITECTURES)' \
+	  bash tools/wheel/build.sh
 
 lint: build
 	$(BIN)/ruff check . .ci
@@ -77,7 +86,7 @@ format: $(VENV)/installed
 	$(BIN)/clang-format -i $(CC_FILES)
 
 clean:
-	rm -rf $(BUILD) build jax_fmha/*.so tests/*.so
+	rm -rf $(BUILD) build dist jax_fmha/*.so tests/*.so
 
 # The build requirements get their own folder, because they pin an older jaxlib.
 $(VENV)/installed: pyproject.toml
