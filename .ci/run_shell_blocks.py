@@ -1,8 +1,8 @@
 """Runs each command of the docs' `sh` blocks, as far as that needs no GPU.
 
-Usage: run_shell_blocks.py installing|others
+Usage: run_shell_blocks.py wheel|installing|others
 
-Those that install work on a copy. The others need the checkout to be built.
+Those that install work on a copy. They and the others need the checkout to be built.
 """
 
 import os
@@ -47,6 +47,13 @@ def is_about_installing(command: str) -> bool:
     return command.startswith("pip ") or command == "python -m jax_fmha"
 
 
+def run_wheel() -> None:
+    [command] = (each for each in commands() if each == "make wheel")
+    # These kernels never run, and the checkout's own build has all the others.
+    cheaply = {"VARIANTS": "d64", "ARCHITECTURES": "9.0", "NVCC_APPEND_FLAGS": "-Ofc=max"}
+    run(command, prints="sm90_forward: d64\n", **cheaply)
+
+
 def run_installing() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         clone = shutil.copytree(ROOT, Path(scratch, "clone"), ignore=BUILT)
@@ -54,16 +61,17 @@ def run_installing() -> None:
         path = os.pathsep.join([str(Path(scratch, "venv", "bin")), os.environ["PATH"]])
         for command in filter(is_about_installing, commands()):
             if command.startswith("pip "):
-                # One variant spares compiling all the kernels a second time.
-                run(command, clone, PATH=path, JAX_FMHA_VARIANTS="d64", PIP_COMPILE="0")
+                # `make wheel` has already compiled kernels as a release build does.
+                kernels = str(ROOT / ".venv" / "build")
+                run(command, clone, PATH=path, JAX_FMHA_KERNELS_FROM=kernels, PIP_COMPILE="0")
             else:
-                run(command, clone, prints="sm90_forward: d64\n", PATH=path)
+                run(command, clone, prints="sm90_forward: d", PATH=path)
 
 
 def run_others() -> None:
     for command in commands():
-        if is_about_installing(command) or command == "make test":
-            continue  # `.ci/run` ends with the latter.
+        if is_about_installing(command) or command in ("make wheel", "make test"):
+            continue  # `.ci/run` ends with the tests.
         if "benchmark" in command:
             # test_benchmarks.py emulates the rest, but for `portable`, which needs PyTorch.
             run(command, prints="needs a GPU", fails=True)
@@ -74,4 +82,4 @@ def run_others() -> None:
 
 
 if __name__ == "__main__":
-    {"installing": run_installing, "others": run_others}[sys.argv[1]]()
+    {"wheel": run_wheel, "installing": run_installing, "others": run_others}[sys.argv[1]]()
