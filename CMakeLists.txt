@@ -17,9 +17,25 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 include(cmake/dependencies.cmake)
 
+# A library that does not depend on Python, so that it can come with the other build's kernels.
+# The version in its name keeps apart builds on different FFI headers.
+file(STRINGS ${XLA_INCLUDE_DIR}/xla/ffi/api/c_api.h ffi_version REGEX "^#define XLA_FFI_API_M")
+string(REGEX REPLACE "[^0-9]+" "_" ffi_version "${ffi_version}")
+function(add_host_library name)
+  set(built ${JAX_FMHA_KERNELS_FROM}/lib${name}${ffi_version}.a)
+  if(JAX_FMHA_KERNELS_FROM AND EXISTS ${built})
+    file(CONFIGURE OUTPUT empty.cc CONTENT "")
+    add_library(${name} STATIC ${CMAKE_BINARY_DIR}/empty.cc)
+    target_link_libraries(${name} PUBLIC ${built})
+  else()
+    add_library(${name} STATIC ${ARGN})
+    set_target_properties(${name} PROPERTIES OUTPUT_NAME ${name}${ffi_version})
+  endif()
+endfunction()
+
 # Decoding of custom calls, shared by the CUDA handlers and the tests' CPU ones.
-add_library(
-  decoding STATIC
+add_host_library(
+  decoding
   cc/ffi/call.cc
   cc/ffi/decode_attention.cc
   cc/ffi/decode_inputs.cc
@@ -57,8 +73,8 @@ if(CMAKE_CUDA_COMPILER)
     VERBATIM)
 
   # The launches, which the tests link too.
-  add_library(
-    runtime STATIC
+  add_host_library(
+    runtime
     cc/runtime/backward_steps.cc
     cc/runtime/device.cc
     cc/runtime/float16_copies.cc

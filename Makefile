@@ -86,7 +86,7 @@ format: $(VENV)/installed
 	$(BIN)/clang-format -i $(CC_FILES)
 
 clean:
-	rm -rf $(BUILD) build dist jax_fmha/*.so tests/*.so
+	rm -rf $(BUILD) .venv-wheel build dist jax_fmha/*.so tests/*.so
 
 # The build requirements get their own folder, because they pin an older jaxlib.
 $(VENV)/installed: pyproject.toml
