@@ -12,13 +12,12 @@ from collections.abc import Callable
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
 
 import jax
-import jax.numpy as jnp
 
 import jax_fmha
 from benchmarks import timing
 from benchmarks.workload import normal
 
-MARGINS = 0, 2, 4, 8, 16
+MARGINS = 0, 2, 4, 8
 CLUSTERS = 1, 4  # From Hopper on, NCCL launches clusters of four, which need SMs of one GPC.
 CTAS, THREADS, SHARED_BYTES = 8, 640, 96 * 1024
 SHAPE = 1, 16384, 32, 128
@@ -71,14 +70,16 @@ def main() -> None:
     inputs = [normal(SHAPE, seed) for seed in range(3)]
     _, pull_back = jax.vjp(attend, *inputs)
     passes = {
-        "Forward": functools.partial(jax.jit(attend), *inputs),
-        "Backward": functools.partial(jax.jit(lambda f, x: f(x)), pull_back, jnp.copy(inputs[0])),
+        "Forward": (attend, inputs),
+        "Backward": (lambda function, dout: function(dout), (pull_back, inputs[0])),
     }
     others = [collective(cluster) for cluster in CLUSTERS]
     print("|Pass|Margin|Its time|Wait|Wait in clusters|\n|---|---:|---:|---:|---:|")
-    for name, call in passes.items():
+    for name, (function, arguments) in passes.items():
         for margin in MARGINS:
             os.environ["JAX_FMHA_SM_MARGIN"] = str(margin)
+            jax.clear_caches()  # A CUDA graph keeps the margin that it was captured with.
+            call = functools.partial(jax.jit(function), *arguments)
             time.sleep(0.5)  # So that each starts with a cool card.
             seconds = statistics.median(seconds_of(call) for _ in range(5))
             times = [seconds, *(longest_wait(call, seconds, other) for other in others)]

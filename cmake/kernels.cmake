@@ -88,7 +88,15 @@ add_library(
   cc/kernels/sparse/resolve.cu)
 target_sources(kernels PRIVATE $<TARGET_OBJECTS:two_arch_kernels>)
 
-set_target_properties(kernels two_arch_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+# It must let the next kernel start early on every GPU with clusters.
+add_library(cluster_kernels OBJECT cc/kernels/placeholder/kernel.cu)
+target_sources(kernels PRIVATE $<TARGET_OBJECTS:cluster_kernels>)
+set(cluster_codes ${codes} compute_90)
+list(FILTER cluster_codes EXCLUDE REGEX "_8.$")
+list(JOIN cluster_codes , joined)
+target_compile_options(cluster_kernels PRIVATE -arch=compute_90 -code=${joined})
+
+set_target_properties(kernels two_arch_kernels cluster_kernels PROPERTIES CUDA_ARCHITECTURES OFF)
 list(JOIN codes , joined)
 target_compile_options(kernels PRIVATE -arch=compute_80 -code=${joined})
 if(sm_90 IN_LIST codes)
@@ -100,7 +108,7 @@ if(codes)
   target_compile_options(two_arch_kernels PRIVATE -gencode=arch=compute_80,code=[${joined}])
 endif()
 
-foreach(library kernels two_arch_kernels hopper_kernels)
+foreach(library kernels two_arch_kernels cluster_kernels hopper_kernels)
   target_include_directories(${library} PUBLIC cc)
   target_include_directories(${library} SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
   # cc/runtime/nvrtc/compiler.cc repeats these options.

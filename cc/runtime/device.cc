@@ -81,7 +81,7 @@ Status load_kernels(ListImages list, DataType type) {
 }
 
 Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream,
-              bool overlaps) {
+              bool overlaps, unsigned cluster_size) {
   // The limit is kept for each GPU. Setting it again costs less than remembering where it was set.
   // Threads that launch a short kernel with different sizes must all set the same.
   if (image.shared_bytes > 0) {
@@ -91,10 +91,18 @@ Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStrea
         "reserve shared memory"));
   }
   void* arguments[] = {const_cast<void*>(params)};
-  cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = true;
-  const cudaLaunchConfig_t config = {
-      grid, dim3(image.threads), image.shared_bytes, stream, &overlap, overlaps};
+  cudaLaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (overlaps) {
+    attributes[count] = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    attributes[count++].val.programmaticStreamSerializationAllowed = true;
+  }
+  if (cluster_size > 1) {
+    attributes[count] = {cudaLaunchAttributeClusterDimension};
+    attributes[count++].val.clusterDim = {cluster_size, 1, 1};
+  }
+  const cudaLaunchConfig_t config = {grid,   dim3(image.threads), image.shared_bytes,
+                                     stream, attributes,          count};
   return check_cuda(cudaLaunchKernelExC(&config, image.function, arguments), "launch a kernel");
 }
 

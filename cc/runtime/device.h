@@ -26,11 +26,6 @@ struct Device {
     return num_sms *
            clamp<int>(shared_bytes / (image.shared_bytes + kReservedSharedBytes), 1, ctas_per_sm);
   }
-
-  // The same with the margin's SMs, for kernels that vacate those themselves: arch/sm_margin.cuh.
-  int ctas_on_all_sms(const KernelImage& image, int ctas_per_sm) const {
-    return resident_ctas(image, ctas_per_sm) / num_sms * (num_sms + sm_margin);
-  }
 };
 
 // `action` completes "could not ...".
@@ -45,9 +40,9 @@ Status current_device(Device* device, int sm_margin = 0);
 using ListImages = Images (*)(DataType type, const Device& device);
 Status load_kernels(ListImages list, DataType type);
 
-// `params` points at the kernel's only argument. One that `overlaps` must follow a kernel of the
-// same call: arch/dependent_launch.cuh.
+// `params` points at the kernel's only argument, if any. One that `overlaps` must follow a kernel
+// of the same call: arch/dependent_launch.cuh.
 Status launch(const KernelImage& image, dim3 grid, const void* params, cudaStream_t stream,
-              bool overlaps = false);
+              bool overlaps = false, unsigned cluster_size = 1);
 
 }  // namespace fmha

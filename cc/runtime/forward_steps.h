@@ -4,7 +4,7 @@
 #include "kernels/instance.h"
 #include "kernels/merge/instances.h"
 #include "kernels/prepare/instances.h"
-#include "runtime/score_function.h"
+#include "runtime/sm_margin.h"
 
 namespace fmha {
 
@@ -35,9 +35,13 @@ Status launch_with_plan(const Instance& kernel, const Params& given, const Devic
   for (int attempt = 0; attempt <= may_retry; ++attempt) {
     params.tile_counter = header->tile_counter + attempt;
     params.problem.options.retry = {may_retry ? &header->needs_retry : nullptr, attempt > 0};
-    FMHA_RETURN_IF_FAILED(launch_with_tables(image_for(params.problem, kernel),
-                                             plan.scheduler.num_ctas, params, plan.problem.options,
-                                             stream, overlaps && attempt == 0));
+    const KernelImage& image = image_for(params.problem, kernel);
+    const int num_ctas = plan.scheduler.num_ctas;
+    const ScoreOptions& options = plan.problem.options;
+    // A retry mostly ends at once, and so is not worth a margin.
+    FMHA_RETURN_IF_FAILED(
+        attempt == 0 ? launch_persistent(image, num_ctas, params, options, device, stream, overlaps)
+                     : launch_with_tables(image, num_ctas, params, options, stream));
   }
   if (!plan.scheduler.needs_combine(plan.problem)) return {};
   // If it started early, it would wait on the margin's SMs.

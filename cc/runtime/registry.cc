@@ -20,6 +20,7 @@
 #include "runtime/score_function.h"
 #include "runtime/serving_step.h"
 #include "runtime/short_attention.h"
+#include "runtime/sm_margin.h"
 
 namespace fmha {
 namespace {
@@ -118,6 +119,7 @@ Status dispatch(const char* pass, const Families& families, const Problem& probl
 template <class Families>
 Images with_images_of(const Families& families, DataType type, const Device& device,
                       Images images) {
+  if (device.capability >= 90) images.push_back(placeholder_image(device));
   for (const auto& family : families) {
     if (!family.architectures.contains(device.capability)) continue;
     for (const Instance& instance : family.instances(type)) {

@@ -5,7 +5,7 @@
 #include "kernels/sm80/backward/params.h"
 #include "runtime/backward_steps.h"
 #include "runtime/registry.h"
-#include "runtime/score_function.h"
+#include "runtime/sm_margin.h"
 
 namespace fmha {
 namespace {
@@ -17,7 +17,7 @@ const Sm80BackwardVariant& variant_of(const Instance& kernel) {
 }
 
 int resident_ctas(const Instance& kernel, const Device& device) {
-  return device.ctas_on_all_sms(kernel.image, variant_of(kernel).ctas_per_sm);
+  return portable_ctas(device, kernel.image, variant_of(kernel).ctas_per_sm);
 }
 
 Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, const Device& device,
@@ -26,8 +26,8 @@ Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, cons
   const sm80_backward::Params params = {
       problem, BackwardTileScheduler::of(problem, kBlockM, variant_of(kernel).block_n, num_ctas),
       first_column};
-  return launch_with_tables(kernel.image, min(params.scheduler.tile_count, num_ctas), params,
-                            problem.forward.options, stream);
+  return launch_persistent(kernel.image, min(params.scheduler.tile_count, num_ctas), params,
+                           problem.forward.options, device, stream);
 }
 
 // Registers may hold only a slice of the gradient's `size` columns.
@@ -76,7 +76,7 @@ const Instance* sm80_dk_kernel_after(const BackwardProblem& problem, const Insta
 
 Status launch_sm80_backward(BackwardProblem problem, const Kernels& kernels, const Device& device,
                             cudaStream_t stream) {
-  problem.forward.sm_margin = device.sm_margin;
+  problem.forward.sm_margin = vacated_sms(device);
   const Instance& kernel = kernels.first;
   const Role role = variant_of(kernel).role;
   if (role == Role::kDslopes) return launch_for_slopes(problem, kernel, device, stream);

@@ -12,8 +12,8 @@ Status launch_sm80_forward(ForwardProblem problem, const Kernels& kernels, const
   const auto& variant = static_cast<const Sm80ForwardVariant&>(*kernel.variant);
   problem.is_planned = true;
   problem.pages.box_rows = 1;
-  problem.sm_margin = device.sm_margin;
-  const int num_ctas = device.ctas_on_all_sms(kernel.image, variant.ctas_per_sm);
+  problem.sm_margin = vacated_sms(device);
+  const int num_ctas = portable_ctas(device, kernel.image, variant.ctas_per_sm);
   const sm80_forward::Params params = {
       problem, PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, num_ctas,
                                         variant.wg_tile_rows())};

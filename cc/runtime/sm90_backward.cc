@@ -3,7 +3,7 @@
 #include "kernels/sm90/backward/params.h"
 #include "runtime/backward_steps.h"
 #include "runtime/registry.h"
-#include "runtime/score_function.h"
+#include "runtime/sm_margin.h"
 #include "runtime/tensor_map.h"
 
 namespace fmha {
@@ -31,8 +31,8 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
     const prepare::BlockListParams lists = {problem.forward, problem.block_bounds, block_m};
     FMHA_RETURN_IF_FAILED(launch(prepare::block_lists_image(), lists.blocks(), &lists, stream));
   }
-  FMHA_RETURN_IF_FAILED(launch_with_tables(kernel.image, num_ctas, params, problem.forward.options,
-                                           stream, overlaps));
+  FMHA_RETURN_IF_FAILED(launch_persistent(kernel.image, num_ctas, params, problem.forward.options,
+                                          device, stream, overlaps));
   return postprocess(q_blocks, stream, overlaps && device.sm_margin == 0);
 }
 

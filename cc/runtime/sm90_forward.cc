@@ -51,7 +51,8 @@ Status launch_dense(const ForwardProblem& problem, const Instance& kernel, const
     FMHA_RETURN_IF_FAILED(check_cuda(cudaMemsetAsync(problem.scratch, 0, sizeof(int), stream),
                                      "clear the tile counter"));
   }
-  return launch(image_for(problem, kernel), num_ctas, &params, stream);
+  return launch_persistent(image_for(problem, kernel), num_ctas, params, problem.options, device,
+                           stream);
 }
 
 Status launch_planned(const ForwardProblem& problem, const Instance& kernel, const Device& device,

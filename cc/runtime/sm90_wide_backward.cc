@@ -3,7 +3,7 @@
 #include "kernels/sm90/wide_backward/params.h"
 #include "runtime/backward_steps.h"
 #include "runtime/registry.h"
-#include "runtime/score_function.h"
+#include "runtime/sm_margin.h"
 #include "runtime/tensor_map.h"
 
 namespace fmha {
@@ -32,8 +32,8 @@ Status launch_role(Role role, const Params& common, const Instance& kernel, cons
     tiles = params.q_blocks.tile_count();
   }
   if (role != Role::kDv) FMHA_RETURN_IF_FAILED(clear(problem.scratch.tile_counter, 1, stream));
-  return launch_with_tables(kernel.image, min(tiles, device.num_sms), params, forward.options,
-                            stream);
+  return launch_persistent(kernel.image, min(tiles, device.num_sms), params, forward.options,
+                           device, stream);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ import pytest
 
 from jax_fmha import dot_product_attention
 from jax_fmha._frontend import dense
+from tests import _on_cpu
 from tests.support import reference
 from tests.support.inputs import attention_inputs
 from tests.support.options import check, runs
@@ -17,10 +18,24 @@ from tests.support.options import check, runs
 @pytest.mark.parametrize(
     "options", [{"is_causal": True}, {"segment_ids": runs([90, 210])}], ids=str
 )
-def test_an_sm_margin_changes_no_result(kernels, emulator, monkeypatch, options):
-    emulator(num_sms=4)
-    monkeypatch.setenv("JAX_FMHA_SM_MARGIN", "3")  # On the emulator, all SMs but one.
-    check(kernels, attention_inputs((2,), 300, heads=(8, 4)), **options)
+@pytest.mark.parametrize("margin", [3, 4])
+def test_an_sm_margin_changes_no_result(kernels, emulator, monkeypatch, margin, options):
+    emulator(num_sms=margin + 1)
+    monkeypatch.setenv("JAX_FMHA_SM_MARGIN", str(margin))
+    own = functools.partial(dot_product_attention)  # A CUDA graph would keep an earlier margin.
+    check(kernels, attention_inputs((2,), 300, heads=(8, 4)), function=own, **options)
+
+
+@pytest.mark.parametrize(("capability", "margin"), [(90, 4), (100, 4), (80, 4), (90, 0)])
+def test_a_placeholder_keeps_room_for_a_cluster(
+    emulated, emulator, monkeypatch, capability, margin
+):
+    emulator(num_sms=8, capability=capability)
+    monkeypatch.setenv("JAX_FMHA_SM_MARGIN", str(margin))
+    _on_cpu.take_launches()
+    check("cuda", attention_inputs((1,), 130, heads=(2, 2)))
+    is_held = any("hold_sms" in name for name in _on_cpu.take_launches())
+    assert is_held == (capability >= 90 and margin > 0)
 
 
 @pytest.mark.parametrize("margin", ["-1", "1000", "4 SMs", "0.5"])

@@ -219,12 +219,14 @@ cudaError_t cudaLaunchKernel(const void* address, dim3 blocks, dim3 threads, voi
   });
 }
 
-// A launch ends before the next begins, so allowing them to overlap changes nothing.
+// A launch ends before the next begins, so allowing them to overlap changes nothing. No kernel
+// works together with the rest of its cluster.
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* address,
                                 void** arguments) {
   for (unsigned index = 0; index < launch->numAttrs; ++index) {
     const cudaLaunchAttributeID attribute = launch->attrs[index].id;
     if (attribute == cudaLaunchAttributeProgrammaticStreamSerialization) continue;
+    if (attribute == cudaLaunchAttributeClusterDimension) continue;
     return catching_faults([&] { fail("unknown launch attribute ", attribute); });
   }
   return cudaLaunchKernel(address, launch->gridDim, launch->blockDim, arguments,
