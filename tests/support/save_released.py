@@ -1,4 +1,4 @@
-"""Saves the programs of released_programs.py, and Flax checkpoints, in tests/released.
+"""Saves a release's programs from released_programs/, and Flax checkpoints, in tests/released.
 
 Run `python -m tests.support.save_released v2` at a release, on the oldest JAX. It writes only
 the files that are missing, and only if the emulated kernels pass with them.
@@ -7,10 +7,12 @@ Beside a program, an .npz holds `input/<index>`, `output/<name>` from plain JAX 
 `allowed/<name>`, the error that the output may have.
 """
 
+import contextlib
 import functools
 import io
 import sys
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +23,21 @@ import jax_fmha
 from jax_fmha import _extension
 from tests import conftest  # noqa: F401  (It registers the emulator, and makes the CPU devices.)
 from tests.integration import test_released as released
-from tests.support.released_programs import BF16, E4M3, F16, F32, PROGRAMS, coarse
+from tests.support.released_programs import CHECKPOINTS, PROGRAMS
+from tests.support.released_programs.builders import BF16, E4M3, F16, F32, coarse
 
 LSE_ERROR = 1e-3
 
 
+def is_bare_e4m3(argument):
+    return isinstance(argument, jax.Array) and argument.dtype == E4M3
+
+
 class Library:
-    """What a program calls. The exact one takes float64, and rounds nothing that it computes."""
+    """What a program calls. The exact one takes float64, and rounds nothing that it computes.
+
+    The exception is a write to a pool that the program made with `jax_fmha.Quantized` itself.
+    """
 
     def __init__(self, implementation, is_exact=False):
         self.implementation, self.is_exact = implementation, is_exact
@@ -44,7 +54,7 @@ class Library:
             return function(*arguments, implementation=self.implementation, **options)
 
         function = getattr(jax_fmha, "dot_product_attention" if name == "sage_attention" else name)
-        arguments = jax.tree.map(lambda x: x.astype(float) if x.dtype == E4M3 else x, arguments)
+        arguments = [x.astype(float) if is_bare_e4m3(x) else x for x in arguments]
         options.pop("out_dtype", None)
         out_scale = options.pop("out_scale", None)
         results = function(*arguments, implementation="xla", **options)
@@ -80,31 +90,41 @@ def write_arrays(path, arrays):
     write(path, buffer.getvalue())
 
 
-def save_program(name, define, rng):
-    function, inputs, bounds = define(rng)
-    inputs = jax.tree.map(lambda array: np.asarray(jnp.asarray(array)), inputs)  # In 32 bits.
-    leaves, structure = jax.tree.flatten(inputs)
-
-    def compiled(library):
-        # Flat arguments keep the file's signature plain.
-        return jax.jit(lambda *leaves: function(library, *structure.unflatten(leaves)))
-
-    path = released.SAVED / f"{name}.export"
-    if path.exists():
-        data = path.read_bytes()
-    else:
-        data = jax.export.export(
-            compiled(Library("cuda")),
+def exported(program, inputs):
+    if program.shapes is not None:
+        inputs = jax.export.symbolic_args_specs(inputs, program.shapes)
+    # Flat arguments keep the file's signature plain.
+    is_whole = (lambda node: node is not inputs) if program.keeps_pytrees else None
+    arguments, structure = jax.tree.flatten(inputs, is_whole)
+    with contextlib.ExitStack() as stack:
+        for name, value in (program.thresholds or {}).items():
+            stack.enter_context(mock.patch(f"jax_fmha._ffi.{name}", value))
+        return jax.export.export(
+            jax.jit(lambda *given: program.function(Library("cuda"), *structure.unflatten(given))),
             platforms=("cpu", "cuda"),
             disabled_checks=jax_fmha.EXPORT_DISABLED_CHECKS,
-        )(*leaves).serialize()
+        )(*arguments).serialize()
 
-    plain = compiled(Library("xla"))(*leaves)
+
+def save_program(name, define, rng):
+    defined = define(rng)
+    inputs = jax.tree.map(lambda x: np.asarray(jnp.asarray(x)), defined.inputs)  # In 32 bits.
+    leaves = jax.tree.leaves(inputs)
+    path = released.SAVED / f"{name}.export"
+    data = path.read_bytes() if path.exists() else exported(defined, inputs)
+
+    def in_plain_jax(inputs, **options):
+        return jax.jit(functools.partial(defined.function, Library("xla", **options)))(*inputs)
+
+    # On the kernels, a float32 call has the significand of float16.
+    is_float32 = all(each.itemsize == 4 or each.dtype == bool for each in leaves)
+    narrow = (F32,) if is_float32 else (BF16, F16)
+    dtype = F16 if is_float32 or any(each.dtype == F16 for each in leaves) else BF16
+    plain = in_plain_jax(inputs)
     with jax.enable_x64():
-        wide = [each.astype(float) if each.dtype in (BF16, F16) else each for each in leaves]
-        exact = compiled(Library("xla", is_exact=True))(*wide)
-    dtype = F16 if any(each.dtype == F16 for each in leaves) else BF16
-    arrays = allowed_errors(exact, plain, dtype, bounds or {})
+        wide = jax.tree.map(lambda x: x.astype(float) if x.dtype in narrow else x, inputs)
+        exact = in_plain_jax(wide, is_exact=True)
+    arrays = allowed_errors(exact, plain, dtype, defined.bounds or {})
     arrays |= {f"input/{i}": each.view(f"u{each.itemsize}") for i, each in enumerate(leaves)}
     program = jax.export.deserialize(bytearray(data))
     released.assert_outputs(released.run_program(program, arrays), arrays)
@@ -134,8 +154,8 @@ def main(version):
     )  # The emulator takes the CPU's calls.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_traceback_in_locations_limit", 0)  # They would hold local paths.
-    jobs = {suffix: (save_program, define) for suffix, define in PROGRAMS.items()}
-    jobs |= {f"_{kind}_checkpoint": (save_checkpoint, kind) for kind in released.LAYERS}
+    jobs = {suffix: (save_program, define) for suffix, define in PROGRAMS[version].items()}
+    jobs |= {f"_{kind}_checkpoint": (save_checkpoint, kind) for kind in CHECKPOINTS[version]}
     for suffix, (save, what) in jobs.items():
         if not (released.SAVED / f"{version}{suffix}.npz").exists():
             save(version + suffix, what, np.random.default_rng(zlib.crc32(suffix.encode())))

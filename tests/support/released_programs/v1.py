@@ -1,12 +1,4 @@
-"""The programs of tests/released. tests/support/save_released.py saves them.
-
-Each function draws its inputs, and returns them after the program. A program's first argument
-stands for the library, so that it also runs in plain JAX and in float64. A name that ends in
-`_mesh` marks a program for several devices.
-"""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""The programs of 0.1.0."""
 
 import jax
 import jax.numpy as jnp
@@ -16,68 +8,27 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fmha
 from tests.integration.test_released import cpu_mesh
-
-BF16, F16, F32, E4M3 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
-# The bounds of docs/quantization.md, and for `lse` those of the tests of 8-bit attention.
-EIGHT_BITS, SAGE = {"out": 0.03, "lse": 0.01}, {"out": 0.05, "lse": 0.1}
-
-
-class Program(NamedTuple):
-    function: Callable
-    inputs: tuple
-    bounds: dict | None = None  # For the outputs that the accuracy rule does not hold for.
-
-
-def coarse(rng, shape, dtype=BF16, mean=0.0):
-    """Unit normal, in steps of a half so that it compresses."""
-    return (np.round(2 * rng.standard_normal(shape)) / 2 + mean).astype(dtype)
-
-
-def repeating(rng, shape, dtype=BF16):
-    """Rows drawn from a few, which take little room however many they are."""
-    return coarse(rng, (47, shape[-1]), dtype)[rng.integers(47, size=shape[:-1])]
-
-
-def draw(rng, batch, tokens, heads, sizes, dtype=BF16):
-    """A query, key and value, and a cotangent for the output."""
-    axes = (0, 0, 0), (1, 1, 0), (1, 1, 1), (0, 0, 1)
-    return [coarse(rng, (*batch, tokens[t], heads[n], sizes[d]), dtype) for t, n, d in axes]
-
-
-def state(results):
-    return dict(zip(("out", "lse"), results, strict=True))
-
-
-def both_passes(attend, learned, dout, dlse=None):
-    """`attend` takes `learned` by keyword, and returns `out` and `lse`."""
-
-    def differentiated(learned):
-        out, lse = attend(**learned, return_lse=True)
-        return (out if dlse is None else (out, lse)), (out, lse)
-
-    _, pull_back, (out, lse) = jax.vjp(differentiated, learned, has_aux=True)
-    dout = dout.astype(out.dtype)
-    (gradients,) = pull_back(dout if dlse is None else (dout, dlse))
-    return {"out": out, "lse": lse, "gradient": gradients}
-
-
-def training(function, arrays, *, learned=(), traced=(), dlse=None, **options):
-    """Both passes. `arrays` are the function's first arguments, and then the output's cotangent."""
-    *arrays, dout = arrays
-    names = (["qkv"], ["query", "key_value"], ["query", "key", "value"])[len(arrays) - 1]
-    learned = dict(zip(names, arrays, strict=True)) | dict(learned)
-
-    def program(api, learned, traced, *cotangents):
-        def attend(**keywords):
-            return getattr(api, function)(**keywords, **traced, **options)
-
-        return both_passes(attend, learned, *cotangents)
-
-    return Program(program, (learned, dict(traced), dout, dlse))
-
-
-def dense(rng, *shapes, **options):
-    return training("dot_product_attention", draw(rng, *shapes), **options)
+from tests.support.released_programs.builders import (
+    BF16,
+    E4M3,
+    EIGHT_BITS,
+    F16,
+    F32,
+    SAGE,
+    Program,
+    along_ring,
+    both_passes,
+    by_suffix,
+    coarse,
+    dense,
+    draw,
+    inference,
+    pages,
+    repeating,
+    ring_training,
+    state,
+    training,
+)
 
 
 def head_32(rng):
@@ -181,31 +132,10 @@ def ragged_options(rng):
     return training("ragged_attention", arrays, traced=traced, **options)
 
 
-def inference(function, arrays, *, scales=(), traced=(), bounds=None, **options):
-    """`scales` has the further arguments of `Quantized`, for some of the first arrays."""
-    scales = dict(scales)
-
-    def program(api, arrays, factors, traced):
-        arrays = [
-            api.Quantized(each, factors[index], *scales[index][1:]) if index in scales else each
-            for index, each in enumerate(arrays)
-        ]
-        return state(getattr(api, function)(*arrays, return_lse=True, **traced, **options))
-
-    factors = {index: np.float32(each[0]) for index, each in scales.items()}
-    return Program(program, (arrays, factors, dict(traced)), bounds)
-
-
 def split_keys(rng):
     arrays = [coarse(rng, (2, 3, 4, 64)), *repeating(rng, (2, 2, 1100, 2, 64))]
     traced = {"key_value_seq_lengths": np.int32([1100, 600]), "sinks": np.float32([7, 0, 5, 6])}
     return inference("dot_product_attention", arrays, traced=traced)
-
-
-def pages(rng, lengths, page_size, pool_size):
-    """A table and lengths. The sequences share a small pool."""
-    width = -(-max(lengths) // page_size)
-    return rng.integers(pool_size, size=(len(lengths), width)), np.int32(lengths)
 
 
 def paged_split(rng):
@@ -315,7 +245,7 @@ def mapped(rng):
 
 def sharded_mesh(rng):
     """XLA partitions the calls, and the bias is shared by the batch."""
-    function, inputs, _ = dense(
+    function, inputs, *_ = dense(
         *(rng, (2,), (15, 22), (4, 2), (32, 32)),
         learned={"bias": coarse(rng, (4, 15, 22))},
         traced={"key_value_seq_lengths": np.int32([22, 13])},
@@ -328,13 +258,6 @@ def sharded_mesh(rng):
     return Program(lambda api, *inputs: function(api, *jax.tree.map(place, inputs)), inputs)
 
 
-def ring_training(rng, batch, tokens, spread, **options):
-    function, inputs, _ = training(
-        "ring_attention", draw(rng, batch, (tokens, tokens), (2, 1), (32, 32)), **options
-    )
-    return Program(lambda api, *inputs: spread(lambda *own: function(api, *own))(*inputs), inputs)
-
-
 def ring_mesh(rng):
     axes = ("data", "model")
     spread = jax.shard_map(mesh=cpu_mesh(), in_specs=P(None, axes), out_specs=P(None, axes))
@@ -342,12 +265,7 @@ def ring_mesh(rng):
 
 
 def ring(rng):
-    """Under vmap, so that one GPU runs it."""
-
-    def spread(function):
-        return jax.vmap(function, axis_name="ring")
-
-    return ring_training(rng, (3,), 16, spread, axis_name="ring", local_window_size=(20, 5))
+    return ring_training(rng, (3,), 16, along_ring, axis_name="ring", local_window_size=(20, 5))
 
 
 def every_target(rng):
@@ -391,14 +309,10 @@ def every_target(rng):
     return Program(program, (query, key, value, np.int32([144, 70])), {"4": SAGE["out"]})
 
 
-# By the suffix of their files' names.
-PROGRAMS = {"": every_target} | {
-    f"_{each.__name__}": each
-    for each in (
-        *(head_32, head_64, head_96, head_128, head_192_128, head_192, head_256),
-        *(stacked, grouped, key_value, every_option, other_options, ragged, ragged_options),
-        *(split_keys, paged_split, paged_heads_first, paged_e4m3, latent, latent_e4m3),
-        *(e4m3, int8_blocks, e4m3_output, e4m3_totals, sage),
-        *(merges, mapped, sharded_mesh, ring_mesh, ring),
-    )
-}
+PROGRAMS = {"": every_target} | by_suffix(
+    *(head_32, head_64, head_96, head_128, head_192_128, head_192, head_256),
+    *(stacked, grouped, key_value, every_option, other_options, ragged, ragged_options),
+    *(split_keys, paged_split, paged_heads_first, paged_e4m3, latent, latent_e4m3),
+    *(e4m3, int8_blocks, e4m3_output, e4m3_totals, sage),
+    *(merges, mapped, sharded_mesh, ring_mesh, ring),
+)
