@@ -10,6 +10,7 @@ from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # Workers share the GPU.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["KERAS_BACKEND"] = "jax"
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
@@ -209,6 +210,13 @@ def few_memory_maps():
     if Path("/proc/self/maps").read_text().count("\n") > 25_000:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def exact_float32():
+    """On a GPU, float32 products are otherwise only as exact as TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture

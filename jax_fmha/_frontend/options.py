@@ -285,7 +285,7 @@ def per_head(name: str, value: Any, heads: int) -> jax.Array | None:
     return array
 
 
-def _static_number(name: str, value: Any) -> float:
+def static_number(name: str, value: Any) -> float:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be a number, and static under jit, but is {describe(value)}")
     return float(arguments.real_scalar(name, value))
@@ -294,7 +294,7 @@ def _static_number(name: str, value: Any) -> float:
 def soft_cap(value: Any) -> float | None:
     if value is None:
         return None
-    cap, (low, high) = _static_number("logits_soft_cap", value), _SOFT_CAPS
+    cap, (low, high) = static_number("logits_soft_cap", value), _SOFT_CAPS
     if not low <= cap <= high:
         raise ValueError(
             f"logits_soft_cap must be positive, from {low} to {high}, but is {value}; use None "
@@ -309,7 +309,7 @@ def score_mod(given: Given) -> ScoreMod:
 
 def dropout(given: Given) -> tuple[Dropout | None, jax.Array | None]:
     """The settings and a typed key, or None for both if nothing is dropped."""
-    rate, rng = _static_number("dropout_rate", given.dropout_rate), given.dropout_rng
+    rate, rng = static_number("dropout_rate", given.dropout_rate), given.dropout_rng
     is_broadcast = arguments.flag("broadcast_dropout", given.broadcast_dropout)
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout_rate must lie from 0 to 1, but is {rate}")

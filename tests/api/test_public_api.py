@@ -75,13 +75,19 @@ flax.attention_fn(query, key, value, bias=None, mask=None, broadcast_dropout=Tru
     dropout_rng=None, dropout_rate=0.0, deterministic=False, dtype=None, precision=None,
     module=None, *, is_causal=False, force_fp32_for_softmax=False, qk_attn_weights_einsum=None,
     attn_weights_value_einsum=None, reproducible=False, implementation=None, score_mod=None,
-    mask_mod=None, block_mask=None)
+    mask_mod=None, block_mask=None, scale=None, query_seq_lengths=None, key_value_seq_lengths=None,
+    local_window_size=None, first_query_position=None, segment_ids=None, key_ranges=None,
+    global_keys=None, logits_soft_cap=None, alibi_slopes=None, sinks=None, out_dtype=None,
+    rotary=None, positions=None, input_positions=None, **refused)
 flax.MultiHeadAttention(self, *arguments, local_window_size=None, logits_soft_cap=None,
-    alibi_slopes=None, sinks=None, reproducible=False, implementation=None, **keywords)
+    alibi_slopes=None, sinks=None, reproducible=False, implementation=None, scale=None, rotary=None,
+    score_mod=None, mask_mod=None, **keywords)
 flax.MultiHeadAttention.__call__(self, inputs_q, inputs_k=None, inputs_v=None, *, mask=None,
     deterministic=None, rngs=None, sow_weights=False, decode=None, is_causal=False,
     out_sharding=None, qkv_sharding=None, input_positions=None, query_seq_lengths=None,
-    key_value_seq_lengths=None, segment_ids=None, score_mod=None, mask_mod=None, block_mask=None)
+    key_value_seq_lengths=None, segment_ids=None, score_mod=None, mask_mod=None, block_mask=None,
+    bias=None, key_ranges=None, global_keys=None, first_query_position=None, rotary=None,
+    positions=None, return_lse=False, return_max_logit=False)
 flax.MultiHeadAttention.init_cache(self, input_shape, dtype=None)
 """
 PINNED = dict(re.findall(r"(?m)^(\S+?)\((.*)\)$", SIGNATURES.replace("\n    ", " ")))

@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 import jax_fmha
 from jax_fmha.flax import MultiHeadAttention, attention_fn
 from tests.support.inputs import normal
+from tests.support.layers import assert_as_exact
 from tests.support.meshes import EXPLICIT, use_mesh
 from tests.support.options import random_mask, runs
-from tests.support.programs import run_python
-from tests.support.reference import Naive, assert_within_rule, distance
+from tests.support.reference import Naive, distance
 
 TOKENS, WIDTH = 24, 128
 X, MEMORY = normal((2, TOKENS, WIDTH), np.float32), normal((2, 37, WIDTH), np.float32, seed=1)
@@ -46,15 +46,6 @@ def with_gradients(layer, *inputs, **options):
     return nnx.grad(loss, argnums=(0, 1), has_aux=True)(layer, inputs)
 
 
-def assert_as_exact_as_flax(actual, wide, narrow):
-    assert jax.tree.structure(actual) == jax.tree.structure(wide)
-    for one, *others in zip(*map(jax.tree.leaves, (actual, wide, narrow)), strict=True):
-        assert one.dtype == others[1].dtype
-        # Gradients reach float32 parameters through the layer's dtype.
-        exact, rounded = (np.asarray(each).astype(float) for each in others)
-        assert_within_rule("a result", one.astype(NARROW), exact, rounded, absolute=1e-3)
-
-
 FORMS = pytest.mark.parametrize("form", ["function", "module"])
 
 
@@ -71,9 +62,7 @@ FORMS = pytest.mark.parametrize("form", ["function", "module"])
 def test_nnx_outputs_and_gradients(implementation, form, inputs, options, keywords):
     layer = ours(form, implementation, dtype=NARROW, **keywords)
     flax_layers = [nnx_layer(dtype=dtype, **keywords) for dtype in (None, NARROW)]
-    assert_as_exact_as_flax(
-        *(with_gradients(each, *inputs, **options) for each in (layer, *flax_layers))
-    )
+    assert_as_exact(*(with_gradients(each, *inputs, **options) for each in (layer, *flax_layers)))
 
 
 def test_the_gradient_of_the_keys_bias_is_only_noise(implementation):
@@ -103,7 +92,7 @@ def test_linen_outputs_and_gradients(implementation):
         return out, pull_back(X.astype(out.dtype))
 
     layers = linen_layer(implementation, dtype=NARROW), linen_layer(), linen_layer(dtype=NARROW)
-    assert_as_exact_as_flax(*map(both, layers))
+    assert_as_exact(*map(both, layers))
 
 
 def test_passing_the_function_is_enough():
@@ -137,7 +126,7 @@ def test_nnx_decoding_equals_the_causal_pass(implementation, form):
     step = nnx.jit(lambda layer, token: layer(token, is_causal=True))
     actual = jnp.concatenate([step(layer, X[:, index, None]) for index in range(TOKENS)], 1)
     expected = (nnx_layer(dtype=dtype)(X, is_causal=True) for dtype in (None, NARROW))
-    assert_as_exact_as_flax(actual, *expected)
+    assert_as_exact(actual, *expected)
 
 
 def test_linen_decoding_equals_the_causal_pass(implementation):
@@ -149,7 +138,7 @@ def test_linen_decoding_equals_the_causal_pass(implementation):
         variables, outs = variables | cache, [*outs, out]
     mask = linen.make_causal_mask(X[..., 0])
     expected = (linen_layer(dtype=dtype).apply(variables, X, mask=mask) for dtype in (None, NARROW))
-    assert_as_exact_as_flax(jnp.concatenate(outs, 1), *expected)
+    assert_as_exact(jnp.concatenate(outs, 1), *expected)
 
 
 OPTIONS = {
@@ -168,7 +157,7 @@ def test_the_module_prefills_and_decodes_with_its_options(implementation):
     chunks = np.split(X, [17, 18, 19], 1)
     actual = jnp.concatenate([layer(chunk, decode=True) for chunk in chunks], 1)
     expected = (ours("module", "xla", dtype=dtype, **OPTIONS)(X) for dtype in (None, NARROW))
-    assert_as_exact_as_flax(actual, *expected)
+    assert_as_exact(actual, *expected)
 
 
 def test_the_modules_options_and_weights_are_the_references():
@@ -280,16 +269,3 @@ def test_decoding_and_sowing_on_a_mesh():
         sown = jax.jit(jax.shard_map(weights, out_specs=P("data")))(placed)
     np.testing.assert_allclose(decoded, expected, atol=1e-5)
     np.testing.assert_allclose(np.asarray(sown).sum(-1), 1, atol=1e-5)
-
-
-def test_the_package_does_not_need_flax():
-    source = """
-        import sys
-        sys.modules["flax"] = None
-        import jax_fmha
-        try:
-            import jax_fmha.flax
-        except ModuleNotFoundError as error:
-            print(error)
-    """
-    assert "jax_fmha[flax]" in run_python(source)

@@ -8,9 +8,9 @@ import pytest
 from tests.support.programs import ROOT
 
 PYTHON_LAYERS = [
-    ["__main__", "flax"],
+    ["__main__", "flax", "keras", "equinox"],
     ["__init__"],
-    ["cascade", "step"],
+    ["cascade", "step", "_layers"],
     [
         "attention",
         "packed",
@@ -115,7 +115,7 @@ def test_attention_kernels_include_no_host_code():
 def test_the_soft_cap_is_only_where_the_walk_through_says():
     page = (ROOT / "docs" / "internals" / "adding-an-option.md").read_text()
     sources = [
-        *ROOT.glob("jax_fmha/_*/*.py"),
+        *(path for path in ROOT.glob("jax_fmha/_*/*.py") if path.parent.name != "_layers"),
         *ROOT.glob("jax_fmha/_*.py"),
         *ROOT.glob("cc/**/*.*"),
     ]

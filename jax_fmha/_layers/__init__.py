@@ -1,0 +1,1 @@
+"""What the layers for Flax, Keras and Equinox share. It imports no framework."""
