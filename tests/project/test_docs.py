@@ -8,6 +8,7 @@ import pytest
 
 import jax_fmha
 from docs import draw_masks
+from tests.support.layers import skip_without
 from tests.support.programs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -30,7 +31,10 @@ def blocks(language, pages=PAGES):
 
 @pytest.mark.parametrize("name", blocks("python"))
 def test_code_blocks(name):
-    exec(compile(blocks("python")[name], name, "exec"), {"__name__": "__main__"})
+    source = blocks("python")[name]
+    for framework in re.findall(r"(?m)^import (keras|equinox)", source):
+        skip_without(framework)
+    exec(compile(source, name, "exec"), {"__name__": "__main__"})
 
 
 def test_no_other_language_escapes_the_checks():

@@ -18,6 +18,8 @@ _is_about_jax = _any_of(
     r"test_symbolic_sizes\.py::\w*(dense|masks|ragged|paged|gpu|axes)",
     r"test_docs\.py::test_(code_blocks|signatures)",
     r"test_flax\.py::(?!test_nnx_outputs.*(causal|cross)|.*only_noise)",
+    r"test_flax_options\.py::(?!.*cpu-handlers)|test_optional_frameworks\.py::test_linen",
+    r"test_(equinox|keras)\.py::test_(16_bits.*xla|saved|mixed_precision.*xla)",
     r"test_states\.py::.*(a_list|donated|where|derivatives|gradients)",
     r"::test_bad_arguments",
     r"::test_(a_long_call_on_a_mesh|a_mesh_gets_no_collective)",
