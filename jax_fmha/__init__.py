@@ -26,7 +26,7 @@ from jax_fmha.sparse import sparse_attention
 from jax_fmha.states import merge_state, merge_states, merge_states_across, sum_states
 from jax_fmha.step import append_and_attend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EXPORT_DISABLED_CHECKS",

@@ -9,7 +9,7 @@ namespace fmha::placeholder {
 namespace {
 
 __global__ void hold_sms() {
-  constexpr int kMicroseconds = 16;  // A few times as long as a launch.
+  constexpr int kMicroseconds = 32;  // The host may launch the next kernel only now.
   allow_next_kernel();
   for (int count = 0; count < kMicroseconds; ++count) __nanosleep(1000);
 }
