@@ -18,7 +18,7 @@ from jax_fmha._frontend.options import Given
 from jax_fmha._integers import exceeds
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
-from jax_fmha._ops.ring import Ring
+from jax_fmha._parallel.ring import Ring
 from jax_fmha._quantized import Quantized
 
 

@@ -26,6 +26,7 @@ PYTHON_LAYERS = [
         "indexer",
     ],
     ["_frontend", "_quantized", "block_mask"],
+    ["_parallel"],
     ["_ops"],
     ["_ffi", "_cudnn"],
     ["_jax"],

@@ -1,0 +1,1 @@
+"""Context parallelism: attention over tokens that are sharded across devices."""
