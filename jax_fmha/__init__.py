@@ -14,6 +14,7 @@ from jax_fmha.attention import dot_product_attention
 from jax_fmha.block_mask import BlockMask, and_masks, create_block_mask, or_masks
 from jax_fmha.cache import check_metadata, write_pages
 from jax_fmha.cascade import CascadeLevel, cascade_attention
+from jax_fmha.context_parallel import context_parallel_attention
 from jax_fmha.indexer import top_k_keys
 from jax_fmha.packed import packed_kv_attention, packed_qkv_attention
 from jax_fmha.paged import paged_attention, paged_mla_attention
@@ -42,6 +43,7 @@ __all__ = [
     "apply_rotary",
     "cascade_attention",
     "check_metadata",
+    "context_parallel_attention",
     "create_block_mask",
     "dot_product_attention",
     "from_zigzag",

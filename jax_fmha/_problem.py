@@ -15,6 +15,9 @@ from jax_fmha._pytrees import exportable
 
 Packing = Literal["stacked", "grouped", "key_value", "latent"] | None
 
+ALL_TOKENS = 2**30
+"""The `Scales.block_tokens` of a single block."""
+
 COLLECTIVE_SMS = 4
 """The `Options.sm_margin` of a call that overlaps its own transfers."""
 
@@ -121,6 +124,7 @@ class Inputs(NamedTuple):
     # A BlockMask. If there is a mask_mod too, that takes the query's row for q_idx and alone
     # defines the mask, and these are its first round.
     mask_blocks: Blocks | None = None
+    first_mask_row: jax.Array | None = None  # int32[*b]; added to the rows that that mask_mod gets.
 
     query_scales: Scales | None = None  # float32[*b, blocks, G]
     key_scales: Scales | None = None  # float32[*b, blocks]

@@ -10,11 +10,9 @@ import numpy as np
 from jax_fmha._frontend import arguments
 from jax_fmha._frontend.arguments import describe
 from jax_fmha._integers import ceil_div
-from jax_fmha._problem import Scales
+from jax_fmha._problem import ALL_TOKENS, Scales
 from jax_fmha._pytrees import exportable
 from jax_fmha._xla.quantization import E4M3, E5M2, LARGEST, by_token, rounded
-
-_ALL_TOKENS = 2**30
 
 
 @exportable
@@ -70,7 +68,7 @@ def check_layout(name: str, shape: tuple[int, ...], block_size: Any, head_axis: 
         )
     if block_size is None:
         return
-    if not (arguments.is_integer(block_size) and 0 < block_size <= _ALL_TOKENS):
+    if not (arguments.is_integer(block_size) and 0 < block_size <= ALL_TOKENS):
         raise ValueError(
             f"{name}block_size must be a positive int or None, but is {describe(block_size)}"
         )
@@ -132,7 +130,7 @@ def operand(
 
 def by_head(scale: jax.Array) -> Scales:
     """A scalar or `[heads]`, which keeps its shape: an eager reshape would be a program."""
-    return Scales(scale, _ALL_TOKENS)
+    return Scales(scale, ALL_TOKENS)
 
 
 def check_types(

@@ -1,4 +1,4 @@
-"""Attention over a sequence that is cut across devices: context parallelism."""
+"""Ring attention, from inside `shard_map`, and the zigzag order of tokens."""
 
 from collections.abc import Hashable
 from typing import Any, Literal
@@ -9,16 +9,16 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_fmha._frontend import arguments
-from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.arguments import Integers
-from jax_fmha._frontend.attend import Form, Window, attend, returned
-from jax_fmha._frontend.dense import checked_inputs
+from jax_fmha._frontend.attend import Form, Window
+from jax_fmha._frontend.dense import checked_inputs, dense_attention
 from jax_fmha._frontend.functions import Function
-from jax_fmha._frontend.options import Given
-from jax_fmha._integers import exceeds
+from jax_fmha._frontend.options import Given, KeyRanges
+from jax_fmha._frontend.token_shards import checked_shards
 from jax_fmha._jax import sharding
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._parallel.ring import Ring
+from jax_fmha._parallel.shards import Shards
 from jax_fmha._quantized import Quantized
 
 
@@ -44,6 +44,13 @@ def ring_attention(
     implementation: Implementation = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
+    query_seq_lengths: Integers | None = None,
+    key_value_seq_lengths: Integers | None = None,
+    key_ranges: KeyRanges | None = None,
+    global_keys: Integers | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
 ) -> Any:
     """`dot_product_attention` on the whole sequence, from inside `shard_map`.
 
@@ -51,49 +58,29 @@ def ring_attention(
     The other options are as in `dot_product_attention`, and positions count through the whole.
 
     Args:
-      query, key, value, segment_ids: This device's shards of the tokens.
+      query, key, value, segment_ids, key_ranges: This device's shards of the tokens.
       axis_name: The axis of `shard_map` or `vmap` that cuts them.
       layout: With "contiguous", shard `r` of `n` holds the `r`-th run of tokens. With "zigzag" it
         holds chunks `r` and `2n - 1 - r` of `2n`, which balances causal work; see `to_zigzag`.
       score_mod, mask_mod: `q_idx` and `kv_idx` count through the whole sequence, in either layout.
         So the arrays that they index by token must be whole on each device, and in token order.
+      query_seq_lengths, key_value_seq_lengths, global_keys: Those of the whole sequence.
+      dropout_rng: The same key on all devices drops the pairs that it does on one device.
 
     Returns:
       This device's shard of `out` and of any `lse`, and then any `max_logit` of the whole sequence.
     """
     given = Given.among(locals())
     inputs = checked_inputs(query, key, value)
-    if not (isinstance(layout, str) and layout in ("contiguous", "zigzag")):
-        raise ValueError(f"layout must be 'contiguous' or 'zigzag', but is {layout!r}")
-    ring = Ring(axis_name, arguments.axis_size(axis_name), layout == "zigzag")
-    for name, array in (("query", inputs.query), ("key", inputs.key)):
-        tokens = array.shape[-3]
-        if ring.is_zigzag and tokens % 2:
-            raise ValueError(
-                f"{name} must have two equal chunks in 'zigzag', but has {tokens} tokens"
-            )
-        if exceeds(tokens * ring.size, 10**9):
-            raise ValueError(f"{name} may have 10**9 tokens in all, but has {tokens * ring.size}")
+    size = arguments.axis_size(axis_name)
+    shards = checked_shards(inputs, axis_name, size, layout, held=1)
     scales = inputs.query_scales, inputs.key_scales, inputs.value_scales
     for name, each in zip(("query", "key", "value"), scales, strict=True):
         if each is not None and each.values.ndim > 1 and each.values.shape[-2] > 1:
             raise ValueError(
                 f"{name}.block_size must be None in a ring, but is {each.block_tokens}"
             )
-    return_lse = arguments.flag("return_lse", return_lse)
-
-    def of_all_shards(ids: jax.Array) -> jax.Array:
-        return jax.lax.all_gather(ids, axis_name, axis=ids.ndim - 1, tiled=True)
-
-    query_segments, key_segments = option_checks.segment_ids(
-        segment_ids, inputs.query.shape[:-2], inputs.key.shape[:-2], of_all_shards
-    )
-    results = attend(
-        inputs._replace(query_segments=query_segments, key_segments=key_segments),
-        Form(operation=ring),
-        given,
-    )
-    return returned(results, return_lse)
+    return dense_attention(inputs, Form(operation=Ring(shards)), given, shards)
 
 
 def to_zigzag(x: ArrayLike, num_shards: int, axis: int = 1) -> jax.Array:
@@ -110,7 +97,7 @@ def _zigzag_order(shards: int) -> np.ndarray[Any, Any]:
     if not arguments.is_integer(shards) or shards < 1:
         given = arguments.describe(shards)
         raise ValueError(f"num_shards must be a positive int, and static under jit, but is {given}")
-    return Ring(None, shards, True).chunk_of(np.arange(shards)[:, None], np.arange(2)).ravel()
+    return Shards(None, shards, True).chunk_of(np.arange(shards)[:, None], np.arange(2)).ravel()
 
 
 def _reordered(x: ArrayLike, order: np.ndarray[Any, Any], axis: int) -> jax.Array:
@@ -123,7 +110,7 @@ def _reordered(x: ArrayLike, order: np.ndarray[Any, Any], axis: int) -> jax.Arra
             f"x must have a multiple of 2 * num_shards = {len(order)} tokens along axis {axis}, "
             f"but has shape {array.shape}"
         )
-    whole = sharding.with_spec(array, (*spec[:axis], None, *spec[axis + 1 :]))
+    whole = sharding.whole_along(array, axis)
     chunks = whole.reshape(
         *array.shape[:axis], len(order), array.shape[axis] // len(order), *array.shape[axis + 1 :]
     )

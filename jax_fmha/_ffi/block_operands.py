@@ -12,7 +12,7 @@ from jax_fmha._integers import ceil_div
 from jax_fmha._problem import Blocks, Inputs, Options
 from jax_fmha._xla import blocks
 from jax_fmha._xla.blocks import BLOCK, Bounds, Index, MaskLayout, Stored, Term, element, in_blocks
-from jax_fmha._xla.coordinates import coordinates_of
+from jax_fmha._xla.coordinates import coordinates_of, mask_rows
 from jax_fmha._xla.mask_function import MaskFunction
 from jax_fmha._xla.visibility import indices, rows_of
 
@@ -76,7 +76,7 @@ def _mask_function(inputs: Inputs, options: Options) -> MaskFunction:
     assert options.mask_mod is not None
     rank, at = inputs.batch_rank, coordinates_of(inputs, options)
     if inputs.mask_blocks is not None:
-        at = at._replace(position=indices(inputs.query.shape[-3], rank + 1))
+        at = at._replace(position=mask_rows(inputs, indices(inputs.query.shape[-3], rank + 1)))
     return MaskFunction(
         options.mask_mod,
         [jnp.expand_dims(array, rank) for array in inputs.mask_arrays],

@@ -14,11 +14,14 @@ from jax_fmha._frontend import arguments, programmable
 from jax_fmha._frontend import options as option_checks
 from jax_fmha._frontend.options import Given
 from jax_fmha._frontend.precision import exceeds_tf32
+from jax_fmha._integers import is_at_most
 from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._layouts import NHD, Layout
 from jax_fmha._ops.forward import Forward, forward
+from jax_fmha._parallel.collectives import copied
+from jax_fmha._parallel.whole_arrays import ContextParallel
 from jax_fmha._problem import (
     Blocks,
     Inputs,
@@ -197,6 +200,9 @@ def _bind(
         query = _following_heads_of(inputs.key, query)
     # On an Explicit mesh, each device needs a KV head of its own.
     key_heads = math.lcm(inputs.key.shape[0 if is_paged else -2], sharding.shard_count(query, -2))
+    if key_heads == 1 and implementation != "xla":
+        inputs = _with_a_key_head_for_each_device(inputs, operation)
+        key_heads = 1 if is_paged else inputs.key.shape[-2]
 
     def by_key_head(array: jax.Array, is_pool: bool = is_paged) -> jax.Array:
         array = jnp.expand_dims(array, range(rank)) if is_pool else jnp.moveaxis(array, -2, rank)
@@ -267,6 +273,26 @@ def _bind(
     ]
 
 
+def _with_a_key_head_for_each_device(inputs: Inputs, operation: Any) -> Inputs:
+    """Repeats the only one, since on Auto axes XLA partitions the kernels by KV head alone.
+
+    A device may get several copies, so this leaves out keys that would outgrow the queries.
+    """
+    if inputs.page_table is not None or inputs.key_indices is not None:
+        return inputs
+    *batch, queries, heads, _ = inputs.query.shape
+    taken = operation.axis_names if isinstance(operation, ContextParallel) else ()
+    axes = sharding.auto_axes(inputs.query, taken)
+    count = sharding.likely_head_shards(axes, math.prod(batch), heads)
+    if count <= 1 or not is_at_most(count * inputs.key.shape[-3], heads * queries):
+        return inputs
+
+    def repeated(array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array, (*array.shape[:-2], count, array.shape[-1]))
+
+    return inputs._replace(key=copied(repeated, inputs.key), value=copied(repeated, inputs.value))
+
+
 def _with_an_axis_of_heads(
     inputs: Inputs, rng: jax.Array | None, options: Options
 ) -> dict[str, jax.Array]:
@@ -288,7 +314,7 @@ def _in_groups(array: jax.Array, axis: int, groups: tuple[int, int], query: jax.
     """Splits an axis of query heads, which may have size 1, into KV heads and their groups."""
     spec = sharding.spec_of(array)
     if spec[axis] not in (None, sharding.spec_of(query)[-2]):
-        array = sharding.with_spec(array, (*spec[:axis], None, *spec[axis + 1 :]))
+        array = sharding.whole_along(array, axis)
     groups = (1, 1) if array.shape[axis] == 1 else groups
     return array.reshape(*array.shape[:axis], *groups, *array.shape[axis + 1 :])
 

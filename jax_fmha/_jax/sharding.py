@@ -5,11 +5,12 @@ batch axes keep the sharding of the first operand that spans them, and other axe
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax._src import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_fmha._integers import is_symbolic
@@ -37,19 +38,50 @@ def spec_of(array: Any) -> tuple[Any, ...]:
     return tuple(jax.typeof(array).sharding.spec)
 
 
-def _mesh_axes(entry: Any) -> tuple[str, ...]:
+def mesh_axes(entry: Any) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def shard_count(array: jax.Array, axis: int) -> int:
     mesh = jax.typeof(array).sharding.mesh
-    return math.prod(mesh.shape[name] for name in _mesh_axes(spec_of(array)[axis]))
+    return math.prod(mesh.shape[name] for name in mesh_axes(spec_of(array)[axis]))
 
 
 def auto_shard_count(names: Sequence[str]) -> int:
     """The devices along those of `names` that are Auto axes of the current mesh."""
     mesh = jax.sharding.get_abstract_mesh()
     return math.prod(mesh.shape[name] for name in names if name in mesh.auto_axes)
+
+
+def mesh_for(array: jax.Array) -> Any:
+    """Its own, or else the current one."""
+    mesh = jax.typeof(array).sharding.mesh
+    return jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+
+
+def axes_of_vmap() -> frozenset[str]:
+    """Any enclosing `spmd_axis_name`. JAX needs a `shard_map` within to make those axes manual."""
+    names = frozenset(core.get_axis_env().spmd_axis_names)
+    return names.difference(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def auto_axes(array: jax.Array, taken: Sequence[str] = ()) -> dict[str, int]:
+    """The sizes of the Auto axes that may shard `array`, in the mesh's order, but for `taken`."""
+    mesh = mesh_for(array)
+    sizes = {
+        name: mesh.shape[name] for name in mesh.auto_axes if name not in (*taken, *axes_of_vmap())
+    }
+    return {name: size for name, size in sizes.items() if size > 1}
+
+
+def likely_head_shards(axes: Mapping[str, int], batch: int, heads: int) -> int:
+    """Among how many devices Auto `axes` shard the heads, which XLA decides after tracing.
+
+    Meshes list their data axis first, so that one is taken to shard the batch if it divides it.
+    """
+    sizes = list(axes.values())
+    sizes = sizes[1:] if sizes and batch % sizes[0] == 0 else sizes
+    return math.gcd(heads, math.prod(size for size in sizes if heads % size == 0))
 
 
 def split_by_shard(array: jax.Array, shards: int) -> jax.Array:
@@ -67,6 +99,13 @@ def with_spec(array: jax.Array, spec: Sequence[Any], mesh: Any = None) -> jax.Ar
     mesh = mesh or jax.typeof(array).sharding.mesh
     with jax.sharding.use_abstract_mesh(mesh):  # The caller may not have set one.
         return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def whole_along(array: jax.Array, axis: int) -> jax.Array:
+    """Gathers one axis, if Explicit mesh axes shard it."""
+    spec = list(spec_of(array))
+    spec[axis] = None
+    return with_spec(array, spec)
 
 
 def replicated(tree: Any) -> Any:
@@ -87,9 +126,31 @@ def _batch_spec(avals: Sequence[Any], batch_rank: int) -> tuple[Any, ...]:
     used: set[str] = set()
     for axis, size in enumerate(_batch_shape(avals, batch_rank)):
         entry = next(tuple(aval.sharding.spec)[axis] for aval in avals if aval.shape[axis] == size)
-        spec.append(entry if used.isdisjoint(_mesh_axes(entry)) else None)
-        used.update(_mesh_axes(spec[-1]))
+        spec.append(entry if used.isdisjoint(mesh_axes(entry)) else None)
+        used.update(mesh_axes(spec[-1]))
     return tuple(spec)
+
+
+def batch_specs(
+    operands: Any, batch_rank: int, taken: Sequence[str] = ()
+) -> tuple[tuple[Any, ...], Callable[[jax.Array], list[Any]]]:
+    """The Explicit sharding of the batch axes, and what gives each operand's.
+
+    It leaves out the entries that name a mesh axis in `taken`.
+    """
+    avals = [jax.typeof(operand) for operand in jax.tree.leaves(operands)]
+    batch_shape = _batch_shape(avals, batch_rank)
+    batch_spec = tuple(
+        entry if set(taken).isdisjoint(mesh_axes(entry)) else None
+        for entry in _batch_spec(avals, batch_rank)
+    )
+
+    def spec_for(operand: jax.Array) -> list[Any]:
+        batch = zip(operand.shape, batch_shape, batch_spec, strict=False)
+        spec = [entry if own == size else None for own, size, entry in batch]
+        return spec + [None] * (operand.ndim - batch_rank)
+
+    return batch_spec, spec_for
 
 
 def partitioned_devices(context: Any, batch_rank: int = 0) -> int:
@@ -100,7 +161,7 @@ def partitioned_devices(context: Any, batch_rank: int = 0) -> int:
     else:
         devices = axis_context.num_devices
     split = [
-        name for entry in _batch_spec(context.avals_in, batch_rank) for name in _mesh_axes(entry)
+        name for entry in _batch_spec(context.avals_in, batch_rank) for name in mesh_axes(entry)
     ]
     return max(devices // math.prod(mesh.shape[name] for name in split), 1)
 
@@ -130,17 +191,11 @@ def on_each_device(
     if not mesh.explicit_axes:
         return function(*operands)
 
-    batch_shape, batch_spec = _batch_shape(avals, batch_rank), _batch_spec(avals, batch_rank)
-
-    def spec_for(operand: jax.Array) -> list[Any]:
-        batch = zip(operand.shape, batch_shape, batch_spec, strict=False)
-        spec = [entry if own == size else None for own, size, entry in batch]
-        return spec + [None] * (operand.ndim - batch_rank)
-
+    batch_spec, spec_for = batch_specs(operands, batch_rank)
     specs = [spec_for(operand) for operand in operands]
     operands = [with_spec(*pair, mesh) for pair in zip(operands, specs, strict=True)]
     # Only the mesh axes in use: an enclosing vmap may have taken others.
-    names = frozenset(name for entry in batch_spec for name in _mesh_axes(entry))
+    names = frozenset(name for entry in batch_spec for name in mesh_axes(entry))
     if not names:
         return function(*operands)
     if is_symbolic(*(size for aval in avals for size in aval.shape)):
@@ -152,7 +207,7 @@ def on_each_device(
 
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
         return [
-            jax.lax.psum(array, sum((_mesh_axes(batch_spec[axis]) for axis in summed), ()))
+            jax.lax.psum(array, sum((mesh_axes(batch_spec[axis]) for axis in summed), ()))
             for array, (_, _, summed) in zip(function(*shards), results, strict=True)
         ]
 

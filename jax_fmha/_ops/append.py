@@ -30,7 +30,7 @@ class AppendAndAttend(Forward):
         return _after_a_scatter(forward.with_xla, operands, options)
 
     def with_partitioned_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
-        return _after_a_scatter(forward.with_kernels, operands, options)
+        return _after_a_scatter(forward.with_partitioned_kernels, operands, options)
 
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):

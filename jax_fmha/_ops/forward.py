@@ -15,6 +15,7 @@ from jax_fmha._ffi.rounds import forward_rounds
 from jax_fmha._ffi.scattered_segments import forward_sorting
 from jax_fmha._jax.operation import Operation
 from jax_fmha._jax.sharding import ResultType
+from jax_fmha._ops.one_key_head import by_query_heads
 from jax_fmha._problem import Blocks, Inputs, Options, is_by_row
 from jax_fmha._xla.attention import attention
 from jax_fmha._xla.paged import paged_attention
@@ -57,6 +58,9 @@ class Forward(Operation[Inputs, Options]):
     def with_cudnn(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         attend = cudnn.forward if cudnn.takes_forward(operands, options) else self.with_kernels
         return attend(operands, options)
+
+    def with_partitioned_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
+        return by_query_heads(self.with_kernels, operands, options)
 
     def with_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands, operands.batch_shape):

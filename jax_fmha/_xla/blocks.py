@@ -120,7 +120,7 @@ def element(array: jax.Array, *index: jax.Array) -> jax.Array:
     """Indices clamp, and an axis of size 1 makes the result depend on none."""
     sizes = zip(index, array.shape, strict=False)
     clamped = tuple(0 if size == 1 else each for each, size in sizes)
-    return array.at[clamped].get(mode="clip", wrap_negative_indices=False)
+    return jnp.asarray(array).at[clamped].get(mode="clip", wrap_negative_indices=False)
 
 
 def for_each_mask(function: Callable[..., Any], rank: int, *trees: Any) -> Any:

@@ -64,6 +64,11 @@ def coordinates_of(inputs: Inputs, options: Options) -> Coordinates:
     return coordinates._replace(key=key, key_batch=key_batch)
 
 
+def mask_rows(inputs: Inputs, rows: jax.Array) -> jax.Array:
+    """The q_idx of a `BlockMask`'s function, for `rows [*b, T]`."""
+    return rows if inputs.first_mask_row is None else rows + inputs.first_mask_row[..., None]
+
+
 def _places(offsets: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each key's sequence, and its index there."""
     sequence = sequence_of(offsets, keys)

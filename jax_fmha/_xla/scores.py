@@ -12,7 +12,7 @@ from jax_fmha._problem import Inputs, Options
 from jax_fmha._xla import dropout, functions, softmax
 from jax_fmha._xla.blocks import visible_in
 from jax_fmha._xla.confinement import finite_part
-from jax_fmha._xla.coordinates import Coordinates
+from jax_fmha._xla.coordinates import Coordinates, mask_rows
 from jax_fmha._xla.visibility import Rows
 
 
@@ -40,7 +40,7 @@ def visible_pairs(
     if options.mask_mod is not None:
         assert places is not None
         if pairs.mask_blocks is not None:
-            places = places._replace(position=rows.index)
+            places = places._replace(position=mask_rows(pairs, rows.index))
         visible &= functions.on_pairs(options.mask_mod, places, pairs.mask_arrays)
     elif pairs.mask_blocks is not None:
         visible &= visible_in(pairs.mask_blocks, rows.index, columns[..., 0, 0, :])

@@ -24,6 +24,8 @@ cascade_attention(query, key_pages, value_pages, levels, *, is_causal=True, page
     reproducible=False, precision=None, implementation=None)
 check_metadata(pages, page_table, key_value_seq_lengths, *, query_offsets=None, page_layout='NHD',
     local_window_size=None, is_causal=True, key_ranges=None, global_keys=None, query_tokens=None)
+context_parallel_attention(query, key, value, *, axis_name, mesh=None, strategy='auto',
+    layout='contiguous', **options)
 create_block_mask(mask_mod, q_len, kv_len, *, batch=None, heads=None, first_query_position=0)
 dot_product_attention(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False,
     query_seq_lengths=None, key_value_seq_lengths=None, local_window_size=None,
@@ -59,7 +61,9 @@ ragged_attention(query, key, value, query_offsets, key_value_offsets=None, *, is
 ring_attention(query, key, value, *, axis_name, layout='contiguous', scale=None, is_causal=False,
     local_window_size=None, segment_ids=None, logits_soft_cap=None, alibi_slopes=None, sinks=None,
     return_lse=False, out_dtype=None, reproducible=False, precision=None, return_max_logit=False,
-    implementation=None, score_mod=None, mask_mod=None)
+    implementation=None, score_mod=None, mask_mod=None, query_seq_lengths=None,
+    key_value_seq_lengths=None, key_ranges=None, global_keys=None, dropout_rate=0.0,
+    dropout_rng=None, broadcast_dropout=False)
 sage_attention(query, key, value, **options)
 sparse_attention(query, key, value, key_indices, *, block_size=1, value_dim=None, is_causal=False,
     first_query_position=0, key_value_seq_lengths=None, scale=None, logits_soft_cap=None,

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import jax_fmha
 from tests.support import strategies, transformations
 from tests.support.batches import Batch, offsets_of
+from tests.support.context_parallel import on_one_device
 from tests.support.forms import (
     attend_packed,
     check_paged,
@@ -51,16 +52,23 @@ def packed(draw, implementation, through):
     check_both_passes(draw, implementation, function, shapes, options)
 
 
-def ring(draw, implementation, through):
+def token_shards(draw, implementation, through):
     shapes, options = draw(strategies.problems())
-    shards, layout = draw(st.integers(1, 3)), draw(st.sampled_from(["contiguous", "zigzag"]))
-    for name in ("queries", "keys"):
-        shapes[name] += -shapes[name] % (2 * shards)
+    shards, layout, strategy = draw(strategies.TOKEN_SHARDS)
+    if layout == "zigzag" or strategy is None:
+        for name in ("queries", "keys"):
+            shapes[name] += -shapes[name] % (2 * shards)
+    heads, key_heads = shapes["heads"]
+    if strategy == "all_to_all" and heads % shards:
+        shapes["heads"] = key_heads * shards, key_heads
     options |= draw(strategies.dense_options(shapes))
-    taken = {"scale", "is_causal", "local_window_size", "segment_ids"}
-    taken |= {"logits_soft_cap", "alibi_slopes", "sinks"}
-    function = whole_ring(functools.partial(ring_under_vmap, shards=shards), shards, layout)
-    options = {name: value for name, value in options.items() if name in taken}
+    if strategy in (None, "ring"):
+        for name in ("bias", "mask", "first_query_position"):
+            options.pop(name, None)
+    if strategy is None:
+        function = whole_ring(functools.partial(ring_under_vmap, shards=shards), shards, layout)
+    else:
+        function = on_one_device(shards, layout, strategy)
     check_both_passes(draw, implementation, through(function), shapes, options)
 
 
@@ -169,7 +177,7 @@ def merging(draw, implementation, through):
     assert_rounded(sums, np.stack([each.sum(0) for each in parts]))
 
 
-FORMS = [dense, packed, ring, ragged, paged, cascade, latent, eight_bits, merging]
+FORMS = [dense, packed, token_shards, ragged, paged, cascade, latent, eight_bits, merging]
 ROUND_CASES = 10
 
 
@@ -181,7 +189,7 @@ def test_round(implementation, form, campaign_round):
     def run(data):
         transformation = data.draw(st.sampled_from(transformations.ALL))
         # JAX cannot give the index along an axis of vmap under jit inside shard_map.
-        assume((form, transformation) != (ring, transformations.in_a_shard_map))
+        assume((form, transformation) != (token_shards, transformations.in_a_shard_map))
         form(data.draw, implementation, functools.partial(transformations.through, transformation))
 
     run()

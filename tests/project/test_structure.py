@@ -18,6 +18,7 @@ PYTHON_LAYERS = [
         "sparse",
         "paged",
         "ring",
+        "context_parallel",
         "quantized",
         "cache",
         "states",
@@ -31,6 +32,7 @@ PYTHON_LAYERS = [
     ["_ffi", "_cudnn"],
     ["_jax"],
     ["_xla"],
+    ["_axes"],
     ["_problem", "_graph", "_varying", "_extension", "_integers", "_layouts", "_pytrees"],
 ]
 CC_LAYERS = [

@@ -70,13 +70,12 @@ def whole_ring(spread, shards, layout, axis_name="ring"):
     def reordered(function, arrays):
         return jax.tree.map(lambda x: function(x, shards) if layout == "zigzag" else x, arrays)
 
-    def attend(query, key, value, segment_ids=None, **options):
-        def on_shard(*arrays):
-            return ring_attention(
-                *arrays[:3], axis_name=axis_name, layout=layout, segment_ids=arrays[3], **options
-            )
+    def attend(query, key, value, segment_ids=None, key_ranges=None, **options):
+        def on_shard(query, key, value, ids, ranges):
+            own = options | {"segment_ids": ids, "key_ranges": ranges}
+            return ring_attention(query, key, value, axis_name=axis_name, layout=layout, **own)
 
-        arrays = reordered(to_zigzag, (query, key, value, segment_ids))
+        arrays = reordered(to_zigzag, (query, key, value, segment_ids, key_ranges))
         return reordered(from_zigzag, spread(on_shard)(*arrays))
 
     return attend

@@ -15,6 +15,7 @@ _is_about_jax = _any_of(
     r"test_(block_mask|block_operands|graph|mask_bounds|programmable|programmable_flax"
     r"|score_hoisting|score_ops)\.py",
     r"test_higher_derivatives\.py::(?!test_(memory|learned|other_forms))",
+    r"test_context_parallel(_programs)?\.py",
     r"test_symbolic_sizes\.py::\w*(dense|masks|ragged|paged|gpu|axes)",
     r"test_docs\.py::test_(code_blocks|signatures)",
     r"test_flax\.py::(?!test_nnx_outputs.*(causal|cross)|.*only_noise)",

@@ -113,6 +113,13 @@ def dense_options(draw, shapes):
     return draw(st.fixed_dictionaries({}, optional=optional)) | draw(DROPOUT)
 
 
+# Their number, layout and strategy. None stands for ring_attention.
+TOKEN_SHARDS = st.tuples(
+    st.sampled_from([2, 3, 1]),
+    st.sampled_from(["contiguous", "zigzag"]),
+    st.sampled_from([None, "all_gather", "all_to_all", "ring", "auto"]),
+)
+
 # Changes that make inputs like a trained model's.
 TRAITS = st.sampled_from([tuple, with_a_sink, with_offsets])
 

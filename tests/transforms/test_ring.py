@@ -12,11 +12,12 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jax_fmha import RESIDUAL_NAME, from_zigzag, ring_attention, to_zigzag
+from jax_fmha._parallel import ring as ring_passes
 from tests.support import transformations
 from tests.support.forms import ring_under_vmap, whole_ring
-from tests.support.inputs import attention_inputs, cotangents_for
+from tests.support.inputs import attention_inputs, cotangents_for, with_nan_where_hidden
 from tests.support.meshes import AUTO, EXPLICIT, MESH_TYPES, use_mesh
-from tests.support.options import check, random_runs, runs
+from tests.support.options import check, random_ranges, random_runs, runs
 from tests.support.programs import run_python
 from tests.support.reference import assert_attention, assert_gradients
 
@@ -30,6 +31,16 @@ EVERYTHING = {
     "sinks": np.float32([2, 0, -np.inf, 5]),
     "scale": np.array(0.3, np.float32),
     "reproducible": True,
+}
+BOUNDS = {
+    "query_seq_lengths": np.array([70, 29]),
+    "key_value_seq_lengths": np.array([41, TOKENS]),
+    "key_ranges": random_ranges((2, TOKENS), TOKENS),
+    "global_keys": np.array([15, 2]),
+    "local_window_size": (30, 9),
+    "sinks": EVERYTHING["sinks"],
+    "dropout_rate": 0.25,
+    "dropout_rng": jax.random.key(3),
 }
 CASES = {
     "plain": {},
@@ -60,6 +71,47 @@ def test_on_eight_devices(on_cpu_devices, layout, name):
     inputs = attention_inputs((2,), TOKENS, sizes=(16, 24), spread=2)
     with ring_of_eight():
         check(on_cpu_devices, inputs, function=whole_ring(over_devices, 8, layout), **CASES[name])
+
+
+@pytest.mark.parametrize(
+    ("implementation", "layout"),
+    [
+        ("xla", "contiguous"),
+        ("cpu-handlers", "zigzag"),
+        pytest.param("cuda", "zigzag", marks=pytest.mark.gpu),
+    ],
+    indirect=["implementation"],
+)
+def test_lengths_ranges_global_keys_and_dropout(implementation, layout):
+    inputs = with_nan_where_hidden(attention_inputs((2,), TOKENS, sizes=(16, 16)), **BOUNDS)
+    check(implementation, inputs, function=whole_ring(ring_under_vmap, 4, layout), **BOUNDS)
+
+
+def test_steps_that_the_bounds_hide_are_skipped(monkeypatch):
+    steps, forward = [], ring_passes.forward
+
+    def counted(part, *others):
+        firsts = part.dropout_offsets.ravel() // 8
+        jax.debug.callback(lambda firsts: steps.append(tuple(firsts.tolist())), firsts)
+        return forward(part, *others)
+
+    monkeypatch.setattr(ring_passes, "forward", counted)
+    start = np.full((1, 64), 24)
+    with ring_of_eight():
+        out = jax.jit(
+            lambda *inputs: whole_ring(over_devices, 8, "contiguous")(
+                *inputs,
+                query_seq_lengths=[17],
+                key_value_seq_lengths=[40],
+                key_ranges=(start, start + 99),
+                global_keys=3,
+                dropout_rate=0.5,
+                dropout_rng=jax.random.key(0),
+            )
+        )(*attention_inputs((1,), 64, heads=(1, 1), sizes=(8, 8)))
+    jax.block_until_ready(out)
+    jax.effects_barrier()
+    assert sorted(steps) == [(rows, keys) for rows in range(3) for keys in (0, 3, 4)]
 
 
 @LAYOUTS
@@ -164,19 +216,16 @@ def rounds_in_training(layout="contiguous", policy=None, **options):
 
 
 @LAYOUTS
-def test_within_a_step_no_transfer_waits_for_attention(layout):
+def test_each_step_has_one_transfer(layout):
     loops = rounds_in_training(layout, is_causal=True)
     assert len(loops) == 2
     for loop in loops:
-        body, transfers = loop.params["jaxpr"].jaxpr, 0
+        body = loop.params["jaxpr"].jaxpr
         assert loop.params["length"] == 7
         assert len(loop.outvars) <= len(loop.invars), "it must not stack what visits"
-        for equation in body.eqns:
-            if equation.primitive.name == "ppermute":
-                transfers += 1
-                assert set(equation.invars) <= set(body.invars)
-            assert "jax_fmha" not in equation.primitive.name, "hidden steps must be skipped"
-        assert transfers > 0
+        names = [equation.primitive.name for equation in body.eqns]
+        assert not any("jax_fmha" in name for name in names), "hidden steps must be skipped"
+        assert str(body).count("ppermute[") == 1
 
 
 def test_a_window_shortens_the_round():
@@ -191,22 +240,27 @@ def test_a_checkpoint_can_save_the_residuals():
     assert (rounds(RESIDUAL_NAME), rounds()) == (2, 3)
 
 
-def test_across_two_processes():
+def test_each_strategy_across_two_processes():
     source = """
         import os, jax, numpy as np
         jax.config.update("jax_num_cpu_devices", 2)
         jax.distributed.initialize(os.environ["ADDRESS"], 2, int(os.environ["INDEX"]))
         from jax.experimental.multihost_utils import process_allgather
         from tests.transforms import test_ring as ring
+        from tests.support.context_parallel import in_token_order
         from tests.support.options import both_passes
         inputs = ring.attention_inputs((1,), 64, sizes=(16, 16))
         cotangents = ring.cotangents_for(*inputs)
-        attend = ring.whole_ring(ring.over_devices, 4, "zigzag")
-        with jax.set_mesh(jax.make_mesh((4,), ("ring",), (ring.AUTO,))):
-            outcome = both_passes(attend, inputs, cotangents, is_causal=True)
-        results, gradients, _ = process_allgather(outcome, tiled=True)
-        ring.assert_attention(results, *inputs, is_causal=True)
-        ring.assert_gradients(gradients, inputs, cotangents, is_causal=True)
+        for attend in (
+            ring.whole_ring(ring.over_devices, 4, "zigzag"),
+            in_token_order(4, "zigzag", axis_name="ring", strategy="all_gather"),
+            in_token_order(4, axis_name="ring", strategy="all_to_all"),
+        ):
+            with jax.set_mesh(jax.make_mesh((4,), ("ring",), (ring.AUTO,))):
+                outcome = both_passes(attend, inputs, cotangents, is_causal=True)
+            results, gradients, _ = process_allgather(outcome, tiled=True)
+            ring.assert_attention(results, *inputs, is_causal=True)
+            ring.assert_gradients(gradients, inputs, cotangents, is_causal=True)
         print("right on", jax.device_count(), "devices")
     """
     with socket.create_server(("127.0.0.1", 0)) as unused:
