@@ -1,4 +1,4 @@
-"""Ring attention over one long sequence, forward and backward, on the GPUs or 8 CPU devices."""
+"""Context parallelism over a long sequence, in both passes, on the GPUs or 8 CPU devices."""
 
 import argparse
 import functools
@@ -12,13 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 import jax_fmha
 
-TOKENS = P(None, "ring")
 
-
-@jax.shard_map(in_specs=TOKENS, out_specs=TOKENS)
 def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    return jax_fmha.ring_attention(
-        query, key, value, axis_name="ring", layout="zigzag", is_causal=True
+    return jax_fmha.context_parallel_attention(
+        query, key, value, axis_name="tokens", layout="zigzag", is_causal=True
     )
 
 
@@ -44,8 +41,8 @@ def main() -> None:
     ]
     # A model would reorder its tokens once, with their positions, and stay in this order.
     zigzag = [jax_fmha.to_zigzag(array, shards) for array in arrays]
-    with jax.set_mesh(jax.make_mesh((shards,), ("ring",), (AxisType.Explicit,))):
-        zigzag = jax.device_put(zigzag, TOKENS)
+    with jax.set_mesh(jax.make_mesh((shards,), ("tokens",), (AxisType.Explicit,))):
+        zigzag = jax.device_put(zigzag, P(None, "tokens"))
         jax.block_until_ready(both_passes(attend, *zigzag))
         start = time.perf_counter()
         results = jax.block_until_ready(both_passes(attend, *zigzag))

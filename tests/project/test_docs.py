@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_fmha
+from benchmarks import context_parallel_model
 from docs import draw_masks
 from tests.support.layers import skip_without
 from tests.support.programs import ROOT
@@ -98,3 +99,10 @@ def test_the_pictures_of_masks_are_current():
     assert len(set(pictures.values())) == len(pictures)
     for path, picture in pictures.items():
         assert path.read_text() == picture, "run `python -m docs.draw_masks`"
+
+
+def test_the_model_of_context_parallelism_is_current():
+    page = (ROOT / "docs" / "sharding.md").read_text()
+    assert context_parallel_model.table() in page, (
+        "run `python -m benchmarks.context_parallel_model`"
+    )
