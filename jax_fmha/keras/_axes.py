@@ -15,12 +15,14 @@ class Axes:
     Keras's scores are `[*B, N, *query's attended axes, *key's attended axes]`.
     """
 
-    def __init__(self, attended: tuple[int, ...], query: jax.Array, key: jax.Array) -> None:
+    def __init__(
+        self, attended: tuple[int, ...], query: jax.Array, key: jax.Array, value: jax.Array
+    ) -> None:
         *batch, heads = (axis for axis in range(query.ndim - 1) if axis not in attended)
         self._order = (*batch, *attended, heads, query.ndim - 1)
         # Keras's einsum broadcasts, as for learned queries that a whole batch shares.
         self.batch = jnp.broadcast_shapes(
-            *(tuple(x.shape[axis] for axis in batch) for x in (query, key))
+            *(tuple(x.shape[axis] for axis in batch) for x in (query, key, value))
         )
         self._heads = query.shape[heads]
         self._rows, self._columns = (
@@ -40,7 +42,8 @@ class Axes:
 
     def flattened_mask(self, mask: jax.Array) -> jax.Array:
         """The axes that a mask lacks are the heads and the batch axes just before them."""
-        count = len(self._rows)
+        if (count := len(self._rows)) == 1:
+            mask = jnp.atleast_2d(mask)
         shape = (*self.batch, self._heads, *self._rows, *self._columns)
         if (first := mask.ndim - 2 * count) < 0:
             raise ValueError(

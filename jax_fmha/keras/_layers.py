@@ -31,6 +31,7 @@ _KNOWN_ARGUMENTS = {
     *("bias_initializer", "bias_regularizer", "bias_constraint", "kwargs"),
 }
 _CALL_OPTIONS = ("segment_ids", "score_mod", "mask_mod", "block_mask")
+_MASK_METHODS = ("_compute_causal_mask", "_compute_sliding_window_mask")
 
 
 @dataclasses.dataclass
@@ -40,7 +41,7 @@ class _Request:
     mask: Any
     options: dict[str, Any]
     returns_scores: bool
-    is_training: bool
+    training: Any  # It may be traced, as long as there is no dropout.
     # Keras's padding masks, `bool[*B, T]` and `bool[*B, S]`.
     live_queries: jax.Array | None = None
     live_keys: jax.Array | None = None
@@ -112,9 +113,7 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
             query_mask=query_mask,
             value_mask=value_mask,
             key_mask=key_mask,
-            attention_mask=_Request(
-                attention_mask, options, return_attention_scores, bool(training)
-            ),
+            attention_mask=_Request(attention_mask, options, return_attention_scores, training),
             return_attention_scores=return_attention_scores,
             training=training,
             use_causal_mask=use_causal_mask,
@@ -123,6 +122,10 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
     def compute_output_spec(self, *arguments: Any, **keywords: Any) -> Any:
         own = {name: each for name, each in keywords.items() if name not in _CALL_OPTIONS}
         return super().compute_output_spec(*arguments, **own)
+
+    def _overrides(self, method: str) -> bool:
+        owners = (each for each in type(self).__mro__ if method in vars(each))
+        return any(not each.__module__.startswith("keras.") for each in owners)
 
     def _compute_attention_mask(
         self,
@@ -140,6 +143,8 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
         and the window by axis 1, whatever `attention_axes` is.
         """
         request, attended, window = attention_mask, self._attended_axes(), self._window()
+        query_mask = booleans(query_mask, "query_mask")
+        value_mask, key_mask = booleans(value_mask, "value_mask"), booleans(key_mask, "key_mask")
         keras_mask = functools.partial(
             super()._compute_attention_mask, query, value, query_mask, value_mask, key_mask
         )
@@ -152,13 +157,14 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
                 f"is {attended}"
             )
         padding = [each for each in (query_mask, value_mask, key_mask) if each is not None]
-        if any(
+        is_misaligned = any(
             attended != (query.ndim - 2,) or each.ndim != query.ndim - 1 for each in padding
-        ) or (is_ordered and any(x.shape[1] != x.shape[attended[0]] for x in (query, value))):
+        ) or (is_ordered and any(x.shape[1] != x.shape[attended[0]] for x in (query, value)))
+        if is_misaligned or (is_ordered and any(map(self._overrides, _MASK_METHODS))):
             request.mask = keras_mask(request.mask, use_causal_mask)
             return request
 
-        request.options["is_causal"] = use_causal_mask
+        request.options["is_causal"] = bool(use_causal_mask)
         request.options["local_window_size"] = None if window is None else window - 1
         request.live_queries = _live("query_mask", query_mask, query)
         for name, mask in (("value_mask", value_mask), ("key_mask", key_mask)):
@@ -175,18 +181,23 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
         return_attention_scores: bool = False,
         use_causal_mask: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
+        if self._overrides("_masked_softmax"):
+            raise NotImplementedError(
+                f"{type(self).__name__} must not override _masked_softmax, which jax_fmha never "
+                "calls; pass score_mod instead"
+            )
         request = attention_mask
         if not isinstance(request, _Request):  # A subclass's own `call` asks.
-            options: dict[str, Any] = {"is_causal": use_causal_mask}
-            request = _Request(request, options, return_attention_scores, bool(training))
-        axes = Axes(self._attended_axes(), query, key)
+            options: dict[str, Any] = {"is_causal": bool(use_causal_mask)}
+            request = _Request(request, options, return_attention_scores, training)
+        axes = Axes(self._attended_axes(), query, key, value)
         query, key, value = map(axes.flattened, promoted(query, key, value))
         options = {**self._settings, **_with_masks(request, axes, query, key)}
         scores = None
         if request.returns_scores:
             fall_back("returns its attention scores", options["implementation"])
             scores = axes.restored_scores(attention_weights(query, key, options))
-        if request.is_training and (dropout := self._dropout_layer).rate > 0:
+        if (dropout := self._dropout_layer).rate > 0 and request.training:
             options |= {"dropout_rate": dropout.rate, "dropout_rng": dropout.seed_generator.next()}
         return axes.restored(dot_product_attention(query, key, value, **options)), scores
 
@@ -229,8 +240,8 @@ class GroupedQueryAttention(_Fused, keras.layers.GroupQueryAttention):  # type: 
         return getattr(self, "sliding_window", None)
 
 
-def _live(name: str, mask: Any, x: jax.Array) -> jax.Array | None:
-    if (live := booleans(mask, name)) is None:
+def _live(name: str, live: jax.Array | None, x: jax.Array) -> jax.Array | None:
+    if live is None:
         return None
     shape = x.shape[:-1]
     if x.shape[0] == 1:  # The whole batch shares these tokens, but not their mask.

@@ -79,6 +79,12 @@ CASES = {
         (X[:1], MEMORY),
         {"attention_mask": visible(2, 4, 24, 37)},
     ),
+    "lists, and a mask of the keys alone": (
+        "GroupQueryAttention",
+        {"dropout": 0.5},
+        (X[:1], MEMORY, MEMORY[:1]),
+        {"key_mask": LIVE[:1].tolist(), "attention_mask": LIVE[1], "use_causal_mask": None},
+    ),
     "two axes": (
         "MultiHeadAttention",
         {"attention_axes": (2, 1)},
@@ -250,6 +256,21 @@ def test_a_subclass_with_its_own_call_keeps_its_masks():
             return jax.jit(lambda x: layer(x, x))(X)
 
     assert_equal_in_float32(run(jax_fmha.keras), run(keras.layers))
+
+
+@pytest.mark.usefixtures("exact_float32")
+def test_a_subclasss_methods_are_not_ignored():
+    def run(package, **methods):
+        kind = type("Layer", (package.MultiHeadAttention,), methods)
+        layer = layer_of(SimpleNamespace(MultiHeadAttention=kind), "MultiHeadAttention", (X, X))
+        options = {"value_mask": LIVE[:1, :24], "use_causal_mask": True}
+        # Without dropout, `training` may be traced.
+        return jax.jit(lambda training: layer(X, X, training=training, **options))(True)
+
+    ahead = {"_compute_causal_mask": lambda *_: np.tri(24, k=2, dtype=bool)[None]}
+    assert_equal_in_float32(run(jax_fmha.keras, **ahead), run(keras.layers, **ahead))
+    with pytest.raises(NotImplementedError, match="must not override _masked_softmax"):
+        run(jax_fmha.keras, _masked_softmax=lambda self, scores, mask: scores)
 
 
 @KINDS
