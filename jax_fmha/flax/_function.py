@@ -36,7 +36,7 @@ def attention_fn(
     precision: Any = None,
     module: Any = None,
     *,
-    is_causal: bool = False,
+    is_causal: bool | None = False,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., Any] | None = None,
     attn_weights_value_einsum: Callable[..., Any] | None = None,
@@ -132,7 +132,7 @@ def attention_fn(
     options |= {
         "bias": bias,
         "mask": booleans(mask),
-        "is_causal": is_causal,
+        "is_causal": False if is_causal is None else is_causal,
         "reproducible": reproducible,
         "precision": precision,
         "implementation": implementation,

@@ -54,11 +54,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         mask_mod: Function | None = None,
         **keywords: Any,
     ) -> None:
-        if keywords.setdefault("attention_fn", attention_fn) is not attention_fn:
-            raise ValueError(
-                "attention_fn must be left out, as this layer calls jax_fmha itself; "
-                "nnx.MultiHeadAttention takes any"
-            )
+        _require_own(keywords.setdefault("attention_fn", attention_fn))
         super().__init__(*arguments, **keywords)
         settings = checked_settings(
             self.num_heads,
@@ -98,7 +94,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
         decode: bool | None = None,
-        is_causal: bool = False,
+        is_causal: bool | None = False,
         out_sharding: Any = None,
         qkv_sharding: Any = None,
         input_positions: Integers | None = None,
@@ -128,6 +124,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         Returns:
           The output, or a tuple of that and any `lse [*B, T, N]` and `max_logit [*B, N]`.
         """
+        _require_own(self.attention_fn)
         rotary = self._own_rotary() if rotary is None else rotary
         positions = given_positions(rotary, positions, input_positions)
         query, key, value = self._project(inputs_q, inputs_k, inputs_v, qkv_sharding)
@@ -141,10 +138,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 raise ValueError(
                     "first_query_position must be None while decoding: the cache's index gives it"
                 )
-            position, fits = self._room_for(key)
+            tokens, (position, fits) = key.shape[-3], self._room_for(key)
             known = position if isinstance(position, jax.core.Tracer) else int(position)
             query, key = rotated(query, key, rotary, positions, known, known)
-            key, value = self._extend_cache(key, value, position, fits)
+            key, value = self._extended_cache(key, value, position, fits)
             is_causal = True
         else:
             position = 0 if first_query_position is None else first_query_position
@@ -154,7 +151,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             "bias": bias,
             "mask": booleans(mask),
             "scale": self.scale,
-            "is_causal": is_causal,
+            "is_causal": False if is_causal is None else is_causal,
             "query_seq_lengths": query_seq_lengths,
             "key_value_seq_lengths": key_value_seq_lengths,
             "local_window_size": self.local_window_size,
@@ -190,6 +187,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             for each in jax.tree.leaves(results)
         )
         out = self.out(out, **_sharded_as(out_sharding))
+        if fits is not None:  # Only now, so that a call that raises caches nothing.
+            keys, values, index = self._cache()
+            keys.set_value(key)
+            values.set_value(value)
+            index[...] = jnp.where(fits, position + tokens, position)
         return (out, *others) if others else out
 
     def init_cache(self, input_shape: Any, dtype: DTypeLike | None = None) -> None:
@@ -253,12 +255,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError(f"inputs_k has {tokens} tokens, more than the cache has room for")
         return position, fits
 
-    def _extend_cache(
+    def _extended_cache(
         self, key: jax.Array, value: jax.Array, position: jax.Array, fits: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> list[jax.Array]:
         """Gives all keys and values."""
-        keys, values, index = self._cache()
-        axis, tokens = key.ndim - 3, key.shape[-3]
+        keys, values, _ = self._cache()
+        axis, tokens, extended = key.ndim - 3, key.shape[-3], []
         # JAX would move a write past the end back over the last tokens.
         for variable, new in ((keys, key), (values, value)):
             whole = sharding.with_spec(
@@ -266,9 +268,16 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             )
             old = jax.lax.dynamic_slice_in_dim(whole, position, tokens, axis)
             new = jnp.where(fits, new, old)
-            variable.set_value(jax.lax.dynamic_update_slice_in_dim(whole, new, position, axis))
-        index[...] = jnp.where(fits, position + tokens, position)
-        return keys[...], values[...]
+            extended.append(jax.lax.dynamic_update_slice_in_dim(whole, new, position, axis))
+        return extended
+
+
+def _require_own(function: Any) -> None:
+    if function is not attention_fn:
+        raise ValueError(
+            "attention_fn must keep its default, as this layer calls jax_fmha itself; "
+            "nnx.MultiHeadAttention takes any"
+        )
 
 
 def _stored_rotary(rotary: Rotary, head_size: int) -> StaticRotary | nnx.Variable[Rotary]:

@@ -176,13 +176,15 @@ def test_the_modules_options_and_weights_are_the_references():
     assert np.all(with_gradients(layer, X)[0][0].sinks[...] != 0)
 
 
-def test_a_full_cache_loses_nothing():
+def test_a_full_cache_or_an_error_loses_nothing():
     layer = ours("module", "xla", decode=True)
     layer.init_cache((2, 5, WIDTH))
     layer(X[:, :4])
     before = jax.tree.map(np.array, nnx.state(layer, nnx.Cache))
     with pytest.raises(ValueError, match=r"inputs_k has 2 tokens.*room"):
         layer(X[:, :2])
+    with pytest.raises(ValueError, match="mask must broadcast"):
+        layer(X[:, :1], mask=np.ones((1, 3)))
     assert np.isnan(nnx.jit(lambda layer: layer(X[:, :2]))(layer)).all()
     jax.tree.map(np.testing.assert_array_equal, nnx.state(layer, nnx.Cache), before)
 
@@ -247,6 +249,19 @@ def test_asking_for_the_weights_falls_back_with_a_warning():
 def test_bad_arguments(keywords, call, message):
     with pytest.raises(ValueError, match=message):
         ours("module", "xla", **keywords)(X, **call)
+
+
+def test_a_function_that_is_set_later_is_not_ignored():
+    layer = ours("module", "xla")
+    layer.attention_fn = nnx.dot_product_attention
+    with pytest.raises(ValueError, match="attention_fn must keep its default"):
+        layer(X)
+
+
+@FORMS
+def test_none_is_not_causal(form):
+    layer = ours(form, "xla")
+    np.testing.assert_array_equal(layer(X, is_causal=None), layer(X))
 
 
 def test_the_fallback_stays_causal():
