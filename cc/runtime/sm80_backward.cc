@@ -26,8 +26,9 @@ Status launch_tiles(const BackwardProblem& problem, const Instance& kernel, cons
   const sm80_backward::Params params = {
       problem, BackwardTileScheduler::of(problem, kBlockM, variant_of(kernel).block_n, num_ctas),
       first_column};
-  return launch_persistent(kernel.image, min(params.scheduler.tile_count, num_ctas), params,
-                           problem.forward.options, device, stream);
+  // Any CTA may land on an SM that it vacates.
+  const int grid = vacated_sms(device) ? num_ctas : min(params.scheduler.tile_count, num_ctas);
+  return launch_persistent(kernel.image, grid, params, problem.forward.options, device, stream);
 }
 
 // Registers may hold only a slice of the gradient's `size` columns.

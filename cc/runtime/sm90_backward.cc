@@ -16,6 +16,7 @@ Status launch_sm90_backward(BackwardProblem problem, const Kernels& kernels, con
   const int num_sms = plan_sm90_backward(problem, variant, device.num_sms, device.sm_margin > 0);
   sm90_backward::Params params{};
   params.problem = problem;
+  params.follows_placeholder = needs_placeholder(device);
   params.scheduler = BackwardTileScheduler::of(problem, block_m, block_n, num_sms);
   FMHA_RETURN_IF_FAILED(encode_backward_maps(block_m, block_n, &params));
 

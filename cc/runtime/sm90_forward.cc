@@ -62,6 +62,7 @@ Status launch_planned(const ForwardProblem& problem, const Instance& kernel, con
       problem.o_accum ? min(device.num_sms, problem.o_accum_slots) : device.num_sms;
   PlannedParams params{};
   params.problem = problem;
+  params.follows_placeholder = needs_placeholder(device);
   params.scheduler =
       variant.packs_gqa()
           ? PlannedTileScheduler::of(problem, variant.wg_tiles, variant.block_n, num_ctas)

@@ -32,7 +32,9 @@ Status launch_persistent(const KernelImage& image, int num_ctas, const Params& p
   if (needs_placeholder(device)) {
     FMHA_RETURN_IF_FAILED(launch(placeholder_image(device), device.sm_margin, nullptr, stream,
                                  false, placeholder::kClusterSize));
-    overlaps = true;  // The placeholder has waited for all before it.
+    // The placeholder starts after all earlier kernels and writes nothing. So the kernel need not
+    // wait for it, unlike others that start early.
+    overlaps = true;
   }
   return launch_with_tables(image, num_ctas, params, options, stream, overlaps);
 }

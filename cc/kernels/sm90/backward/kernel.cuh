@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     // The other warps wait for this one's tiles.
     const bool waits = !Config::kHasBlockRuns && warp == 0;
-    if (waits && !params.problem.overlap.exists()) wait_for_prior_kernel();
+    if (waits && !params.problem.overlap.exists() && !params.follows_placeholder)
+      wait_for_prior_kernel();
     produce(params, shared, warp);
     if (waits) wait_for_prior_kernel();
   } else {

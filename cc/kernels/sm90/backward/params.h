@@ -12,6 +12,7 @@ struct Params {
   CUtensorMap key, value;   // A box is one swizzle atom of a tile.
   BackwardProblem problem;
   BackwardTileScheduler scheduler;
+  bool follows_placeholder;  // Which has waited already: runtime/sm_margin.h.
 };
 
 }  // namespace fmha::sm90_backward

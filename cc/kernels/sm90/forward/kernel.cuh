@@ -66,7 +66,10 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if (warp == kWarpgroupWarps) shared.bytes.score_offset.fill();
   }
   start_after_first_warp<Config::kThreads>(warp);
-  if constexpr (Config::kIsPlanned) allow_next_kernel(), wait_for_prior_kernel();
+  if constexpr (Config::kIsPlanned) {
+    allow_next_kernel();
+    if (!params.follows_placeholder) wait_for_prior_kernel();
+  }
 
   if (warp < kWarpgroupWarps) {
     if constexpr (Config::kConsumerWGs > 1)

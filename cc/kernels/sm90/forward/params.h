@@ -15,6 +15,7 @@ struct Params {
   Scheduler scheduler;
   // Tiles claimed after each CTA's first. It starts at zero. Null if there are none.
   int* tile_counter;
+  bool follows_placeholder;  // Which has waited already: runtime/sm_margin.h.
 };
 
 template <class Scheduler>
