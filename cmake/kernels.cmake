@@ -2,7 +2,10 @@
 
 # Machine code also runs on later chips of its major version. Driver 580 cannot compile this
 # compiler's PTX, so every chip that it knows gets machine code. The PTX is for chips after those.
-set(codes sm_80 sm_90 sm_100 sm_110 sm_120 compute_80)
+set(codes sm_80 sm_90 sm_100 sm_120 compute_80)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  list(APPEND codes sm_110) # Thor is part of an Arm chip.
+endif()
 if(NOT JAX_FMHA_ARCHITECTURES STREQUAL "")
   if(NOT "${JAX_FMHA_ARCHITECTURES}," MATCHES "^(([89]|[1-9][0-9])\\.[0-9],)+$")
     message(FATAL_ERROR "JAX_FMHA_ARCHITECTURES must list compute capabilities of 8.0 or later, "

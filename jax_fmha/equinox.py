@@ -11,6 +11,7 @@ from jax_fmha._frontend import arguments as argument_checks
 from jax_fmha._frontend.attend import Window
 from jax_fmha._frontend.options import Given, static_number
 from jax_fmha._jax.operation import Implementation
+from jax_fmha._layers.empty_rows import attend_or_average
 from jax_fmha._layers.operands import booleans, promoted
 from jax_fmha._layers.settings import checked_settings
 from jax_fmha.attention import dot_product_attention
@@ -106,9 +107,8 @@ class MultiheadAttention(eqx.nn.MultiheadAttention):
                 )
         options = dict(self.settings) | options | self._dropout(key, inference)
         query, key_, value = promoted(*heads)
-        out, *others = jax.tree.leaves(
-            dot_product_attention(query, key_, value, mask=booleans(mask), **options)
-        )
+        attend = dot_product_attention if mask is None else attend_or_average
+        out, *others = jax.tree.leaves(attend(query, key_, value, mask=booleans(mask), **options))
         out = jax.vmap(self.output_proj)(jax.lax.collapse(out, 1))
         return (out, *others) if others else out
 

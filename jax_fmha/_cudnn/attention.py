@@ -15,9 +15,7 @@ from jax_fmha._xla.visibility import live_keys, rows_of
 
 _MAX_HEAD_SIZE = 128
 _MAX_ELEMENTS = 2**31 - 1
-_MIN_TOKENS = (
-    256  # With fewer, memory is the limit, and the kernels have split-KV and packed tiles.
-)
+_MIN_TOKENS = 256  # With fewer, memory is the limit, and the kernels have split-KV.
 _MIN_BACKWARD_PRODUCTS = 2**34  # The host waits for a branch, which smaller calls do not repay.
 _MAX_LSE = 2**13  # cuDNN takes it as one float32, whose rounding scales a row of P.
 _TAKEN = {"query", "key", "value", "query_lengths", "key_lengths", "packed"}
@@ -56,6 +54,7 @@ def _takes(inputs: Inputs, options: Options) -> bool:
         and min(queries, inputs.keys) >= _MIN_TOKENS
         and all(0 < array.size <= _MAX_ELEMENTS for array in arrays)
         and _settings(inputs, options) is not None
+        and calls.is_available()
     )
 
 
@@ -69,7 +68,7 @@ def _settings(inputs: Inputs, options: Options) -> calls.Settings | None:
         return None
     if first is None or first + queries - 1 <= 0:
         return calls.Settings(options.scale, is_causal, None)
-    if is_causal and first <= 0 and queries <= inputs.keys:
+    if is_causal and first < 0 and queries <= inputs.keys:
         return calls.Settings(options.scale, True, -first)
     return None
 

@@ -28,6 +28,18 @@ class Operands(NamedTuple):
     key_lengths: jax.Array | None  # At least 1.
 
 
+def is_available() -> bool:
+    """JAX says only while tracing that its cuDNN is missing, or too old for this GPU."""
+    array: Any = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16)
+    attend = functools.partial(_forward, Settings(1.0, False, None))
+    try:
+        with _without_a_mesh():
+            jax.eval_shape(attend, Operands(array, array, array, None))
+    except RuntimeError:
+        return False
+    return True
+
+
 def forward(operands: Operands, settings: Settings) -> list[jax.Array]:
     """Gives `out` and `lse`."""
     rows = operands.query.shape[:-1]
@@ -100,6 +112,10 @@ def _on_one_gpu(function: Callable[..., Any], types: Any, *operands: Any) -> lis
     return _primitive.bind(*leaves, function=function, tree=tree, types=types)
 
 
+def _without_a_mesh() -> Any:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 def _abstract_eval(*avals: Any, types: Any, **_: Any) -> list[Any]:
     sharding = avals[0].sharding.update(spec=jax.sharding.PartitionSpec())
     return [avals[0].update(shape=shape, dtype=dtype, sharding=sharding) for shape, dtype in types]
@@ -107,7 +123,7 @@ def _abstract_eval(*avals: Any, types: Any, **_: Any) -> list[Any]:
 
 def _lower(context: Any, *values: Any, function: Callable[..., Any], tree: Any, types: Any) -> Any:
     alone = mlir.ShardingContext(1, tuple(_extension.local_gpus()[:1]))
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with _without_a_mesh():
         context = context.replace(
             module_context=context.module_context.replace(axis_context=alone),
             avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in],

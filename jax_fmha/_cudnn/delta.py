@@ -2,31 +2,28 @@
 
 cuDNN works out `delta = out . dout` from a 16-bit `out`, whose rounding ruins dQ and dK if the keys
 have a common offset or a sink, and it takes no dlse. But it reads `out` for nothing else. So it
-gets another array, whose product with `dout` is `delta - dlse` to twice as many bits.
+gets another array, whose product with `dout` is `delta - dlse` as exactly as float32 holds it.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-_TOLERANCE = 2**-15  # Of the size of delta's terms. `out` with its low part is hardly better.
+_QUARTERS = 4  # Of the columns. Each carries 8 more bits, unless its dout is zero.
 
 
 def output_with_delta(
     out: jax.Array, dout: jax.Array, dlse: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """From float32 to bfloat16. Also says which rows it worked for, given their `dout`."""
-    terms = out * dout.astype(jnp.float32)
-    missing, size = terms.sum(-1), jnp.abs(terms).sum(-1)
-    if dlse is not None:
-        missing, size = missing - dlse, size + jnp.abs(dlse)
-
-    # The first half of the columns carries delta, and the second what rounding lost of it.
-    halves = []
-    for own in jnp.split(dout.astype(jnp.float32), 2, -1):
-        square = (own * own).sum(-1)
-        half = own * (missing / jnp.where(square == 0, 1, square))[..., None]
-        half = lax.reduce_precision(half, 8, 7)  # XLA may skip a conversion that is widened again.
-        missing -= (half * own).sum(-1)
-        halves.append(half.astype(dout.dtype))
-    return jnp.concatenate(halves, -1), jnp.abs(missing) <= _TOLERANCE * size
+    wide = dout.astype(jnp.float32)
+    delta = (out * wide).sum(-1) - (0 if dlse is None else dlse)
+    quarters = wide.reshape(*wide.shape[:-1], _QUARTERS, -1)
+    missing, shares = delta, []
+    for total in jnp.unstack(jnp.abs(quarters).sum(-1), axis=-1):
+        # XLA may skip a conversion that is widened again.
+        shares.append(lax.reduce_precision(missing / jnp.where(total == 0, 1, total), 8, 7))
+        missing -= shares[-1] * total
+    stand_in = jnp.sign(quarters) * jnp.stack(shares, -1)[..., None]
+    is_exact = jnp.abs(missing) <= jnp.finfo(jnp.float32).eps * jnp.abs(delta)
+    return stand_in.reshape(out.shape).astype(dout.dtype), is_exact

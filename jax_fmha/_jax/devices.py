@@ -33,7 +33,7 @@ def gpus_of(context: Any) -> list[jax.Device]:
 
 
 def prefers_cudnn(context: Any) -> bool:
-    """Whether cuDNN is much faster here than the portable kernels, and can be called.
+    """Whether cuDNN is much faster here than the portable kernels, and may be called.
 
     An exported program must serve any GPU. And along Auto axes, JAX's cuDNN attention refuses many
     shardings, when it is too late to choose again.

@@ -77,9 +77,14 @@ class Operation(Generic[Operands, Options]):
         """Where XLA's partitioner has a say, which forgets what a custom call updates in place."""
         return self.with_kernels(operands, options)
 
-    def with_cudnn(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
-        """On one GPU where cuDNN is faster. The kernels keep what it would get wrong."""
-        return self.with_kernels(operands, options)
+    def with_cudnn(
+        self,
+        operands: Operands,
+        options: Options,
+        with_kernels: Callable[[Operands, Options], Sequence[jax.Array]],
+    ) -> Sequence[jax.Array]:
+        """On a GPU where cuDNN is faster. The kernels keep what it would get wrong."""
+        return with_kernels(operands, options)
 
     def with_xla(self, operands: Operands, options: Options) -> Sequence[jax.Array]:
         raise NotImplementedError
@@ -153,14 +158,12 @@ class Operation(Generic[Operands, Options]):
         return results, [0] * len(results)
 
     def _lower(self, context: Any, *values: Any, call: Call[Options], platform: str | None) -> Any:
-        if not self._uses_kernels(context, call, platform or "another platform"):
-            form = self.with_xla
-        elif call.implementation is None and devices.prefers_cudnn(context):
-            form = self.with_cudnn
-        elif sharding.partitioned_devices(context, call.batch_rank) > 1:
-            form = self.with_partitioned_kernels
-        else:
-            form = self.with_kernels
+        form: Callable[[Operands, Options], Sequence[jax.Array]] = self.with_xla
+        if self._uses_kernels(context, call, platform or "another platform"):
+            is_partitioned = sharding.partitioned_devices(context, call.batch_rank) > 1
+            form = self.with_partitioned_kernels if is_partitioned else self.with_kernels
+            if call.implementation is None and devices.prefers_cudnn(context):
+                form = functools.partial(self.with_cudnn, with_kernels=form)
         function = functools.partial(self._apply, form, call)
         return mlir.lower_fun(function, multiple_results=True)(context, *values)
 

@@ -1,7 +1,7 @@
 """The attention backward pass."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -97,10 +97,15 @@ class Backward(Operation[Cotangents, Request]):
         row_sums = _row_sums(operands, own_options) if options.row_sums else []
         return [*gradients, *(spanning(each.astype(jnp.float32)) for each in row_sums)]
 
-    def with_cudnn(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
+    def with_cudnn(
+        self,
+        operands: Cotangents,
+        options: Request,
+        with_kernels: Callable[..., Sequence[jax.Array]],
+    ) -> Sequence[jax.Array]:
         if cudnn.takes_backward(operands, options):
-            return cudnn.backward(operands, options, self.with_kernels)
-        return self.with_kernels(operands, options)
+            return cudnn.backward(operands, options, with_kernels)
+        return with_kernels(operands, options)
 
     def with_kernels(self, operands: Cotangents, options: Request) -> Sequence[jax.Array]:
         if attention_call.is_empty(operands.inputs, operands.batch_shape):

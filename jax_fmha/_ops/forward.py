@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +55,10 @@ class Forward(Operation[Inputs, Options]):
             out = out / operands.out_scales[..., None, :, None].astype(out.dtype)
         return rounded(out, E4M3), *others
 
-    def with_cudnn(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:
-        attend = cudnn.forward if cudnn.takes_forward(operands, options) else self.with_kernels
+    def with_cudnn(
+        self, operands: Inputs, options: Options, with_kernels: Callable[..., Sequence[jax.Array]]
+    ) -> Sequence[jax.Array]:
+        attend = cudnn.forward if cudnn.takes_forward(operands, options) else with_kernels
         return attend(operands, options)
 
     def with_partitioned_kernels(self, operands: Inputs, options: Options) -> Sequence[jax.Array]:

@@ -1,4 +1,4 @@
-"""Attention for Flax. This package needs the `flax` extra, and only its layer needs nnx."""
+"""Attention for Flax. It needs the `flax` extra, or for linen alone the `linen` extra."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ def __getattr__(name: str) -> Any:
     except Exception as error:
         raise ImportError(
             f"jax_fmha.flax.MultiHeadAttention needs flax.nnx, which Flax {flax.__version__} "
-            f"cannot import on JAX {jax.__version__} ({error}). Install 'jax_fmha[nnx]' for "
+            f"cannot import on JAX {jax.__version__} ({error}). Install 'jax_fmha[flax]' for "
             "versions that work together, or use attention_fn with linen"
         ) from error
     from jax_fmha.flax._nnx import MultiHeadAttention

@@ -15,6 +15,7 @@ import keras
 from jax_fmha._frontend.functions import Function
 from jax_fmha._frontend.options import with_shape
 from jax_fmha._jax.operation import Implementation
+from jax_fmha._layers.empty_rows import attend_or_average
 from jax_fmha._layers.operands import booleans, promoted
 from jax_fmha._layers.settings import checked_settings
 from jax_fmha._layers.weights import attention_weights, fall_back
@@ -190,6 +191,12 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
         if not isinstance(request, _Request):  # A subclass's own `call` asks.
             options: dict[str, Any] = {"is_causal": bool(use_causal_mask)}
             request = _Request(request, options, return_attention_scores, training)
+        # Keras has a fused path, which averages in empty rows, and another that gives zeros.
+        dropout, masks = self._dropout_layer, (request.live_queries, request.live_keys)
+        is_fused = query.ndim == 4 and dropout.rate == 0 and not request.returns_scores
+        is_masked = any(each is not None for each in (*masks, request.mask, self._window()))
+        attend = attend_or_average if is_fused and is_masked else dot_product_attention
+
         axes = Axes(self._attended_axes(), query, key, value)
         query, key, value = map(axes.flattened, promoted(query, key, value))
         options = {**self._settings, **_with_masks(request, axes, query, key)}
@@ -197,9 +204,9 @@ class _Fused(keras.layers.Layer):  # type: ignore[misc]
         if request.returns_scores:
             fall_back("returns its attention scores", options["implementation"])
             scores = axes.restored_scores(attention_weights(query, key, options))
-        if (dropout := self._dropout_layer).rate > 0 and request.training:
+        if dropout.rate > 0 and request.training:
             options |= {"dropout_rate": dropout.rate, "dropout_rng": dropout.seed_generator.next()}
-        return axes.restored(dot_product_attention(query, key, value, **options)), scores
+        return axes.restored(attend(query, key, value, **options)), scores
 
 
 @keras.saving.register_keras_serializable(package="jax_fmha")

@@ -139,6 +139,7 @@ def test_blackwell_hands_the_backward_pass_to_cudnn(machine):
         {"first_query_position": np.int32([0, 0])},
         {"local_window_size": (100, 100)},
         {"local_window_size": (100, None)},
+        {"local_window_size": (0, 0)},
         {"segment_ids": np.zeros((2, 4096), int)},
         {"sinks": np.zeros(8, "f4")},
         {"logits_soft_cap": 30.0},
@@ -155,6 +156,33 @@ def test_blackwell_hands_the_backward_pass_to_cudnn(machine):
 def test_blackwell_keeps_the_rest(machine, options):
     machine(B200)
     assert targets(attend, **options) == {"forward"}
+
+
+def test_blackwell_with_a_cudnn_that_is_too_old(machine, monkeypatch):
+    machine(B200)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(
+        fused_attention_stablehlo, "is_cuda_compute_capability_equal", "10.3".__eq__
+    )
+    assert targets(train) == {"forward", "backward"}
+
+
+@gpu_compiler.needs_the_gpu_compiler
+def test_blackwell_lowers_a_serving_step_as_hopper_does(machine):
+    """XLA's partitioner would copy the pools of a step that wrote to them itself."""
+    mesh, heads = gpu_compiler.mesh_of(EXPLICIT), P(None, None, "model")
+    token, pool = (gpu_compiler.array(mesh, (2, n, 8, 128), heads) for n in (1, 16))
+
+    def lowered(capability):
+        def step(x, pool):
+            return jax_fmha.append_and_attend(x, x, x, (pool, pool), [[0], [1]], [3, 9])
+
+        machine(H100._replace(compute_capability=capability))
+        return jax.jit(step).trace(token, pool).lower(lowering_platforms=("cuda",)).as_text()
+
+    hopper, blackwell = map(lowered, ("9.0", "10.0"))
+    assert "scatter" in hopper
+    assert blackwell == hopper
 
 
 def test_an_exported_program_has_no_cudnn(machine):

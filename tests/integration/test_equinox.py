@@ -52,6 +52,7 @@ def test_saved_leaves_give_the_same_outputs_and_gradients(mask_shape):
     ours = loaded(theirs, MultiheadAttention(*sizes, key=jax.random.key(1)))
     inputs = X, *(normal((2, 37, size), np.float32, seed=size) for size in (20, 28))
     mask = random_mask(mask_shape, 5) | np.eye(24, 37, dtype=bool)
+    mask[..., 5, :] = False
     options = {"mask": np.float32(mask), "process_heads": process_heads}
     assert_equal_in_float32(*(with_gradients(each, inputs, **options) for each in (ours, theirs)))
 

@@ -66,7 +66,19 @@ CASES = {
         (X, MEMORY),
         {"use_causal_mask": True, "attention_mask": np.int32(np.eye(24, 37) + visible(2, 24, 37))},
     ),
-    # Where Keras returns scores, it too gives zeros for a query that sees no key.
+    "empty rows": (
+        "GroupQueryAttention",
+        {},
+        (X, X),
+        {"query_mask": LIVE[:, :24], "value_mask": LIVE[:, :24], "use_causal_mask": True},
+    ),
+    "empty rows beyond a window": ("MultiHeadAttention", {"sliding_window": 3}, (MEMORY, X), {}),
+    "empty rows with dropout": (
+        "MultiHeadAttention",
+        {"dropout": 0.5},
+        (X, X),
+        {"query_mask": LIVE[:, :24]},
+    ),
     "scores with empty rows": (
         "GroupQueryAttention",
         {},
@@ -143,6 +155,22 @@ def test_dropout_draws_from_the_layers_seed(implementation):
     assert not np.allclose(first, exact, atol=1e-2)
     assert not np.allclose(first, call(advanced, True)[0], atol=1e-2)
     np.testing.assert_allclose(first[0, -1], layer.weights[-1], atol=1e-6)  # A padded query.
+
+
+@pytest.mark.usefixtures("exact_float32")
+def test_a_residual_stack_that_loses_its_mask():
+    """The second layer attends to the padding, and so to what the first one wrote there."""
+
+    def predict(package):
+        tokens = keras.Input((None,), dtype="int32")
+        x = keras.layers.Embedding(9, 32, "zeros", mask_zero=True)(tokens)
+        for _ in range(2):
+            x = x + package.MultiHeadAttention(2, 8, kernel_initializer="zeros")(x, x)
+        model = keras.Model(tokens, x)
+        model.set_weights([normal(w.shape, np.float32, seed=w.shape) / 4 for w in model.weights])
+        return model.predict_on_batch(np.int32(LIVE * (np.arange(37) % 8 + 1)))
+
+    assert_equal_in_float32(predict(jax_fmha.keras), predict(keras.layers))
 
 
 def model_of(package, **keywords):

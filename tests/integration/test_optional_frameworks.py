@@ -48,4 +48,4 @@ def test_linen_works_where_nnx_cannot_be_imported():
     """
     printed = run_python(source, JAX_PLATFORMS="cpu")
     assert "MultiHeadAttention needs flax.nnx" in printed
-    assert "jax_fmha[nnx]" in printed
+    assert "jax_fmha[flax]" in printed

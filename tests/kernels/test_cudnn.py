@@ -83,7 +83,7 @@ CASES = {
         {"queries": 270, "heads": (2, 1), "sizes": (128, 128)},
         {"local_window_size": (17, 0), "key_value_seq_lengths": [100, 270]},
     ),
-    "own key": ({"queries": 80, "batch": ()}, {"local_window_size": (1, 0)}),
+    "two keys": ({"queries": 80, "batch": ()}, {"local_window_size": (1, 0)}),
 }
 
 
@@ -115,10 +115,14 @@ def check_gradients(inputs, dout=None, dlse=None):
     assert_all_as_accurate(out, gradients, {}, cotangents, exact, recipe, dtype)
 
 
-@pytest.mark.parametrize("change", [with_offsets, with_a_sink])
+@pytest.mark.parametrize(
+    "change", [with_offsets, with_a_sink, functools.partial(with_a_sink, margin=12)]
+)
 def test_inputs_that_need_an_exact_delta(only_cudnn, change):
     inputs = change(attention_inputs((1,), 300, heads=(4, 2)))
-    check_gradients(inputs)
+    dout, _ = cotangents_for(*inputs)
+    dout[0, 7] *= 1e-25
+    check_gradients(inputs, dout)
 
 
 @pytest.mark.parametrize(("model", "layer"), [("gpt2", 4), ("pythia", 3), ("pythia", 5)])

@@ -5,7 +5,8 @@ rm -rf dist "$work"
 
 create=("$CONDA" create --yes --quiet --override-channels --channel conda-forge --prefix)
 # The sysroot, and not this machine, decides which glibc the module needs.
-"${create[@]}" "$work/tools" python=3.12 pip gxx_linux-64=15 sysroot_linux-64=2.28 cmake ninja patchelf
+"${create[@]}" "$work/tools" python=3.12 pip gxx_linux-64=15 sysroot_linux-64=2.28 cmake ninja patchelf \
+  mimalloc
 "${create[@]}" "$work/python3.11" python=3.11 pip
 export PATH=$work/tools/bin:$work/python3.11/bin:$PATH
 export CXX=x86_64-conda-linux-gnu-g++ CUDAHOSTCXX=x86_64-conda-linux-gnu-g++
@@ -28,7 +29,8 @@ python3.12 tools/wheel/check.py dist/*.tar.gz
 
 # The stable ABI serves Python 3.12 and later. 3.11 needs its own module, around the same kernels.
 wheel=(--wheel --outdir "$work/linux" dist/*.tar.gz)
-build python3.12 "${wheel[@]}" -Cbuild-dir="$work/build"
+# nvcc spends much of its time in malloc.
+LD_PRELOAD=$work/tools/lib/libmimalloc.so build python3.12 "${wheel[@]}" -Cbuild-dir="$work/build"
 JAX_FMHA_KERNELS_FROM=$work/build build python3.11 "${wheel[@]}"
 auditwheel repair --plat manylinux_2_27_x86_64 --only-plat --wheel-dir dist "$work"/linux/*.whl
 
