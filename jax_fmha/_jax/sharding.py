@@ -66,12 +66,15 @@ def axes_of_vmap() -> frozenset[str]:
 
 
 def auto_axes(array: jax.Array, taken: Sequence[str] = ()) -> dict[str, int]:
-    """The sizes of the Auto axes that may shard `array`, in the mesh's order, but for `taken`."""
+    """The sizes of the Auto axes that may shard `array`, in the mesh's order, but for `taken`.
+
+    The data axis stays first, with size 1 if XLA has no say in it, so that no other passes for it.
+    """
     mesh = mesh_for(array)
-    sizes = {
-        name: mesh.shape[name] for name in mesh.auto_axes if name not in (*taken, *axes_of_vmap())
-    }
-    return {name: size for name, size in sizes.items() if size > 1}
+    names = [name for name in mesh.axis_names if name not in (*taken, *mesh.manual_axes)]
+    free = set(mesh.auto_axes) - axes_of_vmap()
+    sizes = {name: mesh.shape[name] if name in free else 1 for name in names}
+    return {name: size for name, size in sizes.items() if size > 1 or name == names[0]}
 
 
 def likely_head_shards(axes: Mapping[str, int], batch: int, heads: int) -> int:

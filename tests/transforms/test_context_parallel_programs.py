@@ -142,6 +142,23 @@ def test_one_key_head_on_auto_axes(spec):
     assert program.has(*COLLECTIVES) == ["all-reduce"] * has_heads  # Of dK and dV.
 
 
+@pytest.mark.parametrize(
+    ("data", "axis_type", "spmd_axis_name"),
+    [(1, AUTO, None), (2, EXPLICIT, None), (2, AUTO, "data")],
+    ids=["one device", "Explicit", "vmap's"],
+)
+def test_one_key_head_after_a_data_axis_that_xla_does_not_split(data, axis_type, spmd_axis_name):
+    """The second axis divides the batch too, and must not pass for the data axis."""
+    mesh = Mesh(np.reshape(h100s(), (data, -1)), ("data", "model"), (axis_type, AUTO))
+    query = array(mesh, (2, 8, 512, 32, 128), P("data", None, None, "model"))
+    key = array(mesh, (2, 8, 512, 1, 128), P("data"))
+    attend = dot_product_attention
+    attend = jax.vmap(attend, spmd_axis_name=spmd_axis_name) if spmd_axis_name else attend
+    program = training(attend, mesh, query, key)
+    assert np.prod(work_of(program)[0]) == query.size / 8
+    assert program.has(*COLLECTIVES) == ["all-reduce"]
+
+
 @pytest.mark.parametrize("is_latent", [True, False], ids=["latents", "appended keys"])
 def test_the_heads_of_one_pool_on_auto_axes(is_latent):
     def step(pool, query, tokens, table, lengths):
