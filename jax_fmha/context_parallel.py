@@ -1,6 +1,7 @@
 """Attention on whole arrays whose tokens are sharded across devices."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import jax
@@ -66,26 +67,28 @@ def context_parallel_attention(
 
 
 def _checked_mesh(mesh: Any, query: jax.Array) -> Any:
-    current = jax.sharding.get_abstract_mesh()
+    current, own = jax.sharding.get_abstract_mesh(), jax.typeof(query).sharding.mesh
     if mesh is None:
-        mesh = jax.typeof(query).sharding.mesh if current.empty else current
+        mesh = own if current.empty else current
         if mesh.empty:
             raise ValueError("mesh must be given, or set with jax.set_mesh, but is None")
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh or None, but is {describe(mesh)}")
-    if current.empty:
+    if current.empty and not own.explicit_axes:
         return mesh
-    if mesh.shape_tuple != current.shape_tuple:
+    whose, binding = ("query's", own) if current.empty else ("current", current)
+    if mesh.shape_tuple != binding.shape_tuple:
         raise ValueError(
-            f"mesh must have the axes of the current mesh, {dict(current.shape)}, "
+            f"mesh must have the axes of the {whose} mesh, {dict(binding.shape)}, "
             f"but has {dict(mesh.shape)}"
         )
-    return current  # It knows which axes an enclosing shard_map has taken.
+    return binding  # It knows which axes are Explicit, and which an enclosing shard_map has taken.
 
 
 def _checked_axes(axis_name: Any, mesh: Any) -> tuple[str, ...]:
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    if not names or any(name not in mesh.axis_names or names.count(name) > 1 for name in names):
+    known = {name for name in names if isinstance(name, Hashable) and name in mesh.axis_names}
+    if not names or len(known) < len(names):
         raise ValueError(
             f"axis_name must be one of the mesh's axes {mesh.axis_names}, or a tuple of different "
             f"ones, but is {describe(axis_name)}"

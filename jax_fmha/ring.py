@@ -72,6 +72,7 @@ def ring_attention(
     """
     given = Given.among(locals())
     inputs = checked_inputs(query, key, value)
+    axis_name = _checked_axis_name(axis_name)
     size = arguments.axis_size(axis_name)
     shards = checked_shards(inputs, axis_name, size, layout, held=1)
     scales = inputs.query_scales, inputs.key_scales, inputs.value_scales
@@ -81,6 +82,16 @@ def ring_attention(
                 f"{name}.block_size must be None in a ring, but is {each.block_tokens}"
             )
     return dense_attention(inputs, Form(operation=Ring(shards)), given, shards)
+
+
+def _checked_axis_name(axis_name: Any) -> Hashable:
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not names or len({name for name in names if isinstance(name, Hashable)}) < len(names):
+        raise ValueError(
+            "axis_name must name an axis, or be a tuple of different ones, "
+            f"but is {arguments.describe(axis_name)}"
+        )
+    return names if len(names) > 1 else names[0]
 
 
 def to_zigzag(x: ArrayLike, num_shards: int, axis: int = 1) -> jax.Array:

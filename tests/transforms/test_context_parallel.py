@@ -304,6 +304,7 @@ def test_latent_heads_on_auto_axes(on_cpu_devices):
     [
         ({"axis_name": "other"}, ValueError, r"axis_name.*\('data', 'tokens'\).*'other'"),
         ({"axis_name": ("data", "data")}, ValueError, "axis_name.*different"),
+        ({"axis_name": np.array(["data", "tokens"])}, ValueError, "axis_name must be one of"),
         ({"mesh": "mesh"}, TypeError, "mesh must be a jax.sharding.Mesh"),
         ({"mesh": AbstractMesh((4,), ("tokens",))}, ValueError, "mesh must have the axes"),
         ({"strategy": "ulysses"}, ValueError, "strategy.*'ulysses'"),
@@ -321,6 +322,21 @@ def test_bad_arguments(options, error, message):
     array = np.ones((1, 12, 6, 8), np.float32)
     with use_axes(AUTO, data=2, tokens=4), pytest.raises(error, match=message):
         context_parallel_attention(array, array, array, **{"axis_name": "tokens"} | options)
+
+
+def test_a_mesh_that_differs_from_the_querys():
+    def attend(mesh, array):
+        choices = {"axis_name": "tokens", "mesh": mesh, "strategy": "all_gather"}
+        return context_parallel_attention(array, array, array, **choices)
+
+    devices, names = np.reshape(jax.devices("cpu")[:4], (2, 2)), ("data", "tokens")
+    [array, *_] = attention_inputs((2,), 8, sizes=(8, 8), dtype=np.float32)
+    own = jax.NamedSharding(Mesh(devices, names, (EXPLICIT,) * 2), P(*names))
+    query = jax.device_put(array, own)
+    out = jax.jit(attend, static_argnums=0)(Mesh(devices, names, (AUTO,) * 2), query)
+    assert_same(out, dot_product_attention(array, array, array))
+    with pytest.raises(ValueError, match="mesh must have the axes of the query's mesh"):
+        attend(Mesh(devices.ravel(), ("tokens",)), query)
 
 
 def test_bad_surroundings():

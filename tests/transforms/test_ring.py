@@ -284,10 +284,21 @@ def test_zigzag():
     np.testing.assert_array_equal(restored, array)
 
 
+@pytest.mark.parametrize("axis_name", [["ring"], ("ring",)], ids=["list", "tuple"])
+def test_one_axis_in_a_sequence(axis_name):
+    def program(axis_name):
+        attend = jax.vmap(lambda x: ring_attention(x, x, x, axis_name=axis_name), axis_name="ring")
+        return str(jax.make_jaxpr(attend)(np.ones((2, 1, 3, 2, 8), np.float32)))
+
+    assert program(axis_name) == program("ring")
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x: ring_attention(x, x, x, axis_name="other"), "axis_name.*'other'"),
+        (lambda x: ring_attention(x, x, x, axis_name=()), "axis_name must name an axis, or"),
+        (lambda x: ring_attention(x, x, x, axis_name=("ring", "ring")), "axis_name.*different"),
         (
             lambda x: ring_attention(x, x, x, axis_name="ring", layout="striped"),
             "layout.*'striped'",
