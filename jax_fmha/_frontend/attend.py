@@ -19,6 +19,7 @@ from jax_fmha._jax import sharding
 from jax_fmha._jax.derivatives import without_derivative
 from jax_fmha._jax.operation import Implementation
 from jax_fmha._layouts import NHD, Layout
+from jax_fmha._ops.attention_derivatives import RESIDUAL_NAME
 from jax_fmha._ops.forward import Forward, forward
 from jax_fmha._parallel.collectives import copied
 from jax_fmha._parallel.whole_arrays import ContextParallel
@@ -201,8 +202,20 @@ def _bind(
     # On an Explicit mesh, each device needs a KV head of its own.
     key_heads = math.lcm(inputs.key.shape[0 if is_paged else -2], sharding.shard_count(query, -2))
     if key_heads == 1 and implementation != "xla":
-        inputs = _with_a_key_head_for_each_device(inputs, operation)
-        key_heads = 1 if is_paged else inputs.key.shape[-2]
+        copies = _copies_of_the_key_head(inputs, operation)
+        if copies > 1:
+
+            def repeated(array: jax.Array) -> jax.Array:
+                return jnp.broadcast_to(array, (*array.shape[:-2], copies, array.shape[-1]))
+
+            def with_copies(own: Inputs) -> list[jax.Array]:
+                key, value = (copied(repeated, each) for each in (own.key, own.value))
+                own = own._replace(key=key, value=value)
+                return _bind(own, rng, options, implementation, operation)
+
+            # The backward pass repeats them again. Otherwise every layer would keep the copies.
+            policy = jax.checkpoint_policies.save_only_these_names(RESIDUAL_NAME)
+            return jax.checkpoint(with_copies, policy=policy, prevent_cse=False)(inputs)
 
     def by_key_head(array: jax.Array, is_pool: bool = is_paged) -> jax.Array:
         array = jnp.expand_dims(array, range(rank)) if is_pool else jnp.moveaxis(array, -2, rank)
@@ -273,24 +286,18 @@ def _bind(
     ]
 
 
-def _with_a_key_head_for_each_device(inputs: Inputs, operation: Any) -> Inputs:
-    """Repeats the only one, since on Auto axes XLA partitions the kernels by KV head alone.
+def _copies_of_the_key_head(inputs: Inputs, operation: Any) -> int:
+    """The only one is repeated, since on Auto axes XLA partitions the kernels by KV head alone.
 
     A device may get several copies, so this leaves out keys that would outgrow the queries.
     """
     if inputs.page_table is not None or inputs.key_indices is not None:
-        return inputs
+        return 1
     *batch, queries, heads, _ = inputs.query.shape
     taken = operation.axis_names if isinstance(operation, ContextParallel) else ()
     axes = sharding.auto_axes(inputs.query, taken)
     count = sharding.likely_head_shards(axes, math.prod(batch), heads)
-    if count <= 1 or not is_at_most(count * inputs.key.shape[-3], heads * queries):
-        return inputs
-
-    def repeated(array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(array, (*array.shape[:-2], count, array.shape[-1]))
-
-    return inputs._replace(key=copied(repeated, inputs.key), value=copied(repeated, inputs.value))
+    return count if is_at_most(count * inputs.key.shape[-3], heads * queries) else 1
 
 
 def _with_an_axis_of_heads(

@@ -15,6 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_fmha._integers import is_symbolic
 
+# The usual names of mesh axes for data parallelism.
+_BATCH_AXES = frozenset({"batch", "data", "ddp", "dp", "fsdp", "replica"})
+
 
 class ResultType(NamedTuple):
     shape: tuple[int, ...]  # After the batch axes.
@@ -66,13 +69,13 @@ def axes_of_vmap() -> frozenset[str]:
 
 
 def auto_axes(array: jax.Array, taken: Sequence[str] = ()) -> dict[str, int]:
-    """The sizes of the Auto axes that may shard `array`, in the mesh's order, but for `taken`.
+    """The sizes of the Auto axes that may shard `array`'s heads, in order, but for `taken`.
 
-    The data axis stays first, with size 1 if XLA has no say in it, so that no other passes for it.
+    The data axis stays first, with size 1 if it cannot shard heads, so that no other passes for it.
     """
     mesh = mesh_for(array)
     names = [name for name in mesh.axis_names if name not in (*taken, *mesh.manual_axes)]
-    free = set(mesh.auto_axes) - axes_of_vmap()
+    free = set(mesh.auto_axes) - axes_of_vmap() - _BATCH_AXES
     sizes = {name: mesh.shape[name] if name in free else 1 for name in names}
     return {name: size for name, size in sizes.items() if size > 1 or name == names[0]}
 

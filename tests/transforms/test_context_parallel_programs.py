@@ -159,6 +159,23 @@ def test_one_key_head_after_a_data_axis_that_xla_does_not_split(data, axis_type,
     assert program.has(*COLLECTIVES) == ["all-reduce"]
 
 
+@pytest.mark.parametrize("wrap", [lambda attend: attend, jax.vmap], ids=["batched", "vmap"])
+def test_axes_for_data_parallelism_repeat_no_key_head(wrap):
+    mesh = Mesh(np.reshape(h100s(), (2, 4)), ("replica", "fsdp"), (AUTO, AUTO))
+    query, key = (array(mesh, (8, 512, heads, 128), P(mesh.axis_names)) for heads in (8, 1))
+    Program(wrap(dot_product_attention), mesh, query, key, key).assert_only_custom_calls()
+
+
+def test_the_copies_of_one_key_head_are_not_kept():
+    mesh = mesh_of(AUTO)
+    query, key = (array(mesh, (2, 512, heads, 128), P("data")) for heads in (8, 1))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        _, kept = jax.eval_shape(lambda *x: jax.vjp(dot_product_attention, *x), query, key, key)
+    sizes = [each.size for each in jax.tree.leaves(kept)]
+    assert sizes.count(key.size) == 2
+    assert 4 * key.size not in sizes
+
+
 @pytest.mark.parametrize("is_latent", [True, False], ids=["latents", "appended keys"])
 def test_the_heads_of_one_pool_on_auto_axes(is_latent):
     def step(pool, query, tokens, table, lengths):
