@@ -5,7 +5,6 @@ One GPU is enough: an empty kernel on a second stream, launched as NCCL's are, s
 
 import functools
 import os
-import statistics
 import time
 from collections.abc import Callable
 
@@ -81,7 +80,7 @@ def main() -> None:
             jax.clear_caches()  # A CUDA graph keeps the margin that it was captured with.
             call = functools.partial(jax.jit(function), *arguments)
             time.sleep(0.5)  # So that each starts with a cool card.
-            seconds = statistics.median(seconds_of(call) for _ in range(5))
+            seconds = min(seconds_of(call) for _ in range(5))
             times = [seconds, *(longest_wait(call, seconds, other) for other in others)]
             print(f"|{name}|{margin}|" + "".join(f"{1e3 * each:.2f}|" for each in times))
 
