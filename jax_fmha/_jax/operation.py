@@ -171,20 +171,17 @@ class Operation(Generic[Operands, Options]):
         is_gpu = platform in _GPU_PLATFORMS
         if call.implementation == "xla" or (call.implementation is None and not is_gpu):
             return False
-        # What holds for every call comes first, so that it is the only warning.
-        reason = (
-            _extension.platform_unsupported_reason(platform)
-            or _extension.gpu_unsupported_reason(devices.gpus_of(context))
-            or self.unsupported_reason(call.tree.unflatten(context.avals_in), call.options)
-        )
-        if reason is None:
+        of_call = self.unsupported_reason(call.tree.unflatten(context.avals_in), call.options)
+        of_machine = _extension.platform_unsupported_reason(platform)
+        of_machine = of_machine or _extension.gpu_unsupported_reason(devices.gpus_of(context))
+        if of_call is None and of_machine is None:
             return True
         if call.implementation == "cuda":
             raise ValueError(
-                f"implementation='cuda' is not possible: {reason}. "
+                f"implementation='cuda' is not possible: {of_call or of_machine}. "
                 "Pass implementation='xla' to use plain JAX."
             )
-        _warn_once(reason)
+        _warn_once(of_machine or of_call)  # What holds for every call is the only warning.
         return False
 
 
